@@ -1,0 +1,1 @@
+"""Internal: everything that runs in the controller and the workers. The public API is `hetsuite`."""

@@ -1,0 +1,1 @@
+"""From files to conversations, to tokens and masks, to ordered and packed batches."""

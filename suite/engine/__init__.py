@@ -1,0 +1,1 @@
+"""Training and scoring on Megatron-Core. No other package imports it."""

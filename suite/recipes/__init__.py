@@ -1,0 +1,1 @@
+"""One page per algorithm, and the loop around them."""

@@ -1,0 +1,1 @@
+"""Built-in rewards and users' plug-ins."""

@@ -1,0 +1,1 @@
+"""Workers, the calls to them, their devices, and the groups between pools."""

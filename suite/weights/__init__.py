@@ -1,0 +1,1 @@
+"""Weights under their Hugging Face names: files, shards and the stream between layouts."""
