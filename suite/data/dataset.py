@@ -1,0 +1,94 @@
+"""The training and validation examples that the settings describe."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from suite.config.data import DataSettings, Spec
+from suite.data.batch import Array, Example, RowKind
+from suite.data.cache import Store
+from suite.data.check import check_settings
+from suite.data.examples import ExampleMaker
+from suite.data.selection import choose, held_out, repeat
+from suite.data.sources import find_source
+from suite.data.tokenise import tokenise
+from suite.data.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some examples of one source."""
+
+    store: Store
+    digest: str
+    indices: Array
+
+
+class Dataset:
+    """Examples in file order, read from disk one at a time."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(len(part.indices) for part in parts)]
+        digest = hashlib.sha256()
+        for part in parts:
+            digest.update(part.digest.encode())
+            digest.update(part.indices.data)
+        self.fingerprint = digest.hexdigest()[:32]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        number = bisect_right(self._starts, index) - 1
+        part = self._parts[number]
+        return part.store[int(part.indices[index - self._starts[number]])]
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Dataset
+    validation: Dataset
+    notices: list[str]
+    dropped: int = 0  # rows
+
+
+def load_data(
+    settings: DataSettings, kind: RowKind, tokenizer: Tokenizer, *, max_length: int, seed: int
+) -> Data:
+    check_settings(settings, kind)
+    maker = ExampleMaker(settings, kind, tokenizer, max_length)
+    draw = seed if settings.dataset_shuffle else None
+    # Every source is found first, so that a misspelt one does not wait for the others' tokens.
+    sources = [(find_source(Spec.parse(text), False), False) for text in settings.dataset]
+    sources += [(find_source(Spec.parse(text), True), True) for text in settings.val_dataset]
+    train, validation, notices, dropped = [], [], [], 0
+    if settings.val_dataset and settings.split_dataset_ratio:
+        notices.append("split_dataset_ratio is not used, because val_dataset is given")
+    for source, validates in sources:
+        store, digest = tokenise(source, maker, draw)
+        summary = store.summary
+        dropped += summary.dropped.total
+        notices += source.notices
+        notices += [f"Dropped {line}" for line in summary.dropped.lines(source.names)]
+        notices += [f"Kept {line}" for line in summary.noted.lines(source.names)]
+
+        held = 0 if validates else held_out(len(store), settings)
+        kept = choose(len(store) - held, len(store), draw)
+        indices = np.flatnonzero(kept)
+        if source.spec.sample and summary.available and source.spec.sample > summary.available:
+            # Repeating after the split keeps copies of validation rows out of training.
+            indices = repeat(indices, len(store) * source.spec.sample // summary.available - held, draw)
+            notices.append(f"{source.spec} has only {summary.available:,} rows, so they are repeated")
+        (validation if validates else train).append(Part(store, digest, indices))
+        if held:
+            validation.append(Part(store, digest, np.flatnonzero(~kept)))
+    return Data(Dataset(train), Dataset(validation), notices, dropped)

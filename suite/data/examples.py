@@ -1,0 +1,200 @@
+"""From a row to the examples that a recipe trains on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle, islice
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+
+from suite.config.data import DataSettings
+from suite.data.batch import Branch, Example, Group, RowKind
+from suite.data.columns import Columns
+from suite.data.masks import Masker, too_long, unscored
+from suite.data.messages import turn
+from suite.data.report import RowError
+from suite.data.rows import READERS, Chat, Pair, Prompt, Retrieval, Verdict
+from suite.data.tokenizer import Tokenizer
+
+# The wording that Qwen3-Reranker was trained on.
+RERANKER_TEXT = "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
+RERANKER_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+RERANKER_SYSTEM = (
+    "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
+    'Note that the answer can only be "yes" or "no".'
+)
+
+_NO_PREFIX = np.zeros(0, np.int32)
+
+
+@dataclass(frozen=True)
+class ExampleMaker:
+    """Examples leave `source` empty: the cache must not hold paths."""
+
+    settings: DataSettings
+    kind: RowKind
+    tokenizer: Tokenizer
+    max_length: int
+
+    def __call__(self, value: Any) -> tuple[list[Example], list[str]]:
+        """The row's examples, and what the user should know about them. Raises RowError."""
+        row = Columns(value, self.settings.columns)
+        record = READERS[self.kind](row, self.settings)
+        if self.kind == "text":
+            return self._text(record), row.notes
+        make = {
+            "prompt": self._prompt,
+            "chat": self._chat,
+            "pair": self._pair,
+            "verdict": self._verdict,
+            "embedding": self._embedding,
+        }.get(self.kind, self._reranker)
+        return [make(record, row.notes)], row.notes
+
+    @cached_property
+    def _masker(self) -> Masker:
+        default = "last_round" if self.kind in ("pair", "verdict") else "default"
+        scale = self.settings.loss_scale or default
+        scale = f"{default}+{scale}" if scale == "ignore_empty_think" else scale
+        return Masker(self.tokenizer, self.settings, scale, self.max_length)
+
+    def _prompt(self, row: Prompt, notes: list[str]) -> Example:
+        (prompt,) = self._fit([unscored(self._masker.prompt(row.chat, notes))], notes)
+        given = row.chat.messages if row.chat.text is None else row.chat.text
+        return Example("", Group(prompt.tokens, []), prompt=given, columns=row.columns)
+
+    def _chat(self, chat: Chat, notes: list[str]) -> Example:
+        return Example("", Group(_NO_PREFIX, self._fit([self._masker.chat(chat, notes)], notes)))
+
+    def _text(self, text: str) -> list[Example]:
+        """Pieces overlap by one token, since a piece's first token is not scored."""
+        whole = self._masker.raw(text, scored_from=0, limited=False).tokens
+        if len(whole) < 2 or self.max_length < 2:
+            raise RowError(
+                "it leaves no token to predict", f"{len(whole)} tokens, max_length {self.max_length}"
+            )
+        pieces = (whole[at : at + self.max_length] for at in range(0, len(whole) - 1, self.max_length - 1))
+        return [
+            Example("", Group(_NO_PREFIX, [Branch(piece, np.arange(len(piece)) > 0)])) for piece in pieces
+        ]
+
+    def _pair(self, pair: Pair, notes: list[str]) -> Example:
+        if isinstance(pair.chosen, str) or isinstance(pair.rejected, str):
+            notes.append("it has no prompt column, so the words that both texts start with are the prompt")
+            texts = [str(pair.chosen), str(pair.rejected)]
+            shared = commonprefix(texts)
+            start = max(shared.rfind(" "), shared.rfind("\n"), 0)
+            sides = [self._masker.raw(text, scored_from=start) for text in texts]
+        else:
+            sides = [_to_last_stop(self._masker.chat(chat, notes)) for chat in (pair.chosen, pair.rejected)]
+        chosen, rejected = self._fit(sides, notes)
+        if np.array_equal(chosen.tokens, rejected.tokens):
+            raise RowError("its chosen and rejected answers are the same")
+        return Example("", _share_prefix([chosen, rejected]), [pair.margin])
+
+    def _verdict(self, row: Verdict, notes: list[str]) -> Example:
+        answer = self._fit([_to_last_stop(self._masker.chat(row.chat, notes))], notes)
+        return Example("", _share_prefix(answer), [float(row.desirable)])
+
+    def _embedding(self, row: Retrieval, notes: list[str]) -> Example:
+        (positive,) = _first(row.positives, 1, "only its first positive is used", notes)
+        negatives, wanted = row.negatives, self.settings.infonce_hard_negatives
+        if wanted is not None:
+            if len(negatives) < wanted:
+                notes.append(
+                    "it has fewer negatives than `infonce_hard_negatives`, so any it has are repeated"
+                )
+            negatives = list(islice(cycle(negatives), wanted))
+        texts = [(row.instruction or "") + row.query, positive, *negatives]
+        branches = self._fit([self._framed(text) for text in texts], notes, len(self.tokenizer.closing))
+        return Example("", Group(_NO_PREFIX, branches), [] if row.label is None else [row.label])
+
+    def _reranker(self, row: Retrieval, notes: list[str]) -> Example:
+        most, most_negatives = self.settings.max_positive_samples, self.settings.max_negative_samples
+        positives = _first(row.positives, most, "positives beyond `max_positive_samples` are not used", notes)
+        negatives = _first(
+            row.negatives, most_negatives, "negatives beyond `max_negative_samples` are not used", notes
+        )
+        # A row of one document and a label says itself whether that document is relevant.
+        label = 1.0 if row.label is None or row.negatives else row.label
+        if label not in (0.0, 1.0):
+            raise RowError("its label is not 0 or 1", str(label))
+        instruction = row.instruction or RERANKER_INSTRUCTION
+        texts = [
+            RERANKER_TEXT.format(instruction=instruction, query=row.query, document=document)
+            for document in positives + negatives
+        ]
+        if self.kind == "reranker":
+            branches, ending = [self._framed(text) for text in texts], len(self.tokenizer.closing)
+        else:
+            branches, ending = [self._question(text) for text in texts], self._question_ending
+        fitted = self._fit(branches, notes, ending)
+        if len(fitted) > 1 and len({branch.tokens.tobytes() for branch in fitted}) == 1:
+            raise too_long(self.max_length, "nothing is left to tell its documents apart")
+        return Example("", _share_prefix(fitted), [label] * len(positives) + [0.0] * len(negatives))
+
+    def _framed(self, text: str) -> Branch:
+        self._masker.refuse_huge(text)
+        if not (tokens := self.tokenizer.encode_framed(text)):
+            raise RowError("one of its texts gives no tokens")
+        return unscored(tokens)
+
+    def _question(self, text: str) -> Branch:
+        self._masker.refuse_huge(text)
+        chat = Chat([turn("system", RERANKER_SYSTEM), turn("user", text)])
+        # The next token must be the verdict, not the start of reasoning.
+        rendered = self._masker.template.render(chat, generation_prompt=True, enable_thinking=False)
+        return unscored(self.tokenizer.encode(rendered).ids)
+
+    @cached_property
+    def _question_ending(self) -> int:
+        """The number of tokens that follow the document."""
+        return len(commonprefix([self._question(text).tokens[::-1].tolist() for text in "ab"]))
+
+    def _fit(self, branches: list[Branch], notes: list[str], ending: int = 0) -> list[Branch]:
+        """Apply `truncation_strategy`. A cut keeps the BOS, and the last `ending` tokens."""
+        longest = max(len(branch.tokens) for branch in branches)
+        excess, strategy = longest - self.max_length, self.settings.truncation_strategy
+        if excess <= 0:
+            return branches
+        opening = len(self.tokenizer.opening)
+        if strategy == "delete" or opening + ending >= self.max_length:
+            raise too_long(self.max_length, f"{longest:,} tokens")
+        if strategy == "left":
+            # Both sides of a pair lose the same tokens, so that they keep the same prompt.
+            cut = [_without(branch, opening, opening + excess) for branch in branches]
+        else:
+            cut = [_without(b, self.max_length - ending, len(b.tokens) - ending) for b in branches]
+        if any(old.scored.any() and not new.scored.any() for old, new in zip(branches, cut, strict=True)):
+            reason = f"cutting it to max_length {self.max_length} leaves no answer to train on; raise that"
+            raise RowError(reason, f"{longest:,} tokens")
+        notes.append(f"it is cut on the {strategy} to max_length {self.max_length}")
+        return cut
+
+
+def _first(texts: list[str], count: int, note: str, notes: list[str]) -> list[str]:
+    if len(texts) > count:
+        notes.append(note)
+    return texts[:count]
+
+
+def _without(branch: Branch, start: int, end: int) -> Branch:
+    gap = slice(start, max(start, end))
+    scored = np.delete(branch.scored, gap)
+    scored[:1] = False
+    return Branch(np.delete(branch.tokens, gap), scored)
+
+
+def _to_last_stop(branch: Branch) -> Branch:
+    return _without(branch, int(np.flatnonzero(branch.scored)[-1]) + 1, len(branch.tokens))
+
+
+def _share_prefix(branches: list[Branch]) -> Group:
+    """Move the unscored tokens that all branches start with to the prefix, leaving each at least one."""
+    length = min(len(branch.tokens) for branch in branches) - 1
+    first = branches[0].tokens
+    for branch in branches:
+        ends = np.flatnonzero(branch.scored[:length] | (branch.tokens[:length] != first[:length]))
+        length = int(ends[0]) if len(ends) else length
+    return Group(first[:length], [Branch(b.tokens[length:], b.scored[length:]) for b in branches])

@@ -1,0 +1,179 @@
+"""JSON Lines, JSON arrays and SQuAD files, told apart by content and read one row at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from suite.data.lines import MAX_ROW, TOO_DEEP, TOO_LARGE, Numbered, numbered_lines
+from suite.data.report import RowError, brief
+from suite.errors import ConfigError
+
+_BLOCK = 2**16
+_SPACE = re.compile(r"\s*")
+_SIMPLE_MEMBER = r'\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*'
+# An object whose only purpose is to hold the array of rows.
+_WRAPPER = re.compile(
+    rf'\s*\{{(?:{_SIMPLE_MEMBER},)*\s*"(?:data|rows|records|items|examples|instances|train)"\s*:\s*(?=\[\s*\{{)'
+)
+_WRAPPER_END = re.compile(rf"(?:\s*,{_SIMPLE_MEMBER})*\s*\}}\s*")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        for key, value in pairs:
+            if members[key] is not value and members[key] != value:
+                return {_REPEATED: key} | members
+    return members
+
+
+# Raising in the decoder would lose the position of the row's end, and with it the rest of an array.
+_REPEATED = "\0repeated"
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+
+
+def read_json(file: TextIO, name: str) -> Iterator[Numbered]:
+    head = file.read(_BLOCK)
+    file.seek(0)
+    for line, value in _read_lines(file) if _is_json_lines(head) else _Stream(file, name).values():
+        if repeated := _repeated_key(value):
+            yield line, RowError("it has a key twice, with different values; keep one", brief(repeated))
+        elif isinstance(value, dict) and isinstance(value.get("paragraphs"), list) and _is_squad(value):
+            yield from ((line, row) for row in _squad_rows(value["paragraphs"]))
+        else:
+            yield line, value
+
+
+def _repeated_key(value: Any) -> str | None:
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            if _REPEATED in item:
+                return item[_REPEATED]
+            pending.extend(item.values())
+        elif isinstance(item, list):
+            pending.extend(item)
+    return None
+
+
+def _is_json_lines(head: str) -> bool:
+    first, _, rest = head.lstrip().partition("\n")
+    first, rest = first.strip(), rest.lstrip()
+    if first.startswith("["):
+        return first.endswith("]") and rest.startswith(("[", "{"))
+    if first.startswith("{") and not first.endswith("}") and rest.startswith('"'):
+        return False  # an object spread over several lines
+    return not _WRAPPER.match(head) or (first.endswith("}") and bool(rest))
+
+
+def _read_lines(file: TextIO) -> Iterator[Numbered]:
+    for number, line in numbered_lines(file):
+        if isinstance(line, RowError):
+            yield number, line
+        elif text := line.strip().removesuffix("\x1a").removesuffix(","):
+            try:
+                yield number, _DECODER.decode(text)
+            except RecursionError:
+                yield number, RowError(TOO_DEEP)
+            except ValueError as error:
+                yield number, RowError("it is not valid JSON; write one object per line", _explain(error))
+
+
+def _explain(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)[:80]
+    return f"{error.msg} near {brief(error.doc[max(error.pos - 20, 0) : error.pos + 20])}"
+
+
+class _Stream:
+    """Values that may span lines. Nothing after a syntax error can be trusted, so that is fatal."""
+
+    def __init__(self, file: TextIO, name: str) -> None:
+        self._file, self._name = file, name
+        self._text, self._at, self._line = file.read(_BLOCK), 0, 1
+
+    def values(self) -> Iterator[Numbered]:
+        if wrapper := _WRAPPER.match(self._text):
+            self._advance(wrapper.end())
+            yield from self._array()
+            self._refill()
+            if not _WRAPPER_END.fullmatch(self._text):
+                raise self._error("more follows the array of rows; put each array in a file of its own")
+            return
+        while start := self._peek():
+            if start == "[":
+                yield from self._array()
+            else:
+                yield self._line, self._value()
+
+    def _array(self) -> Iterator[Numbered]:
+        self._advance(self._at + 1)
+        while (start := self._peek()) != "]":
+            if not start:
+                raise self._error("the file ends before the array's closing ]; it may have been cut short")
+            yield self._line, self._value()
+            if self._peek() == ",":
+                self._advance(self._at + 1)
+        self._advance(self._at + 1)
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except RecursionError:
+                raise self._error(TOO_DEEP) from None
+            except ValueError as error:
+                line = self._line + self._text.count("\n", self._at, getattr(error, "pos", self._at))
+                # A value that is only cut off by the block's end fails on its last line.
+                cut_off = "\n" not in self._text[getattr(error, "pos", 0) :] or "Unterminated" in str(error)
+                if cut_off and len(self._text) - self._at > MAX_ROW:
+                    raise self._error(TOO_LARGE) from None
+                if not (cut_off and self._refill()):
+                    self._line = line
+                    raise self._error(f"not valid JSON: {_explain(error)}; correct it") from None
+            else:
+                if end - self._at > MAX_ROW:
+                    value = RowError(TOO_LARGE)
+                self._advance(end)
+                return value
+
+    def _peek(self) -> str:
+        while True:
+            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._refill():
+                return self._text[self._at : self._at + 1]
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _refill(self) -> bool:
+        """Doubling keeps the time to read a large row linear."""
+        more = self._file.read(max(_BLOCK, len(self._text) - self._at))
+        self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _error(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self._name}:{self._line}: {problem}.")
+
+
+def _is_squad(article: dict[str, Any]) -> bool:
+    return bool(article["paragraphs"]) and all(
+        isinstance(paragraph, dict) and "context" in paragraph and isinstance(paragraph.get("qas"), list)
+        for paragraph in article["paragraphs"]
+    )
+
+
+def _squad_rows(paragraphs: list[dict[str, Any]]) -> Iterator[Any]:
+    """A row per question. The article's other paragraphs are its hard negatives."""
+    for paragraph in paragraphs:
+        others = [other["context"] for other in paragraphs if other is not paragraph]
+        for entry in paragraph["qas"]:
+            match entry:
+                case {"question": question, "answers": [{"text": answer}, *_]}:
+                    context = paragraph["context"]
+                    yield {"question": question, "context": context, "answer": answer, "negative": others}
+                case _:
+                    yield RowError("its paragraph does not answer the question", brief(entry))

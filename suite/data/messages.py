@@ -1,0 +1,119 @@
+"""Chats in OpenAI's and ShareGPT's forms, brought into the one form that chat templates read."""
+
+import json
+from typing import Any
+
+from suite.data.columns import as_flag, as_text, canonical, is_blank, structured
+from suite.data.report import RowError, brief
+
+# `role` and `content`, and perhaps `tool_calls`, `loss` and fields that only the template reads.
+Message = dict[str, Any]
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "bot", "model", "chatgpt"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+}
+_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning")
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def as_turns(value: Any) -> list[Any] | None:
+    """The turns in a cell that may hold either text or a chat."""
+    value = structured(value)
+    turns = [value] if isinstance(value, dict) else value
+    if isinstance(turns, list) and turns and isinstance(turns[0], dict):
+        return turns if {"role", "from", "human"} & set(map(canonical, turns[0])) else None
+    return None
+
+
+def read_messages(value: Any) -> list[Message]:
+    turns = structured(value)
+    if not isinstance(turns, list) or not all(isinstance(item, dict) for item in turns):
+        raise RowError("its messages are not a list of objects with `role` and `content`", brief(value))
+    messages: list[Message] = []
+    for item in turns:
+        fields = {canonical(key): field for key, field in item.items() if field is not None}
+        if "human" in fields:
+            roles = (("system", "system"), ("human", "user"), ("assistant", "assistant"))
+            messages += [turn(role, _content(fields[key])) for key, role in roles if key in fields]
+            continue
+        message = _message(fields)
+        if message["role"] != "call":
+            messages.append(message)
+            continue
+        # ShareGPT and ms-swift give each call a turn of its own.
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append(message | turn("assistant", ""))
+        messages[-1].setdefault("tool_calls", []).extend(_calls(message["content"]))
+    return messages
+
+
+def _message(fields: dict[str, Any]) -> Message:
+    given = fields.get("role", fields.get("from"))
+    if (role := _ROLES.get(str(given).strip().lower())) is None:
+        raise RowError("a message has an unknown role; use system, user, assistant or tool", brief(given))
+    content = next((fields[key] for key in ("content", "value", "text") if key in fields), None)
+    calls = fields.get("tool_calls") or fields.get("function_call")
+    if content is None and not calls:
+        raise RowError("a message has no `content`; add it", brief(fields))
+    if role in ("tool", "call") and isinstance(content, dict | list) and not _is_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    message = turn(role, "" if content is None else _content(content))
+    message |= {key: as_text(fields[key], f"`{key}`") for key in _PASSED_ON if key in fields}
+    if calls:
+        message["tool_calls"] = _calls(calls)
+    for key in ("loss", "weight", "loss_scale"):
+        if key in fields:
+            message["loss"] = message.get("loss", True) and as_flag(fields[key], f"message's `{key}`")
+    return message
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content)
+
+
+def _content(content: Any) -> str:
+    if not isinstance(content, list):
+        return as_text(content, "message content")
+    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    for part, text in zip(content, texts, strict=True):
+        if not isinstance(text, str):
+            raise RowError("a message has a part that is not text; only text is supported", brief(part))
+    return "".join(texts)  # type: ignore[arg-type]
+
+
+def _objects(value: Any) -> list[Any]:
+    parsed = structured(value)
+    return [structured(item) for item in (parsed if isinstance(parsed, list) else [parsed])]
+
+
+def _function(item: Any, what: str) -> dict[str, Any]:
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RowError(f"a {what} is not an object with a `name`", brief(item))
+    return function
+
+
+def _calls(value: Any) -> list[dict[str, Any]]:
+    """Arguments become objects, since some templates would escape a JSON string a second time."""
+    calls = []
+    for item in _objects(value):
+        function = _function(item, "tool call")
+        given = function.get("arguments", function.get("parameters"))
+        arguments = {} if is_blank(given) else structured(given)
+        if not isinstance(arguments, dict):
+            raise RowError("a tool call's arguments are not a JSON object", brief(given))
+        call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        calls.append(call | ({"id": item["id"]} if item.get("id") else {}))
+    return calls
+
+
+def read_tools(value: Any) -> list[dict[str, Any]] | None:
+    items = [] if value is None else _objects(value)
+    return [{"type": "function", "function": _function(item, "tool")} for item in items] or None

@@ -1,0 +1,116 @@
+"""Tokenises one source into the cache, unless it is there already."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing, nullcontext
+from functools import partial
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from suite.data import cache
+from suite.data.cache import Chunk, Store
+from suite.data.check import refuse_dropped, refuse_empty
+from suite.data.examples import ExampleMaker
+from suite.data.parallel import ordered_map
+from suite.data.report import RowError
+from suite.data.selection import choose
+from suite.data.sources import Row, Source, ending
+from suite.errors import ConfigError
+
+_CHUNK_CHARACTERS = 2**17
+# These choose sources and rows, or reach the key through the tokenizer and the resolved length.
+_NOT_IN_KEY = {
+    "dataset",
+    "val_dataset",
+    "split_dataset_ratio",
+    "dataset_shuffle",
+    "chat_template",
+    "max_length",
+}
+
+
+def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[Store, str]:
+    """The source's examples, and a digest of their content."""
+    key = _key(source, maker, seed)
+    path = cache.cache_folder() / f"{key}.v{cache.FORMAT}"
+    store = cache.open_store(path, source.names)
+    if store is None:
+        counted = source.spec.sample or sys.stderr.isatty()
+        available = source.count(maker.settings) if counted else None
+        with closing(_tokenised(source, maker, available, seed)) as chunks:
+            store = cache.write_store(path, source.names, chunks, available)
+    if maker.settings.strict and store.summary.dropped.total:
+        raise refuse_dropped(store.summary.dropped, source)
+    if not len(store):
+        raise refuse_empty(store.summary.dropped, source)
+    # Llama 3.2's template writes today's date, which must not make tomorrow's resume another experiment.
+    dated = maker.tokenizer.template and "strftime_now" in maker.tokenizer.template.source
+    return store, key if dated else store.summary.digest
+
+
+def _key(source: Source, maker: ExampleMaker, seed: int | None) -> str:
+    files = []
+    for path, name in zip(source.files, source.names, strict=True):
+        try:
+            with path.open("rb") as file:
+                files.append((ending(path), hashlib.file_digest(file, "sha256").hexdigest()))
+        except OSError as error:
+            raise ConfigError(f"{name} cannot be read: {error.strerror}.") from None
+    settings = maker.settings.model_dump(exclude=_NOT_IN_KEY | maker.settings.harmless)
+    sample = source.spec.sample and (source.spec.sample, seed)
+    raw = maker.settings.chat_template == "none"
+    parts = [files, sample, settings, raw, maker.kind, maker.max_length, maker.tokenizer.fingerprint]
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:40]
+
+
+def _tokenised(
+    source: Source, maker: ExampleMaker, available: int | None, seed: int | None
+) -> Generator[Chunk, None, None]:
+    rows, total = source.rows(maker.settings), available
+    if available and source.spec.sample and source.spec.sample < available:
+        rows, total = _sampled(rows, source.spec.sample, available, seed), source.spec.sample
+    chunks = ordered_map(partial(_tokenise_rows, maker), _batched(rows), maker.settings.dataset_num_proc)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    progress = Progress(*columns, console=Console(stderr=True), transient=True)
+    task = progress.add_task("Tokenising", total=total)
+    with closing(chunks), progress if sys.stderr.isatty() else nullcontext():
+        for chunk in chunks:
+            if maker.settings.strict and chunk.dropped.total:
+                raise refuse_dropped(chunk.dropped, source)
+            progress.advance(task, chunk.rows)
+            yield chunk
+
+
+def _sampled(rows: Iterator[Row], count: int, available: int, seed: int | None) -> Iterator[Row]:
+    """Unreadable rows pass, to be reported."""
+    chosen = iter(choose(count, available, seed))
+    return (row for row in rows if isinstance(row[1], RowError) or next(chosen, False))
+
+
+def _batched(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += len(repr(row))
+        if size >= _CHUNK_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _tokenise_rows(maker: ExampleMaker, rows: list[Row]) -> Chunk:
+    chunk = Chunk(len(rows))
+    for place, value in rows:
+        try:
+            examples, notes = maker(value)
+        except RowError as error:
+            chunk.dropped.add(error.reason, place, error.detail)
+            continue
+        chunk.records += [(place, cache.to_record(example)) for example in examples]
+        for note in dict.fromkeys(notes):
+            chunk.noted.add(note, place)
+    return chunk

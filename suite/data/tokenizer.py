@@ -1,0 +1,119 @@
+"""The model's tokenizer, with the chat template and the stop tokens that the run uses."""
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from suite.config.data import DataSettings
+from suite.data.template import ChatTemplate, template_source
+from suite.errors import ConfigError
+
+
+class Tokenizer:
+    def __init__(self, model_dir: Path, settings: DataSettings, trust_remote_code: bool) -> None:
+        self._arguments = (model_dir, settings, trust_remote_code)
+        self._hf = _load(model_dir, trust_remote_code)
+        self._backend = self._hf.backend_tokenizer
+        # tokenizer.json may ask for both, which would change rows in silence.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.size: int = max(self._hf.get_vocab().values()) + 1
+
+        framed = self._backend.encode("a")
+        frame = framed.special_tokens_mask
+        self.opening: list[int] = framed.ids[: frame.index(0)] if 0 in frame else []  # BOS, if it adds one
+        self.closing: list[int] = framed.ids[len(frame) - frame[::-1].index(0) :] if 0 in frame else []
+
+        declared = [self._hf.eos_token_id, *_configured_stops(model_dir)]
+        stops = [token for token in declared if token is not None and 0 <= token < self.size]
+        if not stops:
+            raise ConfigError(f"{model_dir} names no stop token. Set eos_token in tokenizer_config.json.")
+        self.eos_token_id: int = stops[0]
+        self.template = self._template(settings, stops)
+        if self.template and self.template.end_of_turn:
+            # A base model's generation config does not know the token that its template ends turns with.
+            stops.append(self.token_id(self.template.end_of_turn))
+        self.stop_tokens: tuple[int, ...] = tuple(dict.fromkeys(stops))
+        self.pad_token_id: int = stops[0] if self._hf.pad_token_id is None else self._hf.pad_token_id
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, self._arguments
+
+    def _template(self, settings: DataSettings, stops: list[int]) -> ChatTemplate | None:
+        if settings.chat_template:
+            self._hf.chat_template = template_source(settings.chat_template, self._hf, bool(self.opening))
+        if not self._hf.chat_template:
+            return None
+        return ChatTemplate(self._hf, settings.chat_template_kwargs, [self.spell([stop]) for stop in stops])
+
+    def encode(self, text: str) -> Any:
+        """A `tokenizers.Encoding` of exactly this text, with `ids` and `offsets`."""
+        return self._backend.encode(text, add_special_tokens=False)
+
+    def encode_framed(self, text: str) -> list[int]:
+        """With the special tokens that `tokenizer(text)` adds."""
+        return self._backend.encode(text).ids
+
+    def decode(self, batch: list[list[int]]) -> list[str]:
+        """A model's vocabulary may be padded beyond the tokenizer's; such ids have no text."""
+        known = [[token for token in tokens if 0 <= token < self.size] for tokens in batch]
+        return [self._backend.decode(tokens, skip_special_tokens=True) for tokens in known]
+
+    def spell(self, tokens: list[int]) -> str:
+        """The text of tokens, special ones included."""
+        return self._backend.decode(tokens, skip_special_tokens=False)
+
+    def token_id(self, text: str) -> int:
+        tokens = self.encode(text).ids
+        if len(tokens) != 1:
+            raise ConfigError(
+                f"{text!r} is {len(tokens)} tokens for this model. Choose text that is one token."
+            )
+        return tokens[0]
+
+    def save(self, folder: Path) -> None:
+        self._hf.save_pretrained(folder)
+
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self._hf.get_vocab()))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        parts = [
+            self._backend.to_str(),
+            self._hf.chat_template,
+            self._hf.special_tokens_map,
+            self.stop_tokens,
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _load(model_dir: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    fix = "Copy the model's tokenizer.json and tokenizer_config.json there."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=trust_remote_code)
+    except Exception as error:  # `tokenizers` raises plain Exception for a damaged file
+        raise ConfigError(f"The tokenizer in {model_dir} cannot be loaded: {error}\n{fix}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ConfigError(f"The tokenizer in {model_dir} gives no offsets, which loss masks need. {fix}")
+    # Given only a config.json, transformers 5 builds a tokenizer with nothing but special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise ConfigError(f"{model_dir} has no tokenizer. {fix}")
+    return tokenizer
+
+
+def _configured_stops(model_dir: Path) -> list[int]:
+    """As in transformers, the model's config counts only where there is no generation config."""
+    for path in (model_dir / "generation_config.json", model_dir / "config.json"):
+        if path.is_file():
+            try:
+                stops = json.loads(path.read_bytes()).get("eos_token_id")
+                return [] if stops is None else list(map(int, stops if isinstance(stops, list) else [stops]))
+            except (ValueError, TypeError, AttributeError) as error:
+                raise ConfigError(f"{path} cannot be read: {error}. Correct its eos_token_id.") from None
+    return []
