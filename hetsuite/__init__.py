@@ -1,1 +1,45 @@
-"""The public Python API."""
+"""The public Python API: the commands as functions. The packages `launchers` and `suite` are internal.
+
+`overrides` are the command line's, such as "lr=1e-5" or "train.gpus=8".
+"""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from suite.errors import ConfigError, RunError
+
+__all__ = ["ConfigError", "RunError", "export", "plan", "run", "submit"]
+
+
+def plan(config: str | PathLike[str], *overrides: str) -> dict[str, Any]:
+    """Check a config file, and return what `hetsuite plan --json` prints."""
+    from launchers.plan import make_plan
+    from suite.config.preflight import load_checked
+
+    return make_plan(*load_checked(Path(config), overrides))
+
+
+def run(config: str | PathLike[str], *overrides: str) -> Path:
+    """Train or resume in the foreground, and return the last checkpoint."""
+    from launchers.run import run
+    from suite.config.preflight import load_checked
+
+    return run(load_checked(Path(config), overrides)[0])
+
+
+def submit(config: str | PathLike[str], *overrides: str) -> str:
+    """Queue the run with Slurm, and return the job's id."""
+    from launchers.executor import submit
+    from suite.config.preflight import load_checked
+
+    return submit(load_checked(Path(config), overrides)[0])
+
+
+def export(
+    run: str | PathLike[str], *, checkpoint: str | int = "last", output: str | PathLike[str] | None = None
+) -> Path:
+    """Write a run's checkpoint ("last", "best" or a step) as a plain model, and return its folder."""
+    from launchers.export import export
+
+    return export(Path(run), str(checkpoint), Path(output) if output else None)

@@ -1,0 +1,118 @@
+"""The command line. Each command imports what it needs, so that help and refusals come at once."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launchers.run import exit_on_errors
+
+if TYPE_CHECKING:
+    from suite.config.config import Config
+    from suite.models.architecture import Architecture
+
+app = typer.Typer(
+    help="Post-train language models on Megatron-Core, on this machine or as a heterogeneous Slurm job.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as lr=1e-5 or train.gpus=8.")
+]
+
+
+def checked(path: Path, overrides: list[str] | None) -> tuple["Config", "Architecture"]:
+    from suite.config.preflight import load_checked
+
+    return load_checked(path, overrides or [])
+
+
+@app.command()
+def init(name: Annotated[str | None, typer.Argument()] = None) -> None:
+    """List the examples, or copy one into this folder."""
+    from launchers.examples import copy_example, examples
+
+    if name is None:
+        for example, summary in examples().items():
+            print(f"{example:22}{summary}")
+        print("\nCopy one with: hetsuite init NAME")
+        return
+    files = copy_example(name, Path())
+    print(f"Wrote {', '.join(map(str, files))}\nNext: hetsuite plan {files[0]}")
+
+
+@app.command()
+def plan(
+    config: ConfigFile, overrides: Overrides = None, as_json: Annotated[bool, typer.Option("--json")] = False
+) -> None:
+    """Check a config; show its placement, batches and batch script."""
+    from launchers.plan import describe, make_plan
+
+    planned = make_plan(*checked(config, overrides))
+    print(json.dumps(planned, indent=2) if as_json else describe(planned))
+
+
+@app.command()
+def data(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=0, help="How many to show.")] = 3,
+) -> None:
+    """Show rows as the model sees them, with the trained tokens marked."""
+    settings, _ = checked(config, overrides)
+    from launchers.preview import show
+    from suite.inputs import read_inputs
+
+    inputs = read_inputs(settings, weights=False)
+    show(inputs.data, inputs.tokenizer, rows)
+
+
+@app.command()
+def run(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train or resume, in the current Slurm allocation or on this machine."""
+    from launchers import run
+
+    run.run(checked(config, overrides)[0])
+
+
+@app.command()
+def submit(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow the job and return its status. Ctrl-C cancels it.")
+    ] = False,
+) -> None:
+    """Queue the run with Slurm, and print the job's id."""
+    settings, _ = checked(config, overrides)
+    from launchers import executor
+
+    job_id = executor.submit(settings)
+    print(job_id, flush=True)
+    if wait:
+        raise typer.Exit(executor.follow(settings, job_id))
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's output_dir, or one checkpoint.")],
+    checkpoint: Annotated[str, typer.Option(help="last, best, or a step.")] = "last",
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default RUN/export-STEP.")] = None,
+) -> None:
+    """Write a checkpoint as a plain model, with LoRA merged, and print its folder."""
+    from launchers.export import export
+
+    print(export(run, checkpoint, output))
+
+
+def main() -> None:
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "TRANSFORMERS_NO_ADVISORY_WARNINGS"):
+        os.environ.setdefault(name, "1")
+    with exit_on_errors():
+        app(prog_name="hetsuite")

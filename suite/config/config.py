@@ -1,0 +1,82 @@
+"""A whole run's settings."""
+
+from typing import Any
+
+from suite.config.data import DataSettings
+from suite.config.placement import Pool
+from suite.config.recipes import Algorithm
+from suite.config.sections import (
+    BatchSettings,
+    Layout,
+    LoraSettings,
+    ModelSettings,
+    OptimizerSettings,
+    PagingSettings,
+    RewardSettings,
+    RunSettings,
+    RuntimeSettings,
+    SamplingSettings,
+)
+from suite.config.settings import Settings
+from suite.data.order import Order
+
+
+class Config(Settings):
+    name: str  # the file, for messages
+    notices: tuple[str, ...]
+    pools: tuple[Pool, ...]  # the train pool comes first
+
+    algorithm: Algorithm  # told apart by `recipe`
+    run: RunSettings
+    runtime: RuntimeSettings
+    data: DataSettings
+    model: ModelSettings
+    layout: Layout
+    batch: BatchSettings
+    optimizer: OptimizerSettings
+    lora: LoraSettings
+    paging: PagingSettings
+    sampling: SamplingSettings | None = None
+    rewards: RewardSettings | None = None
+
+    def pool(self, role: str) -> Pool:
+        return next(pool for pool in self.pools if role in pool.roles)
+
+    @property
+    def dp(self) -> int:
+        return self.layout.dp(self.pool("train").gpus)
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.batch.global_batch_size // self.algorithm.samples_per_row
+
+    @property
+    def reference_model(self) -> str | None:
+        """The frozen reference to load. With LoRA it is the policy with its adapters off, unless one is named."""
+        if not self.algorithm.uses_reference:
+            return None
+        return getattr(self.algorithm, "ref_model", None) or (None if self.lora.enabled else self.model.model)
+
+    @property
+    def best_metric(self) -> str:
+        return (self.run.metric_for_best_model or self.algorithm.best_metric).removeprefix("eval_")
+
+    @property
+    def higher_is_better(self) -> bool:
+        chosen = self.run.greater_is_better
+        return self.best_metric not in ("loss", "kl", "truncated_share") if chosen is None else chosen
+
+    def order(self, rows: int) -> Order:
+        seed = self.run.seed if self.data.dataset_shuffle else None
+        return Order(rows, self.rows_per_step, self.run.train_iters, self.run.num_train_epochs, seed)
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key with its value, in the shape of a config file."""
+        values: dict[str, Any] = {}
+        for _, section in self:
+            if isinstance(section, Settings):
+                values |= section.model_dump(mode="json")
+        values["colocate_groups"] = [list(pool.roles) for pool in self.pools if len(pool.roles) > 1]
+        for pool in self.pools:
+            values |= {role: pool.model_dump(mode="json", exclude={"roles"}) for role in pool.roles}
+        return values

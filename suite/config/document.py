@@ -1,0 +1,137 @@
+"""A YAML file and its command-line overrides, as plain values that remember where they were written."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from suite.errors import ConfigError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 20
+MAX_VALUES = 20_000
+
+Key = tuple[str, ...]
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars. PyYAML follows 1.1, where `1e-5` is text and `12:00:00` is 43200."""
+
+
+_Loader.yaml_implicit_resolvers = {}
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]{0,30})",
+    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+@dataclass
+class Document:
+    name: str
+    values: dict[str, Any]
+    origins: dict[Key, str] = field(default_factory=dict)
+
+    def where(self, key: Key) -> str:
+        """The place of `key`, or of the nearest block around it."""
+        while key and key not in self.origins:
+            key = key[:-1]
+        return self.origins.get(key, self.name)
+
+    def error(self, key: Key, problem: str) -> ConfigError:
+        return ConfigError(f"{self.where(key)}: {problem}")
+
+    def override(self, key: Key, value: Any) -> None:
+        block = self.values
+        for name in key[:-1]:
+            inner = block.get(name)
+            if inner is not None and not isinstance(inner, dict):
+                raise ConfigError(f"cannot set {'.'.join(key)}: `{name}` is {inner!r}, not a block of keys.")
+            block[name] = dict(inner or {})  # a copy, as a YAML anchor may share it with another role
+            block = block[name]
+        block[key[-1]] = value
+        self.origins = {old: place for old, place in self.origins.items() if old[: len(key)] != key}
+        self.origins[key] = f"{self.name}, overridden"
+
+
+def read_document(path: Path, overrides: Sequence[str] = ()) -> Document:
+    origins: dict[Key, str] = {}
+    values = _parse(_read_text(path), str(path), origins)
+    if not isinstance(values, dict):
+        found = "is empty" if values is None else "is not a list of `key: value` lines"
+        raise ConfigError(f"{path} {found}. `hetsuite init` lists examples to start from.")
+    document = Document(str(path), values, origins)
+    for text in overrides:
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise ConfigError(
+                f"cannot read the override {text!r}. Write key=value, as in lr=1e-5 or train.gpus=8."
+            )
+        document.override(tuple(name.split(".")), _parse(value, f"the override {name}", {}))
+    return document
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read {path}: {error.strerror}. `hetsuite init` lists example configs."
+        ) from None
+    if len(raw) > MAX_BYTES:
+        raise ConfigError(
+            f"{path} is larger than 1 MiB. Give the YAML config here, and data under `dataset`."
+        )
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _parse(text: str, name: str, origins: dict[Key, str]) -> Any:
+    try:
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        if node is None:
+            return None
+        _survey(node, name, origins)
+        return loader.construct_document(node)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = "Indent with spaces, and quote text that holds `: `, `#`, `%` or brackets."
+        raise ConfigError(f"{name}{line}: not valid YAML: {error.problem}. {fix}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{name}: not valid YAML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{name} nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
+
+
+def _survey(root: yaml.Node, name: str, origins: dict[Key, str]) -> None:
+    """Record each key's line; refuse repeated keys, and documents that grow without bound through aliases."""
+    stack: list[tuple[yaml.Node, Key]] = [(root, ())]
+    for _ in range(MAX_VALUES):
+        if not stack:
+            return
+        node, key = stack.pop()
+        if len(key) > MAX_DEPTH:
+            raise ConfigError(f"{name} nests deeper than {MAX_DEPTH} levels. Flatten it.")
+        if isinstance(node, yaml.SequenceNode):
+            stack += [(item, (*key, str(index))) for index, item in enumerate(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            for label, value in node.value:
+                inner, place = (*key, str(label.value)), f"{name}:{label.start_mark.line + 1}"
+                if inner in origins:
+                    raise ConfigError(
+                        f"{place}: `{'.'.join(inner)}` is also set at {origins[inner]}. Keep one."
+                    )
+                origins[inner] = place
+                stack.append((value, inner))
+    raise ConfigError(f"{name} holds more than {MAX_VALUES} values. Give data under `dataset`.")

@@ -1,0 +1,127 @@
+"""Which roles share which GPUs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from suite.config.document import Document
+from suite.config.settings import Count, Natural, Settings
+from suite.config.slurm import SlurmSettings
+
+ROLES = ("train", "rollout", "teacher")
+
+
+class Hardware(Settings):
+    """What one role asks for."""
+
+    gpus: Natural | None = None
+    nnodes: Count | None = None
+
+
+class Pool(Settings):
+    """A set of GPUs: one process on each, hosting every role of the pool."""
+
+    roles: tuple[str, ...]
+    gpus: Count
+    nnodes: Count | None
+    slurm: SlurmSettings
+
+    @property
+    def name(self) -> str:
+        return self.roles[0]
+
+
+def place(
+    document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[str, SlurmSettings]
+) -> tuple[Pool, ...]:
+    """The pools of the roles in `hardware`, the train pool first."""
+    groups = _colocate_groups(document, list(hardware))
+    grouped = {role for group in groups for role in group}
+    groups += [[role] for role in hardware if role not in grouped]
+    train = next(group for group in groups if "train" in group)
+    for role in hardware:
+        if (
+            role != "train"
+            and role not in grouped
+            and not _own_keys(document, role) & {"gpus", "nnodes", "slurm"}
+        ):
+            groups.remove([role])
+            train.append(role)
+    pools = [_pool(document, sorted(group, key=ROLES.index), hardware, slurm) for group in groups]
+    pools.sort(key=lambda pool: ROLES.index(pool.name))
+    if len(limits := {pool.slurm.time for pool in pools} - {None}) > 1:
+        problem = f"the pools have different `slurm.time` ({', '.join(sorted(map(str, limits)))})"
+        raise document.error(
+            ("slurm",), f"{problem}, but the job ends with its first pool. Set it once, at the top."
+        )
+    return tuple(pools)
+
+
+def _own_keys(document: Document, role: str) -> set[str]:
+    return {key for key, value in (document.values.get(role) or {}).items() if value is not None}
+
+
+def _colocate_groups(document: Document, needed: Sequence[str]) -> list[list[str]]:
+    groups = document.values.get("colocate_groups") or []
+
+    def refuse(problem: str) -> Exception:
+        return document.error(("colocate_groups",), f"`colocate_groups: {groups}` {problem}")
+
+    if not isinstance(groups, list) or not all(isinstance(group, list) for group in groups):
+        raise refuse("must be a list of lists of roles, such as [[train, rollout]].")
+    seen: set[str] = set()
+    for group in groups:
+        for role in group:
+            if role not in ROLES:
+                raise refuse(f"names the unknown role {role!r}. The roles are {', '.join(ROLES)}.")
+            if role not in needed:
+                raise refuse(f"names {role}, which this recipe does not use. Remove it.")
+            if role in seen:
+                raise refuse(f"names {role} twice. A role can be in one group only.")
+            seen.add(role)
+        if len(group) < 2:
+            raise refuse("has a group of fewer than two roles. Name two or more, or remove the group.")
+    return [list(group) for group in groups]
+
+
+def _pool(
+    document: Document, roles: list[str], hardware: Mapping[str, Hardware], slurm: Mapping[str, SlurmSettings]
+) -> Pool:
+    def agreed(key: tuple[str, ...], values: Mapping[str, Any]) -> Any:
+        """The one value of a key in this pool. A role's own block beats what the others inherit."""
+        own = {role: value for role, value in values.items() if _is_set(document.values, (role, *key))}
+        if len(set(own.values())) > 1:
+            found = " and ".join(f"{role}.{'.'.join(key)} is {value}" for role, value in own.items())
+            problem = f"{found}, but colocated roles share one pool. Make them equal, or run the roles apart."
+            raise document.error((roles[-1], *key), problem)
+        return next(iter((own or values).values()))
+
+    for role in roles:
+        if hardware[role].gpus == 0:
+            raise document.error(
+                (role, "gpus"), f"`gpus: 0` leaves the {role} role no device. Give it 1 or more."
+            )
+    gpus, nnodes = (
+        agreed((key,), {role: getattr(hardware[role], key) for role in roles}) for key in ("gpus", "nnodes")
+    )
+    request = {
+        key: agreed(("slurm", key), {role: getattr(slurm[role], key) for role in roles})
+        for key in SlurmSettings.model_fields
+    }
+    gpus, most = gpus or 1, request["gpus_per_node"]
+    if nnodes and gpus % nnodes:
+        problem = (
+            f"{gpus} `gpus` of {roles[0]} do not divide over `nnodes: {nnodes}`. Use a multiple of {nnodes}."
+        )
+        raise document.error((roles[0], "gpus"), problem)
+    if nnodes and most and gpus // nnodes > most:
+        problem = (
+            f"{gpus} `gpus` of {roles[0]} do not fit `nnodes: {nnodes}` with `slurm.gpus_per_node: {most}`."
+        )
+        raise document.error((roles[0], "gpus"), f"{problem} Raise `nnodes`, or leave it out.")
+    return Pool(roles=tuple(roles), gpus=gpus, nnodes=nnodes, slurm=SlurmSettings(**request))
+
+
+def _is_set(values: Any, key: tuple[str, ...]) -> bool:
+    for name in key:
+        values = values.get(name) if isinstance(values, dict) else None
+    return values is not None

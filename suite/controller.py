@@ -1,0 +1,149 @@
+"""The controller: it starts the workers, reads the data, and hands both to the loop."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from suite.config.config import Config
+from suite.data.order import Order
+from suite.errors import ConfigError
+from suite.inputs import Inputs, read_inputs
+from suite.recipes.checkpoints import Checkpoint, Checkpoints, Saver
+from suite.recipes.experiment import check_same, experiment
+from suite.rewards.scoring import Rewards
+from suite.runtime.launcher import Launcher
+from suite.runtime.messages import Load
+from suite.runtime.startup import Startup
+from suite.runtime.workers import Workers
+from suite.telemetry.display import Display
+from suite.telemetry.journal import write_json
+from suite.weights.folder import OPTIMIZER, Description
+
+if TYPE_CHECKING:
+    from suite.recipes.run import Run
+
+FOLDER_VERSION = 1
+_PACKAGES = ("hetsuite", "torch", "megatron-core", "transformers", "submitit")
+
+
+def check_inputs(config: Config) -> None:
+    """Before a job queues: refuse what the run would refuse, and fill the caches that it will read offline."""
+    make_folder(config)
+    resumed = Checkpoints(config.run.output_dir).latest()
+    stored = resumed.record.experiment if resumed else {}
+    check_same(config, stored, experiment(config))
+    check_same(config, stored, {"rows": read_inputs(config).data.train.fingerprint})
+
+
+def train(config: Config, launcher: Launcher) -> Path:
+    """Run or resume to the last step, and return the last checkpoint."""
+    checkpoints = Checkpoints(config.run.output_dir)
+    with open_run(config, launcher) as (run, inputs, saver, display):
+        from suite.recipes.loop import Loop, finish
+
+        order = _order(config, len(inputs.data.train), checkpoints.latest())
+        if run.policy.version < order.steps:
+            steps = range(run.policy.version + 1, order.steps + 1)
+            run.batches = ([inputs.data.train[index] for index in order.indices(step)] for step in steps)
+            Loop(config, run, order, inputs.data.validation, saver, display).train()
+        else:
+            display.say(
+                f"This run has already finished {run.policy.version} steps. Raise `train_iters` to go on."
+            )
+        return finish(config, checkpoints, display)
+
+
+@contextlib.contextmanager
+def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs, Saver, Display]]:
+    """Everything that can refuse the run does so before a model loads or a file of an earlier run changes."""
+    logs, identity = make_folder(config), experiment(config)
+    if resumed := Checkpoints(config.run.output_dir).latest():
+        check_same(config, resumed.record.experiment, identity)
+    with contextlib.ExitStack() as stack:
+        display = stack.enter_context(Display(logs / "controller.log"))
+        workers = stack.enter_context(Workers(config.pools, launcher, logs))
+        startup = Startup(config, workers)
+        rewards = stack.enter_context(Rewards(config.rewards, workers.check)) if config.rewards else None
+        inputs = read_inputs(config)
+        for notice in (*config.notices, *inputs.data.notices):
+            display.say(f"Note: {notice}")
+        on_gpu = startup.join()
+        dtype = config.model.torch_dtype or ("bfloat16" if on_gpu else "float32")
+        identity |= {"rows": inputs.data.train.fingerprint, "torch_dtype": dtype}
+        if resumed:
+            check_same(config, resumed.record.experiment, identity)
+        _write_arguments(config, dtype)
+        pools = ", ".join(f"{'+'.join(pool.roles)} on {pool.gpus}" for pool in config.pools)
+        display.say(
+            f"{config.algorithm.recipe} on {config.model.model}, {dtype}; {'GPUs' if on_gpu else 'CPU ranks'}: {pools}"
+        )
+        if resumed:
+            fresh = (
+                ""
+                if (resumed.path / OPTIMIZER).exists()
+                else ", which has no optimizer state, so that starts afresh"
+            )
+            display.say(f"Resuming from {resumed.path}{fresh}.")
+
+        tokenizer = inputs.tokenizer
+        description = Description(
+            config.algorithm.head,
+            dtype,
+            list(tokenizer.stop_tokens),
+            tokenizer.pad_token_id,
+            inputs.max_length,
+        )
+        run = _load(config, workers, inputs, rewards, resumed)
+        yield run, inputs, Saver(config, inputs.model, description, identity), display
+
+
+def make_folder(config: Config) -> Path:
+    """Return the run's log folder."""
+    logs = config.run.output_dir / "logs"
+    try:
+        logs.mkdir(parents=True, exist_ok=True)
+        (logs / "controller.log").touch()
+    except OSError as error:
+        raise ConfigError(
+            f"{config.name}: cannot write to `output_dir: {logs.parent}` ({error.strerror}). Choose another."
+        ) from None
+    return logs
+
+
+def _load(
+    config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, resumed: Checkpoint | None
+) -> "Run":
+    steps = _order(config, len(inputs.data.train), resumed).steps
+    reference, checkpoint = inputs.reference and str(inputs.reference), resumed and str(resumed.path)
+    command = Load(str(inputs.model), reference, checkpoint, steps, inputs.tokenizer.stop_tokens)
+    sent = [workers.send(worker, command) for worker in workers.all]
+
+    from suite.recipes.rollouts import Samplers
+    from suite.recipes.run import Run
+    from suite.recipes.verbs import Policy, Scorer
+
+    workers.wait(sent, "load", config.runtime.startup_timeout, "startup_timeout")
+    policy = Policy(config, workers, "policy", version=resumed.progress.step if resumed else 0)
+    samplers = Samplers(config, workers) if config.algorithm.online else None
+    return Run(policy, Scorer(config, workers, "reference"), inputs.tokenizer, (), samplers, rewards)
+
+
+def _order(config: Config, rows: int, resumed: Checkpoint | None) -> Order:
+    short = resumed.progress.step * config.rows_per_step - resumed.progress.rows if resumed else 0
+    return dataclasses.replace(config.order(rows), short=short)
+
+
+def _write_arguments(config: Config, dtype: str) -> None:
+    versions = {}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # run from a checkout
+            versions[package] = importlib.metadata.version(package)
+    values = config.resolved() | {
+        "torch_dtype": dtype,
+        "versions": versions,
+        "format_version": FOLDER_VERSION,
+    }
+    write_json(config.run.output_dir / "args.json", values)

@@ -1,0 +1,97 @@
+"""Groups laid out as one row of tokens, with explicit lengths and positions. The one place that shifts targets."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from suite.data.batch import Array, Group
+
+# Where a head reads: before each scored token, or at each sequence's last token.
+Readout = Literal["scored", "last"]
+
+
+class Microbatch(Struct):
+    """The row is cut into segments. Segment i's queries are `tokens[query_bounds[i]:query_bounds[i + 1]]`,
+    and its keys are `key_index[key_bounds[i]:key_bounds[i + 1]]`: its prefix, then itself."""
+
+    tokens: Array
+    positions: Array
+    query_bounds: Array
+    key_bounds: Array
+    key_index: Array | None  # None when no prefix is shared: the keys are then the queries
+    real_tokens: int  # the rest is filler, fewer than `multiple` tokens unless there are no groups
+
+    reads: Array  # for each output, the token whose hidden state gives it
+    labels: Array  # and the token that it should predict
+    lengths: Array  # outputs per sequence
+    group_sizes: Array  # sequences per group
+    experts: Array | None  # [tokens, layers, top_k]: the routing to replay
+
+
+class _Row:
+    def __init__(self) -> None:
+        self.size = 0
+        self.tokens: list[Array] = []
+        self.positions: list[Array] = []
+        self.keys: list[Array] = []
+
+    def add(self, tokens: Array, prefix: Array) -> Array:
+        """Append a segment that also attends to the places `prefix`. Return the places of the whole sequence."""
+        places = np.concatenate([prefix, np.arange(self.size, self.size + len(tokens))])
+        if len(tokens):
+            self.tokens.append(tokens)
+            self.positions.append(np.arange(len(prefix), len(places)))
+            self.keys.append(places)
+            self.size += len(tokens)
+        return places
+
+
+def lay_out(groups: Sequence[Group], readout: Readout = "scored", multiple: int = 1) -> Microbatch:
+    """`multiple` divides the row's length, for layouts that split it between ranks."""
+    row, nothing = _Row(), np.zeros(0, np.int64)
+    reads, labels, experts = [], [], []
+    for group in groups:
+        alone = len(group.branches) == 1
+        prefix = nothing if alone else row.add(group.prefix, nothing)
+        experts.append(group.experts)
+        for branch in group.branches:
+            # When tokens are scored, the last one is only a target: nothing reads its hidden state.
+            fed = branch.tokens if readout == "last" else branch.tokens[:-1]
+            places = row.add(np.concatenate([group.prefix, fed]) if alone else fed, prefix)
+            experts.append(branch.experts)
+            if readout == "last":
+                reads.append(places[-1:])
+                labels.append(branch.tokens[-1:])
+            else:
+                targets = np.flatnonzero(branch.scored)
+                if not len(group.prefix) and targets[:1].tolist() == [0]:
+                    raise ValueError("a sequence's first token cannot be scored: nothing precedes it")
+                reads.append(places[len(group.prefix) + targets - 1])
+                labels.append(branch.tokens[targets])
+
+    real = row.size
+    row.add(np.zeros(-real % multiple if real else multiple, np.int64), nothing)
+    keys = np.concatenate(row.keys)
+    return Microbatch(
+        tokens=np.concatenate(row.tokens).astype(np.int64),
+        positions=np.concatenate(row.positions),
+        query_bounds=np.cumsum([0, *map(len, row.tokens)], dtype=np.int32),
+        key_bounds=np.cumsum([0, *map(len, row.keys)], dtype=np.int32),
+        key_index=None if len(keys) == row.size else keys,
+        real_tokens=real,
+        reads=np.concatenate([nothing, *reads]),
+        labels=np.concatenate([nothing, *labels]),
+        lengths=np.array([len(places) for places in reads], np.int64),
+        group_sizes=np.array([len(group.branches) for group in groups], np.int64),
+        experts=_routing(experts, row.size) if readout == "scored" else None,
+    )
+
+
+def _routing(parts: list[Array | None], size: int) -> Array | None:
+    known = [part for part in parts if part is not None]
+    if not parts or len(known) < len(parts):
+        return None
+    routing = np.concatenate(known)
+    return np.pad(routing, [(0, size - len(routing)), (0, 0), (0, 0)], mode="edge")

@@ -1,0 +1,82 @@
+"""Self-attention over a packed row with shared prefixes, under tensor and context parallelism."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tensor_parallel_region
+from torch import Tensor, nn
+
+from suite.engine.row import Row
+from suite.models.architecture import Architecture
+from suite.runtime import kernels
+
+
+class RMSNorm(nn.RMSNorm):
+    """torch's norm, marked so that Megatron sums its gradient over the ranks that share a sequence."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class Attention(nn.Module):
+    """It replaces Megatron's, which needs Transformer Engine for packing and cannot share a prefix.
+
+    `linear_qkv` holds this rank's rows of q, then k, then v, so each is a plain slice of Hugging Face's weight.
+    """
+
+    def __init__(
+        self, config: Any, layer_number: int, pg_collection: Any, model: Architecture, **_: Any
+    ) -> None:
+        super().__init__()
+        self.tp, self.cp = pg_collection.tp, pg_collection.cp
+        self.head_dim, self.kv_heads = model.head_dim, model.kv_heads
+        self.window = model.windows[layer_number - 1]
+        self.recompute = config.recompute_granularity == "selective"
+        queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+        self.widths = [width // self.tp.size() for width in (queries, keys, keys)]
+        common = {"config": config, "init_method": config.init_method, "tp_group": self.tp}
+        self.linear_qkv = tensor_parallel.ColumnParallelLinear(
+            model.hidden, queries + 2 * keys, bias=model.qkv_bias, **common
+        )
+        self.linear_proj = tensor_parallel.RowParallelLinear(
+            queries, model.hidden, bias=False, input_is_parallel=True, skip_bias_add=True, **common
+        )
+        # finalize_model_grads sums gradients over the tensor-parallel ranks for these two names.
+        self.q_layernorm = RMSNorm(config, model.head_dim, model.norm_eps) if model.qk_norm else nn.Identity()
+        self.k_layernorm = RMSNorm(config, model.head_dim, model.norm_eps) if model.qk_norm else nn.Identity()
+
+    def forward(self, hidden_states: Tensor, *, packed_seq_params: Row, **_: Any) -> tuple[Tensor, None]:
+        row = packed_seq_params
+        q, k, v = self.linear_qkv(hidden_states)[0].squeeze(1).split(self.widths, dim=-1)
+        q = row.rotary(self.q_layernorm(q.unflatten(1, (-1, self.head_dim))))
+        k = row.rotary(self.k_layernorm(self._whole_heads(k)))
+        v = self._whole_heads(v)
+        # The kernel keeps little more than its inputs, so recomputing pays only where those are copied first.
+        copies = row.segments.key_index is not None or self.cp.size() > 1
+        if self.recompute and copies and torch.is_grad_enabled():
+            out = tensor_parallel.checkpoint(lambda *qkv: self._attend(row, *qkv), False, q, k, v)
+        else:
+            out = self._attend(row, q, k, v)
+        return self.linear_proj(out.flatten(1).unsqueeze(1))
+
+    def _whole_heads(self, x: Tensor) -> Tensor:
+        """With more ranks than key-value heads, each rank projects part of a head and needs all of it."""
+        if self.kv_heads >= self.tp.size():
+            return x.unflatten(1, (-1, self.head_dim))
+        heads = all_gather_last_dim_from_tensor_parallel_region(x.contiguous(), self.tp).unflatten(
+            1, (-1, self.head_dim)
+        )
+        return heads.narrow(1, self.tp.rank() * self.kv_heads // self.tp.size(), 1)
+
+    def _attend(self, row: Row, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ranks = self.cp.size()
+        if ranks == 1:
+            return kernels.attention(q, k, v, row.segments, self.window)
+        if k.size(1) % ranks:
+            k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+        # From a stretch of the tokens with all heads, to all tokens with some heads, and back.
+        q, k, v = (tensor_parallel.all_to_all(self.cp, torch.cat(x.chunk(ranks, dim=1))) for x in (q, k, v))
+        out = kernels.attention(q, k, v, row.segments, self.window)
+        return torch.cat(tensor_parallel.all_to_all(self.cp, out).chunk(ranks), dim=1)

@@ -1,0 +1,142 @@
+"""One model, spread over a pool: its weights in and out. Frozen models are this alone; training adds a Trainer."""
+
+import logging
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state as mpu
+from torch import Tensor
+
+from suite.config.sections import Layout
+from suite.engine.decoder import build_chunks
+from suite.engine.lora import Lora
+from suite.engine.mapping import chunk_pieces, linear_layers
+from suite.models.adapters import Adapters
+from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
+from suite.models.hub import weight_files
+from suite.runtime.device import Device
+from suite.weights.files import ADAPTER_FILE, WeightFiles
+from suite.weights.pieces import Pieces
+from suite.weights.stream import Bucket, buckets
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    def __init__(
+        self,
+        architecture: Architecture,
+        head: Head,
+        layout: Layout,
+        dtype: torch.dtype,
+        device: Device,
+        adapters: Adapters | None = None,
+        frozen: bool = False,
+    ) -> None:
+        self.architecture, self.head, self.layout, self.dtype, self.device = (
+            architecture,
+            head,
+            layout,
+            dtype,
+            device,
+        )
+        self.adapters = adapters
+        self.chunks = build_chunks(architecture, head, layout, dtype, device)
+        self.config = self.chunks[0].config
+        self.frequencies = torch.tensor(architecture.rope_frequencies, device=device.handle)
+        self.loras = list(self._attach(adapters)) if adapters else []
+
+        self.base_shapes = architecture.shapes(head)
+        self.trained_shapes = adapters.shapes(head, architecture.hidden) if adapters else self.base_shapes
+        self.shapes = self.base_shapes | self.trained_shapes
+        self.pieces = Pieces(
+            piece for chunk in self.chunks for piece in chunk_pieces(chunk, architecture, head, self.shapes)
+        )
+        for parameter in self.parameters():
+            parameter.detach().zero_()  # for the rows that pad the vocabulary
+        for piece in self.pieces:
+            piece.tensor.requires_grad_(not frozen and piece.name in self.trained_shapes)
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+
+    def load(self, folder: Path, seed: int = 0, adapter_folder: Path | None = None) -> None:
+        """Read this rank's slices. Adapters, and a score head that the files lack, start from `seed`."""
+        files = WeightFiles(weight_files(folder))
+        stored = {
+            name: shape for name, shape in self.base_shapes.items() if name != SCORE_HEAD or name in files
+        }
+        if unused := files.check(stored):
+            log.warning("%s holds weights that the model does not use: %s", folder, ", ".join(unused))
+        if self.architecture.tied and self.head == "lm":
+            files.check_tied()
+        files.load(piece for piece in self.pieces if piece.name in stored)
+        for name in {piece.name for piece in self.pieces} - stored.keys():
+            self.pieces.write(name, 0, _initial_weight(name, self.shapes[name], seed))
+        if adapter_folder:
+            files = WeightFiles([adapter_folder / ADAPTER_FILE])
+            files.check(self.trained_shapes)
+            files.load(piece for piece in self.pieces if piece.name in self.trained_shapes)
+
+    def stream(self, shapes: Shapes, bucket_bytes: int, everywhere: bool) -> Iterator[Bucket]:
+        """Whole weights, on rank 0 or on every rank. All ranks must run it to its end.
+
+        Each element has one owner and the others add zeros, so one bytewise sum gathers any layout exactly.
+        """
+        if self.architecture.experts and not self.is_whole:  # no smaller group holds exactly one copy
+            group, pieces = dist.group.WORLD, [piece for piece in self.pieces if not piece.replica]
+        else:
+            group, pieces = mpu.get_model_parallel_group(), list(self.pieces)
+        if not everywhere and 0 not in dist.get_process_group_ranks(group):
+            return
+        owned = Pieces(piece for piece in pieces if not piece.duplicate)
+        for bucket in buckets(shapes, bucket_bytes, self.dtype, self.device.handle):
+            if not self.is_whole:
+                bucket.data.zero_()
+            for rows in bucket:
+                owned.read(*rows)
+            if not self.is_whole and everywhere:
+                dist.all_reduce(bucket.data.view(torch.uint8), group=group)
+            elif not self.is_whole:
+                dist.reduce(bucket.data.view(torch.uint8), dst=0, group=group)
+            yield bucket
+
+    def copy_into(self, sampler: Pieces, shapes: Shapes, bucket_bytes: int) -> None:
+        """Hand weights to a sampler in this process."""
+        if self.is_whole:
+            stream = ((piece.name, 0, piece.data) for piece in self.pieces if piece.name in shapes)
+        else:
+            stream = (
+                rows for bucket in self.stream(shapes, bucket_bytes, everywhere=True) for rows in bucket
+            )
+        for rows in stream:
+            sampler.write(*rows)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.layout.tp == self.layout.pp == self.layout.ep == 1
+
+    def _attach(self, adapters: Adapters) -> Iterator[Lora]:
+        sizes = self.architecture.shapes()
+        for chunk in self.chunks:
+            for linear, modules, split in linear_layers(chunk, self.architecture):
+                ranks = self.layout.tp if split == "rows" else 1
+                if adapters.modules.keys() & modules:
+                    yield Lora(
+                        linear,
+                        {module: sizes[f"{module}.weight"][0] // ranks for module in modules},
+                        adapters,
+                    )
+
+
+def _initial_weight(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    """Drawn whole and by name, so that it does not depend on the layout. The distributions are PEFT's and TRL's."""
+    weight = torch.zeros(shape, device="cpu")
+    random = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
+    if name == SCORE_HEAD:
+        return weight.normal_(std=0.02, generator=random)
+    bound = shape[1] ** -0.5
+    return weight.uniform_(-bound, bound, generator=random) if ".lora_A." in name else weight

@@ -1,0 +1,84 @@
+"""The optimizer's state in a Megatron distributed checkpoint, keyed by Hugging Face names.
+
+Each rank writes and reads the rectangles that its own shards cover. Nothing is gathered, and neither the layout
+nor the padding of the vocabulary is stored, so any layout can resume from any other.
+"""
+
+import queue
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+from suite.engine.trainer import Trainer
+from suite.weights.pieces import Piece, matrix_shape
+
+
+def save(trainer: Trainer, folder: Path) -> None:
+    # The default is a queue served by a spawned process, which would outlive a killed worker.
+    filesystem_async._results_queue = queue.Queue()
+    dist_checkpointing.save(_state(trainer, _update_count(trainer)), folder)
+
+
+def load(trainer: Trainer, folder: Path) -> None:
+    state = _state(trainer, _update_count(trainer))
+    targets = {key: sharded.data for key, sharded in state.items()}
+    loaded = dist_checkpointing.load(state, folder)
+    for key, target in targets.items():
+        target.copy_(loaded[key])
+    for shard in trainer.shards:
+        shard.state["step"].copy_(targets["updates"][0])
+
+
+def _update_count(trainer: Trainer) -> torch.Tensor:
+    count = torch.zeros(1, device=trainer.model.device.handle)
+    if trainer.shards:
+        count += trainer.shards[0].state["step"]
+    dist.all_reduce(count, dist.ReduceOp.MAX)
+    return count
+
+
+def _state(trainer: Trainer, updates: torch.Tensor) -> dict[str, ShardedTensor]:
+    state = {"updates": ShardedTensor.from_rank_offsets("updates", updates, replica_id=dist.get_rank())}
+    pieces = defaultdict(list)
+    for piece in trainer.model.pieces:
+        pieces[piece.tensor].append(piece)
+    for shard in trainer.shards:
+        tensors = {name: shard.state[name] for name in ("exp_avg", "exp_avg_sq")}
+        if trainer.model.dtype != torch.float32:
+            tensors["main"] = shard.main
+        for piece in pieces[shard.parameter]:
+            for start, offset, size in _rectangles(piece, shard.span):
+                for kind, tensor in tensors.items():
+                    key = f"{kind}.{piece.name}"
+                    state[f"{key}@{offset}#{piece.duplicate}"] = ShardedTensor(
+                        key=key,
+                        data=tensor.detach()[start : start + size[0] * size[1]].view(size),
+                        dtype=tensor.dtype,
+                        local_shape=size,
+                        global_shape=matrix_shape(trainer.model.shapes[piece.name]),
+                        global_offset=offset,
+                        axis_fragmentations=None,
+                        replica_id=int(piece.duplicate),
+                    )
+    return state
+
+
+def _rectangles(piece: Piece, span: range) -> Iterator[tuple[int, tuple[int, int], tuple[int, int]]]:
+    """What `span` covers of a piece: the end of a row, whole rows, and the start of a row.
+
+    Each comes as its start within the span, and its offset and size within the weight.
+    """
+    place, stop = max(span.start, piece.start), min(span.stop, piece.start + piece.size)
+    width = len(piece.columns)
+    while place < stop:
+        row, column = divmod(place - piece.start, width)
+        whole_rows = 0 if column else (stop - place) // width
+        size = (whole_rows, width) if whole_rows else (1, min(width - column, stop - place))
+        yield place - span.start, (piece.rows.start + row, piece.columns.start + column), size
+        place += size[0] * size[1]

@@ -1,0 +1,98 @@
+"""Running microbatches through Megatron's schedules, and the one adapter between them and a pure loss."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state as mpu
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from suite.data.microbatch import Microbatch, lay_out
+from suite.engine.model import Model
+from suite.engine.row import Row
+from suite.losses.loss import Outputs
+from suite.runtime import heartbeat
+from suite.runtime.messages import Forward, Forwarded
+
+
+def run_pass(model: Model, command: Forward, wrapped: Sequence[Any] = (), balance: float = 0.0) -> Forwarded:
+    """Forward only; or also backward, given the chunks `wrapped` in DDP and the auxiliary loss's coefficient."""
+    training = bool(wrapped)
+    for chunk in model.chunks:
+        chunk.train(training)
+    for lora in model.loras:
+        lora.enabled = command.model == "policy"
+    work = _Pass(model, command, balance)
+    chunks = list(wrapped or model.chunks)
+    with torch.set_grad_enabled(training):
+        results = get_forward_backward_func()(
+            forward_step_func=work.forward,
+            data_iterator=[iter(range(len(work.batches))) for _ in chunks],
+            model=chunks,
+            num_microbatches=len(work.batches),
+            seq_length=model.layout.tp * model.layout.cp,  # unused: the stages exchange their shapes
+            micro_batch_size=1,
+            forward_only=not training,
+        )
+    return work.collect(results)
+
+
+class _Pass:
+    def __init__(self, model: Model, command: Forward, balance: float) -> None:
+        self.model, self.command = model, command
+        multiple = model.layout.cp * (model.layout.tp if model.config.sequence_parallel else 1)
+        self.batches = [
+            lay_out(share.groups, command.reading.readout, multiple) for share in command.microbatches
+        ]
+        self.balance_weight = balance / command.step_tokens
+        self.balance_losses: list[dict[int, Tensor]] = []
+
+    def forward(self, indices: Iterator[int], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        heartbeat.beat()
+        model, index = self.model, next(indices)
+        parallel = model.config.sequence_parallel
+        row = Row(
+            self.batches[index], model.device, model.frequencies, model.dtype, parallel, self.balance_weight
+        )
+        self.balance_losses.append(row.balance_losses)
+        return chunk(row, self.command.reading), lambda values: self._finish(values, index)
+
+    def _finish(self, values: Tensor, index: int) -> tuple[Tensor, int, Any]:
+        """The loss is already divided by the whole step's denominator, so Megatron's token count goes unused."""
+        command, batch, device = self.command, self.batches[index], self.model.device
+        if command.loss is None:
+            return values.new_zeros(()), 0, values if command.reading.kind == "embedding" else values[:, 0]
+        if not len(batch.lengths):
+            return values.sum(), 0, {}  # zero, but every parameter must still report a gradient
+        targets = {name: device.put(array) for name, array in command.microbatches[index].targets.items()}
+        total, metrics = command.loss(self._outputs(values, batch), command.loss.targets(**targets))
+        return total / command.denominator, 0, metrics | {"loss": (total, 0)}
+
+    def _outputs(self, values: Tensor, batch: Microbatch) -> Outputs:
+        put, kind = self.model.device.put, self.command.reading.kind
+        return Outputs(
+            values=values if kind == "embedding" else values[:, 0],
+            entropy=values[:, 1].detach() if kind == "logprobs" else None,
+            lengths=put(batch.lengths),
+            sequence=put(np.repeat(np.arange(len(batch.lengths)), batch.lengths)),
+            group=put(np.repeat(np.arange(len(batch.group_sizes)), batch.group_sizes)),
+            groups=len(batch.group_sizes),
+        )
+
+    def collect(self, results: list[Any]) -> Forwarded:
+        """Only the last stage has results, and one of its ranks speaks for the others."""
+        if mpu.get_tensor_model_parallel_rank() or mpu.get_context_parallel_rank():
+            results = []
+        if self.command.loss is None:
+            return Forwarded(outputs=[values.cpu().numpy() for values in results])
+        results += [{"aux_loss": (loss, 0)} for losses in self.balance_losses for loss in losses.values()]
+        entries = [(name, *mean) for metrics in results for name, mean in metrics.items()]
+        sums: dict[str, tuple[float, float]] = {}
+        if entries:
+            totals = torch.stack([total.detach().float() for _, total, _ in entries]).tolist()
+            for (name, _, count), total in zip(entries, totals, strict=True):
+                before = sums.get(name, (0.0, 0.0))
+                sums[name] = before[0] + total, before[1] + count
+        return Forwarded(sums=sums)

@@ -1,0 +1,180 @@
+"""Training a Model with Megatron's DDP and distributed optimizer, which is made to use torch's fused AdamW."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state as mpu
+from megatron.core import tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch import Tensor
+
+from suite.config.sections import OptimizerSettings
+from suite.engine.model import Model
+from suite.engine.passes import run_pass
+from suite.runtime.messages import Forward, Forwarded
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """The stretch of a flattened parameter that this data-parallel rank optimises."""
+
+    parameter: Tensor
+    span: range
+    main: Tensor  # float32: a copy, or a view of the parameter when that is float32
+    state: dict[str, Tensor]  # AdamW's
+
+
+class Trainer:
+    def __init__(
+        self, model: Model, settings: OptimizerSettings, steps: int, seed: int, balance: float
+    ) -> None:
+        """Load the model first: the main weights are copied from it here."""
+        self.model, self._settings, self._seed, self._balance = model, settings, seed, balance
+        self._ddp = _wrap(model)
+        self._optimizer = get_megatron_optimizer(
+            OptimizerConfig(
+                lr=settings.lr,
+                min_lr=settings.min_lr,
+                bf16=model.config.bf16,
+                params_dtype=model.dtype,
+                use_distributed_optimizer=True,
+                overlap_param_gather=model.layout.overlap_param_gather,
+            ),
+            self._ddp,
+        )
+        self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
+        for part in self._parts:
+            part.optimizer = _fused_adamw(part.optimizer.param_groups, settings)
+        self.shards = [shard for part in self._parts for shard in _shards(part)]
+        duplicates = {piece.tensor for piece in model.pieces if piece.duplicate}
+        self._counted = [shard.main for shard in self.shards if shard.parameter not in duplicates]
+        self._groups = [group for part in self._parts for group in part.optimizer.param_groups]
+        self._schedule = _schedule(self._groups, settings, steps)
+        self._gather_pending = False
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return [
+            buffer.grad_data for ddp in self._ddp for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers)
+        ]
+
+    def main_weights(self) -> list[Tensor]:
+        return [] if self.model.dtype == torch.float32 else [shard.main for shard in self.shards]
+
+    def moments(self) -> list[Tensor]:
+        return [shard.state[name] for shard in self.shards for name in ("exp_avg", "exp_avg_sq")]
+
+    def backward(self, command: Forward) -> Forwarded:
+        """Leave the step's gradients, summed over all ranks, in the buffers."""
+        if self.model.adapters and self.model.adapters.dropout:
+            replica = mpu.get_data_parallel_rank(with_context_parallel=True)
+            seed = hash((self._seed, command.step, replica, mpu.get_pipeline_model_parallel_rank()))
+            tensor_parallel.model_parallel_cuda_manual_seed(seed % 2**31)
+        self._optimizer.zero_grad()
+        for ddp in self._ddp:
+            ddp.zero_grad_buffer()
+        return run_pass(self.model, command, self._ddp, self._balance)
+
+    @torch.no_grad()
+    def update(self, step: int) -> tuple[float, float]:
+        """Apply the gradients, unless they are not finite. Return their norm and the learning rate."""
+        self._schedule.num_steps = step - 1
+        self._schedule.step(0)
+        self._optimizer.prepare_grads()
+        norm = self._gradient_norm()
+        limit = self._settings.clip_grad or float("inf")
+        for part in self._parts:  # the fused kernel divides and skips by these two, with no pass of its own
+            part.optimizer.grad_scale = ((norm + 1e-6) / limit).clamp(min=1.0)
+            part.optimizer.found_inf = (~norm.isfinite()).float()
+        self._optimizer.step_with_ready_grads()
+        self._gather_pending = self.model.layout.overlap_param_gather
+        return norm.item(), self._schedule.get_lr({})
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """Finish an overlapped parameter gather. Until then, the weights are current only in this rank's shard."""
+        if self._gather_pending:
+            for ddp in self._ddp:
+                ddp.start_param_sync(force_sync=True)
+            self._gather_pending = False
+
+    def _gradient_norm(self) -> Tensor:
+        """Megatron's own needs Transformer Engine, or else waits for the device once per parameter."""
+        squares = torch.zeros((), device=self.model.device.handle)
+        if self._counted:
+            squares += torch.stack([shard.grad @ shard.grad for shard in self._counted]).sum()  # type: ignore[operator]
+        dist.all_reduce(squares)
+        return squares.sqrt()
+
+
+def _wrap(model: Model) -> list[Any]:
+    layout, config = model.layout, model.config
+    settings = DistributedDataParallelConfig(
+        use_distributed_optimizer=True,
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=layout.overlap_grad_reduce or layout.overlap_param_gather,
+        overlap_param_gather=layout.overlap_param_gather,
+    )
+    wrapped = [DistributedDataParallel(config, settings, chunk) for chunk in model.chunks]
+    if settings.overlap_grad_reduce:
+        config.no_sync_func = [ddp.no_sync for ddp in wrapped] if layout.vpp > 1 else wrapped[0].no_sync
+    config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(
+        chunks, None, **options
+    )
+    return wrapped
+
+
+def _fused_adamw(groups: list[dict[str, Any]], settings: OptimizerSettings) -> torch.optim.AdamW:
+    """The same optimizer whether or not Transformer Engine or Apex is installed, with its state allocated now."""
+    betas = settings.adam_beta1, settings.adam_beta2
+    # The constructor refuses float32 shards, which are views of the parameters.
+    adamw = torch.optim.AdamW([torch.zeros(1)], betas=betas, eps=settings.adam_eps, fused=True)
+    adamw.param_groups = [group | adamw.defaults for group in groups]
+    for group in groups:
+        for main in group["params"]:
+            zeros = main.detach().new_zeros
+            adamw.state[main] = {
+                "step": zeros(()),
+                "exp_avg": zeros(len(main)),
+                "exp_avg_sq": zeros(len(main)),
+            }
+    return adamw
+
+
+def _shards(part: Any) -> Iterator[Shard]:
+    for parameter, (group, place) in part.model_param_group_index_map.items():
+        span = part._get_model_param_range_map(parameter)["param"]
+        main = part.optimizer.param_groups[group]["params"][place]
+        yield Shard(parameter, range(span.start, span.end), main, part.optimizer.state[main])
+
+
+def _schedule(
+    groups: list[dict[str, Any]], settings: OptimizerSettings, steps: int
+) -> OptimizerParamScheduler:
+    """It is needed at a constant rate too: only the scheduler spares norms and biases from weight decay."""
+    length = settings.lr_decay_iters or steps
+    warmup = settings.lr_warmup_iters or (settings.lr_warmup_fraction or 0) * length
+    return OptimizerParamScheduler(
+        SimpleNamespace(param_groups=groups),
+        init_lr=settings.lr_warmup_init,
+        max_lr=settings.lr,
+        min_lr=settings.min_lr,
+        lr_warmup_steps=warmup,
+        lr_decay_steps=max(length, int(warmup) + 1),
+        lr_decay_style=settings.lr_decay_style,
+        wsd_decay_steps=settings.lr_wsd_decay_iters,
+        lr_wsd_decay_style=settings.lr_wsd_decay_style,
+        start_wd=settings.weight_decay,
+        end_wd=settings.weight_decay,
+        wd_incr_steps=1,
+        wd_incr_style="constant",
+    )

@@ -1,0 +1,1 @@
+"""Losses in pure torch. They know nothing of Megatron, ranks or devices."""

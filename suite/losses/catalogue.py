@@ -1,0 +1,11 @@
+"""The losses that a worker can be asked to compute."""
+
+from suite.losses.embedding import PairLoss, Replay
+from suite.losses.likelihood import CrossEntropy
+from suite.losses.policy import ClippedPolicyLoss
+from suite.losses.preference import DpoLoss, KtoLoss, RewardModelLoss
+from suite.losses.ranking import RankingLoss
+
+AnyLoss = (
+    CrossEntropy | ClippedPolicyLoss | DpoLoss | KtoLoss | RewardModelLoss | RankingLoss | PairLoss | Replay
+)

@@ -1,0 +1,73 @@
+"""What every loss is: a pure function of a microbatch's outputs and targets."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from suite.data.batch import Group
+from suite.data.microbatch import Readout
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Each metric is a sum and what it is a sum over, so that means are exact across microbatches and ranks.
+Sums = dict[str, tuple["Tensor", float]]
+
+
+class Reading(Struct, frozen=True):
+    """What the model's head computes.
+
+    logprobs: at each scored token, its log-probability. The others read a sequence's last token:
+    score, the score head; embedding, the unit hidden state; contrast, the logit of tokens[0] less that of tokens[1].
+    """
+
+    kind: Literal["logprobs", "score", "embedding", "contrast"] = "logprobs"
+    temperature: float = 1.0
+    tokens: tuple[int, ...] = ()
+
+    @property
+    def readout(self) -> Readout:
+        return "scored" if self.kind == "logprobs" else "last"
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """There is no padding: every value belongs to a real token or sequence."""
+
+    values: "Tensor"  # [outputs], or [outputs, hidden] for embeddings; float32
+    entropy: "Tensor | None"  # beside log-probabilities
+    lengths: "Tensor"  # [sequences]: how many outputs each has
+    sequence: "Tensor"  # [outputs]: whose each is
+    group: "Tensor"  # [sequences]: which group each is in
+    groups: int
+
+    def per_sequence(self, values: "Tensor") -> "Tensor":
+        """Sum [outputs] to [sequences]."""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)
+
+
+@dataclass(frozen=True)
+class NoTargets:
+    pass
+
+
+class Loss(Struct, frozen=True, tag=True):
+    """The step's loss is the sum of its microbatches' results, divided by `denominator` of all its groups.
+
+    `targets` is a dataclass. A recipe fills each field with one entry per sequence, a number or an array; the
+    loss gets the entries of its microbatch, joined into one tensor.
+    """
+
+    targets: ClassVar[Any] = NoTargets
+    whole_groups: ClassVar[bool] = False  # it compares the sequences of a group
+
+    @property
+    def reading(self) -> Reading:
+        return Reading()
+
+    def denominator(self, groups: list[Group]) -> float:
+        return len(groups)
+
+    def __call__(self, outputs: Outputs, targets: Any) -> tuple["Tensor", Sums]:
+        raise NotImplementedError

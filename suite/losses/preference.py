@@ -1,0 +1,101 @@
+"""Losses on preferences. In a pair, the chosen sequence comes first and the rejected one second."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from suite.losses.loss import Loss, Outputs, Reading, Sums
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class DpoTargets(Generic[T]):
+    reference: T  # each sequence's log-probability
+
+
+class DpoLoss(Loss, frozen=True):
+    targets: ClassVar[Any] = DpoTargets
+    whole_groups: ClassVar[bool] = True
+
+    kind: Literal["sigmoid", "ipo", "hinge"]
+    beta: float
+    label_smoothing: float
+    sft_weight: float  # per chosen token
+
+    def __call__(self, outputs: Outputs, targets: DpoTargets[Tensor]) -> tuple[Tensor, Sums]:
+        logprobs = outputs.per_sequence(outputs.values)
+        gains = logprobs - targets.reference
+        margins = self.beta * (gains[0::2] - gains[1::2])
+        if self.kind == "sigmoid":
+            losses = -(1 - self.label_smoothing) * F.logsigmoid(
+                margins
+            ) - self.label_smoothing * F.logsigmoid(-margins)
+        elif self.kind == "hinge":
+            losses = F.relu(1 - margins)
+        else:  # per token, as IPO's authors advise and TRL does
+            per_token = gains / outputs.lengths
+            losses = (per_token[0::2] - per_token[1::2] - 1 / (2 * self.beta)).square()
+        return losses.sum() - self.sft_weight * logprobs[0::2].sum(), _pair_metrics(self.beta * gains)
+
+
+@dataclass(frozen=True)
+class KtoTargets(Generic[T]):
+    reference: T
+    desirable: T  # 1 or 0
+
+
+class KtoLoss(Loss, frozen=True):
+    targets: ClassVar[Any] = KtoTargets
+
+    beta: float
+    baseline: float  # the policy's estimated KL divergence from the reference
+    desirable_weight: float
+    undesirable_weight: float
+
+    def __call__(self, outputs: Outputs, targets: KtoTargets[Tensor]) -> tuple[Tensor, Sums]:
+        gains = outputs.per_sequence(outputs.values) - targets.reference
+        good = targets.desirable > 0
+        value = self.beta * torch.where(good, gains - self.baseline, self.baseline - gains)
+        losses = torch.where(good, self.desirable_weight, self.undesirable_weight) * torch.sigmoid(-value)
+        return losses.sum(), {"accuracy": ((value > 0).sum(), len(value))}
+
+
+@dataclass(frozen=True)
+class RewardModelTargets(Generic[T]):
+    margin: T  # by which a sequence should win: the row's for the chosen one
+
+
+class RewardModelLoss(Loss, frozen=True):
+    """Bradley-Terry, with a penalty that keeps the scores around zero."""
+
+    targets: ClassVar[Any] = RewardModelTargets
+    whole_groups: ClassVar[bool] = True
+
+    centering: float
+
+    @property
+    def reading(self) -> Reading:
+        return Reading("score")
+
+    def __call__(self, outputs: Outputs, targets: RewardModelTargets[Tensor]) -> tuple[Tensor, Sums]:
+        chosen, rejected = outputs.values[0::2], outputs.values[1::2]
+        losses = (
+            -F.logsigmoid(chosen - rejected - targets.margin[0::2])
+            + self.centering * (chosen + rejected).square()
+        )
+        return losses.sum(), _pair_metrics(outputs.values)
+
+
+def _pair_metrics(rewards: Tensor) -> Sums:
+    chosen, rejected = rewards[0::2], rewards[1::2]
+    values = {
+        "accuracy": chosen > rejected,
+        "margin": chosen - rejected,
+        "chosen_reward": chosen,
+        "rejected_reward": rejected,
+    }
+    return {name: (value.sum(), len(value)) for name, value in values.items()}

@@ -1,0 +1,106 @@
+"""The shape of a decoder, and the Hugging Face name and shape of each of its weights."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+# What reads the last hidden states: the vocabulary, one learned score, or nothing.
+Head = Literal["lm", "score", "embedding"]
+Shapes = dict[str, tuple[int, ...]]
+
+EMBEDDING = "model.embed_tokens.weight"
+FINAL_NORM = "model.norm.weight"
+LM_HEAD = "lm_head.weight"
+SCORE_HEAD = "score.weight"
+
+
+@dataclass(frozen=True)
+class MoeNames:
+    block: str = "mlp"
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str  # the prefix of transformers' class names
+    vocab: int
+    hidden: int
+    ffn: int  # of one expert, where there are experts
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    max_positions: int
+    tied: bool
+    rope_frequencies: tuple[float, ...]
+    windows: tuple[int | None, ...]  # per layer: how many keys a token sees, itself included
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    experts: int = 0
+    top_k: int = 0
+    normalize_top_k: bool = True
+    moe_names: MoeNames = MoeNames()  # noqa: RUF009 - frozen
+
+    def expert_names(self, layer: int, expert: int) -> tuple[str, str, str]:
+        """The gate, up and down projections."""
+        names = self.moe_names
+        prefix = f"model.layers.{layer}.{names.block}.experts.{expert}"
+        return f"{prefix}.{names.gate}.weight", f"{prefix}.{names.up}.weight", f"{prefix}.{names.down}.weight"
+
+    def router_name(self, layer: int) -> str:
+        return f"model.layers.{layer}.{self.moe_names.block}.gate.weight"
+
+    def projections(self, layer: int) -> dict[str, tuple[int, int]]:
+        """The linear modules of a layer, experts aside, with their output and input sizes."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        sizes = {
+            "self_attn.q_proj": (queries, self.hidden),
+            "self_attn.k_proj": (keys, self.hidden),
+            "self_attn.v_proj": (keys, self.hidden),
+            "self_attn.o_proj": (self.hidden, queries),
+        }
+        if not self.experts:
+            sizes |= dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (self.ffn, self.hidden))
+            sizes["mlp.down_proj"] = (self.hidden, self.ffn)
+        return {f"model.layers.{layer}.{name}": size for name, size in sizes.items()}
+
+    def shapes(self, head: Head = "lm") -> Shapes:
+        """Every weight, in the order of the weight stream."""
+        shapes: Shapes = {EMBEDDING: (self.vocab, self.hidden)}
+        for layer in range(self.layers):
+            shapes |= self._layer_shapes(layer)
+        shapes[FINAL_NORM] = (self.hidden,)
+        if head == "score":
+            shapes[SCORE_HEAD] = (1, self.hidden)
+        elif head == "lm" and not self.tied:
+            shapes[LM_HEAD] = (self.vocab, self.hidden)
+        return shapes
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
+
+    def _layer_shapes(self, layer: int) -> Shapes:
+        prefix = f"model.layers.{layer}"
+        shapes: Shapes = {
+            f"{prefix}.{norm}_layernorm.weight": (self.hidden,) for norm in ("input", "post_attention")
+        }
+        for module, size in self.projections(layer).items():
+            shapes[f"{module}.weight"] = size
+            if self.qkv_bias and module.endswith(("q_proj", "k_proj", "v_proj")):
+                shapes[f"{module}.bias"] = size[:1]
+        if self.qk_norm:
+            shapes |= {f"{prefix}.self_attn.{norm}_norm.weight": (self.head_dim,) for norm in "qk"}
+        if self.experts:
+            shapes[self.router_name(layer)] = (self.experts, self.hidden)
+        for expert in range(self.experts):
+            gate, up, down = self.expert_names(layer, expert)
+            shapes |= {
+                gate: (self.ffn, self.hidden),
+                up: (self.ffn, self.hidden),
+                down: (self.hidden, self.ffn),
+            }
+        return shapes

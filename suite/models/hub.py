@@ -1,0 +1,81 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub. The cache comes first, as nodes may be offline."""
+
+import json
+from pathlib import Path
+
+from suite.errors import ConfigError
+
+INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def config_folder(model: str) -> Path:
+    """A folder that holds at least config.json."""
+    return _local(model) or _cached(model) or _download(model, ["config.json"])
+
+
+def model_folder(model: str, trust_remote_code: bool = False, weights: bool = True) -> Path:
+    """A folder that holds the config, the tokenizer and, unless they are not needed, all weights."""
+
+    def missing(folder: Path) -> list[str]:
+        return [file.name for file in weight_files(folder) if weights and not file.exists()]
+
+    folder = _local(model)
+    if folder is None:
+        folder = _cached(model)
+        if folder is None or missing(folder) or not (folder / "tokenizer.json").exists():
+            folder = _download(
+                model, _SMALL_FILES + ["model*.safetensors"] * weights + ["*.py"] * trust_remote_code
+            )
+    if absent := missing(folder):
+        problem = f"the model {model} has no {absent[0]}. Weights must be complete and in safetensors format"
+        raise ConfigError(f"{problem}; transformers' save_pretrained converts older ones.")
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
+        return [folder / "model.safetensors"]
+    try:
+        return [
+            folder / name
+            for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+        ]
+    except (ValueError, KeyError) as error:
+        raise ConfigError(f"{folder / INDEX} is damaged ({error}). Download the model again.") from None
+
+
+def _local(model: str) -> Path | None:
+    folder = Path(model)
+    if not folder.is_absolute():
+        return None
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise ConfigError(f"the model {model} is a LoRA adapter. Merge it first, with `hetsuite export`.")
+    if not (folder / "config.json").exists():
+        raise ConfigError(f"the model {model} is not a folder with a config.json. Give one, or a hub name.")
+    return folder
+
+
+def _cached(model: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(model, "config.json")
+    except ValueError:  # not the form of a hub name
+        raise ConfigError(
+            f"the model {model} is neither a folder under {Path.cwd()} nor a hub name."
+        ) from None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub client raises HTTP, socket and validation errors alike
+        reason = str(error).strip().partition("\n")[0]
+        problem = (
+            f"the model {model} is not a folder under {Path.cwd()}, and the hub did not serve it ({reason})"
+        )
+        raise ConfigError(f"{problem}. Check the name; a gated model needs `hf auth login`.") from None

@@ -1,0 +1,24 @@
+"""Each recipe's page, by its name in the config."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from suite.recipes import dpo, embedding, grpo, kto, reranker, rm, sft
+from suite.recipes.run import Run
+from suite.telemetry.metrics import Metrics
+
+Recipe = Callable[[Run, Any], Iterator[Metrics]]
+
+TRAIN: dict[str, Recipe] = {
+    "sft": sft.sft,
+    "pretrain": sft.sft,
+    "embedding": embedding.embedding,
+    "reranker": reranker.reranker,
+    "generative_reranker": reranker.reranker,
+    "dpo": dpo.dpo,
+    "kto": kto.kto,
+    "rm": rm.rm,
+    "grpo": grpo.grpo,
+}
+# Most recipes validate by running their own page on the validation rows, with updates off.
+VALIDATE: dict[str, Recipe] = TRAIN | {"embedding": embedding.validate, "grpo": grpo.validate}

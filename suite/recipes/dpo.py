@@ -1,0 +1,24 @@
+"""Direct preference optimisation."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from suite.config.recipes import DpoSettings
+from suite.losses.preference import DpoLoss, DpoTargets
+from suite.recipes.run import Run
+from suite.telemetry.metrics import Metrics
+
+
+def dpo(run: Run, settings: DpoSettings) -> Iterator[Metrics]:
+    """Raise the chosen answer against the rejected one, both measured from the reference."""
+    for examples in run.batches:
+        pairs = [example.group for example in examples]
+        chosen_tokens = sum(int(pair.branches[0].scored.sum()) for pair in pairs)
+        # The added SFT loss is a mean over the chosen tokens, while the step is divided by its pairs.
+        sft_weight = settings.rpo_alpha * len(pairs) / chosen_tokens
+        loss = DpoLoss(settings.loss_type, settings.beta, settings.label_smoothing, sft_weight)
+        reference = (
+            np.zeros(2 * len(pairs)) if settings.reference_free else run.reference.sequence_logprobs(pairs)
+        )
+        yield run.policy.train_step(pairs, loss, DpoTargets(reference))

@@ -1,0 +1,33 @@
+"""Kahneman-Tversky optimisation, from answers that are each marked good or bad."""
+
+from collections.abc import Iterator
+
+from suite.config.recipes import KtoSettings
+from suite.data.batch import Example, Group
+from suite.losses.preference import KtoLoss, KtoTargets
+from suite.recipes.run import Run
+from suite.telemetry.metrics import Mean, Metrics
+
+
+def kto(run: Run, settings: KtoSettings) -> Iterator[Metrics]:
+    """Move good answers above, and bad ones below, the policy's drift on answers to other prompts."""
+    for examples in run.batches:
+        groups, baseline = [example.group for example in examples], 0.0
+        if others := mismatched(examples):
+            drift = run.policy.sequence_logprobs(others) - run.reference.sequence_logprobs(others)
+            baseline = max(0.0, float(drift.mean()))
+        loss = KtoLoss(settings.beta, baseline, settings.desirable_weight, settings.undesirable_weight)
+        targets = KtoTargets(
+            list(run.reference.sequence_logprobs(groups)), [example.labels[0] for example in examples]
+        )
+        yield run.policy.train_step(groups, loss, targets) | {"kl": Mean(baseline * len(groups), len(groups))}
+
+
+def mismatched(examples: list[Example]) -> list[Group]:
+    """Each prompt with the answer of the row before it, unless that is the same row."""
+    before = [examples[-1], *examples[:-1]]
+    return [
+        Group(example.group.prefix, other.group.branches)
+        for example, other in zip(examples, before, strict=True)
+        if example.source != other.source
+    ]

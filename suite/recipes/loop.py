@@ -1,0 +1,140 @@
+"""The loop around every recipe: logging, validation and saving."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from suite.config.config import Config
+from suite.data.batch import Example
+from suite.data.dataset import Dataset
+from suite.data.order import Order
+from suite.errors import ConfigError, RunError
+from suite.recipes import catalogue
+from suite.recipes.checkpoints import Checkpoints, Progress, Saver
+from suite.recipes.run import Run
+from suite.telemetry.curves import draw_curves
+from suite.telemetry.display import Display, summary
+from suite.telemetry.journal import Journal, Row
+from suite.telemetry.metrics import combine, numbers
+
+_FINAL_KEYS = ("last_model_checkpoint", "best_model_checkpoint", "best_metric")
+_MOST_SKIPPED = 5
+_SAMPLES_SHOWN = 4
+
+
+class Loop:
+    def __init__(
+        self, config: Config, run: Run, order: Order, validation: Dataset, saver: Saver, display: Display
+    ) -> None:
+        self._config, self._settings = config, config.run
+        self._run, self._order, self._saver, self._display = run, order, saver, display
+        self._validation = validation if config.run.eval_iters and len(validation) else None
+        self._log = Journal(config.run.output_dir / "logging.jsonl")
+        self._completions = Journal(config.run.output_dir / "completions.jsonl")
+        self._skipped = 0  # steps in a row
+        self._warned = False
+
+    def train(self) -> None:
+        done, last = self._run.policy.version, self._order.steps
+        self._log.rewind(done, without=_FINAL_KEYS)
+        self._completions.rewind(done)
+        if not done:
+            self._validate(0, "Before training")
+        self._display.begin_steps(done, last)
+        recipe = catalogue.TRAIN[self._config.algorithm.recipe](self._run, self._config.algorithm)
+        for step in range(done + 1, last + 1):
+            started = time.perf_counter()
+            row: Row = {"step": step, **numbers(next(recipe)), "step_time": time.perf_counter() - started}
+            saves = step == last or self._is_due(step, self._settings.save_steps)
+            self._record(row, logged=saves or step == 1 or step % self._settings.logging_steps == 0)
+            if step == last:
+                self._display.end_steps()
+            validates = saves or (self._settings.eval_steps and step % self._settings.eval_steps == 0)
+            score = self._validate(step, "After training" if step == last else None) if validates else None
+            if saves:
+                self._save(step, score)
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return self._order.ends_epoch(step) if self._settings.save_strategy == "epoch" else step % every == 0
+
+    def _record(self, row: Row, logged: bool) -> None:
+        self._skipped = self._skipped + 1 if row["grad_norm"] is None else 0
+        if logged or self._skipped:
+            self._log.append([row])
+        if self._settings.log_completions and self._run.completions:
+            self._completions.append({"step": row["step"], **each} for each in self._run.completions)
+        self._run.completions.clear()
+        self._display.step(row, logged)
+        if self._skipped:
+            self._display.say(
+                f"Warning: the gradient of step {row['step']} is not finite, so the update was skipped."
+            )
+        if self._skipped == _MOST_SKIPPED:
+            raise RunError(
+                f"{_MOST_SKIPPED} gradients in a row were not finite. Lower `lr`, and check the model's weights."
+            )
+        if row.get("truncated_share", 0) > 0.5 and not self._warned:
+            self._warned = True
+            self._display.say(
+                f"Warning: {row['truncated_share']:.0%} of step {row['step']}'s completions were cut off. "
+                "If that is not intended, raise `max_completion_length`."
+            )
+
+    def _validate(self, step: int, title: str | None) -> float | None:
+        """Return the value of the metric that chooses the best checkpoint."""
+        if not self._validation:
+            return None
+        started, algorithm = time.perf_counter(), self._config.algorithm
+        policy = dataclasses.replace(self._run.policy, training=False)
+        run = dataclasses.replace(
+            self._run, policy=policy, batches=self._batches(self._validation), completions=[]
+        )
+        values = numbers(combine(catalogue.VALIDATE[algorithm.recipe](run, algorithm)))
+        if (metric := self._config.best_metric) not in values:
+            problem = f"`metric_for_best_model: {metric}` is not a validation metric of {algorithm.recipe}"
+            raise ConfigError(f"{self._config.name}: {problem}. Choose from {', '.join(values)}.")
+        row = {"step": step} | {f"eval_{name}": value for name, value in values.items()}
+        self._log.append([row | {"eval_time": time.perf_counter() - started}])
+        self._display.say(f"{title or f'At step {step}'}, on the validation rows: {summary(row, 'eval_')}")
+        for sample in run.completions[:: algorithm.samples_per_row][:_SAMPLES_SHOWN] if title else ():
+            prompt = (
+                sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
+            )
+            reward = "none" if sample["reward"] is None else f"{sample['reward']:.2f}"
+            self._display.say(f"  {prompt[-60:]!r} -> {sample['completion'][:100]!r} (reward {reward})")
+        return values[metric]
+
+    def _batches(self, rows: Dataset) -> Iterator[list[Example]]:
+        size, most = self._config.rows_per_step, self._settings.eval_iters
+        for start in range(0, len(rows), size)[: most if most > 0 else None]:
+            yield [rows[index] for index in range(start, min(start + size, len(rows)))]
+
+    def _save(self, step: int, score: float | None) -> None:
+        started = time.perf_counter()
+        rows = min(self._order.rows_before(step + 1), self._order.total_rows)
+        self._display.record(f"saved {self._saver.save(Progress(step, rows, score), self._run)}")
+        self._log.amend({"save_time": time.perf_counter() - started}, having="step_time")
+
+
+def finish(config: Config, checkpoints: Checkpoints, display: Display) -> Path:
+    folder, last, best = config.run.output_dir, checkpoints.latest(), checkpoints.best()
+    assert last
+    log = Journal(folder / "logging.jsonl")
+    log.amend(
+        dict(
+            zip(
+                _FINAL_KEYS,
+                (str(last.path), best and str(best.path), best and best.progress.score),
+                strict=True,
+            )
+        )
+    )
+    draw_curves(log, folder / "images")
+    display.say(f"Checkpoint: {last.path}")
+    if last.merged.exists():
+        display.say(f"Merged:     {last.merged}")
+    if best and best.path != last.path:
+        display.say(f"Best:       {best.path} ({config.best_metric} {best.progress.score:.4g})")
+    display.say(f"Curves:     {folder / 'images'}\nMetrics:    {folder / 'logging.jsonl'}")
+    return last.path

@@ -1,0 +1,13 @@
+"""Supervised fine-tuning and pre-training, which differ only in their rows."""
+
+from collections.abc import Iterator
+
+from suite.config.recipes import PretrainSettings, SftSettings
+from suite.losses.likelihood import CrossEntropy
+from suite.recipes.run import Run
+from suite.telemetry.metrics import Metrics
+
+
+def sft(run: Run, settings: SftSettings | PretrainSettings) -> Iterator[Metrics]:
+    for examples in run.batches:
+        yield run.policy.train_step([example.group for example in examples], CrossEntropy())

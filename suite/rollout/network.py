@@ -1,0 +1,139 @@
+"""The decoder for inference on one device. Its weights come only from the weight stream, never from disk."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from suite.models.adapters import Adapters, adapter_names
+from suite.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD, Architecture
+from suite.runtime import kernels
+from suite.runtime.device import Device
+from suite.weights.pieces import Piece, Pieces, matrix_shape
+
+# From a layer's number and its q, k and v as [tokens, heads, dim], to what the queries read.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class _Linear:
+    weight: Tensor
+    bias: Tensor | None
+    adapters: list[
+        tuple[slice, Tensor, Tensor]
+    ]  # outputs, A, B. Merging in 16 bits would round updates away.
+    scale: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = F.linear(x, self.weight, self.bias)
+        for outputs, down, up in self.adapters:
+            out[:, outputs] += F.linear(F.linear(x, down) * self.scale, up)
+        return out
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: Tensor
+    qkv: _Linear
+    qk_norms: list[Tensor]
+    out: _Linear
+    mlp_norm: Tensor
+    dense: list[_Linear]  # gate and up, down
+    sparse: list[Tensor]  # router, every expert's gate and up, every expert's down
+
+
+class Network:
+    def __init__(
+        self, model: Architecture, adapters: Adapters | None, dtype: torch.dtype, device: Device
+    ) -> None:
+        self.model, self.dtype, self.device = model, dtype, device
+        self.trained_shapes = adapters.shapes() if adapters else model.shapes()
+        self.shapes = model.shapes() | self.trained_shapes
+        self._scale = adapters.scale if adapters else 0.0
+        self._pieces: list[Piece] = []
+        self._frequencies = torch.tensor(model.rope_frequencies, device=device.handle)
+        self._embedding = self._stack([EMBEDDING])
+        self._layers = [self._layer(number) for number in range(model.layers)]
+        self._final_norm = self._stack([FINAL_NORM])
+        self._head = self._embedding if model.tied else self._stack([LM_HEAD])
+        self.pieces = Pieces(self._pieces)
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> tuple[Tensor, Tensor | None]:
+        """The last hidden states, and the experts that each token used as [tokens, layers, top_k]."""
+        model, routing = self.model, []
+        rotary = kernels.Rotary(self._frequencies, positions, self.dtype)
+        x = F.embedding(tokens, self._embedding)
+        for number, layer in enumerate(self._layers):
+            heads = layer.qkv(self._norm(x, layer.attention_norm)).unflatten(1, (-1, model.head_dim))
+            q, k, v = heads.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
+            if layer.qk_norms:
+                q, k = self._norm(q, layer.qk_norms[0]), self._norm(k, layer.qk_norms[1])
+            x += layer.out(attend(number, rotary(q), rotary(k), v).flatten(1))
+            normed = self._norm(x, layer.mlp_norm)
+            if layer.dense:
+                x += layer.dense[1](kernels.swiglu(layer.dense[0](normed)))
+            else:
+                mixed, chosen = self._mix_experts(normed, *layer.sparse)
+                x += mixed
+                routing.append(chosen)
+        return x, torch.stack(routing, dim=1).to(torch.int16) if routing else None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(self._norm(hidden, self._final_norm), self._head).float()
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight, self.model.norm_eps)
+
+    def _mix_experts(self, x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+        chosen, weights = kernels.choose_experts(
+            F.linear(x, router).softmax(-1, dtype=torch.float32), self.model
+        )
+        order = chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount(minlength=len(router)).tolist()
+        inner = kernels.swiglu(kernels.expert_linear(x[order // self.model.top_k], gate_up, counts))
+        out = kernels.expert_linear(inner * weights.flatten()[order, None].to(x.dtype), down, counts)
+        return out[order.argsort()].unflatten(0, chosen.shape).sum(1), chosen
+
+    def _layer(self, number: int) -> _Layer:
+        model, prefix = self.model, f"model.layers.{number}"
+        dense, sparse = [], []
+        if model.experts:
+            names = [model.expert_names(number, expert) for expert in range(model.experts)]
+            stacks = [name for three in names for name in three[:2]], [three[2] for three in names]
+            sparse = [self._stack([model.router_name(number)])]
+            sparse += [self._stack(stack).unflatten(0, (model.experts, -1)) for stack in stacks]
+        else:
+            dense = [self._linear(f"{prefix}.mlp", "gate", "up"), self._linear(f"{prefix}.mlp", "down")]
+        return _Layer(
+            attention_norm=self._stack([f"{prefix}.input_layernorm.weight"]),
+            qkv=self._linear(f"{prefix}.self_attn", "q", "k", "v"),
+            qk_norms=[self._stack([f"{prefix}.self_attn.{x}_norm.weight"]) for x in "qk" if model.qk_norm],
+            out=self._linear(f"{prefix}.self_attn", "o"),
+            mlp_norm=self._stack([f"{prefix}.post_attention_layernorm.weight"]),
+            dense=dense,
+            sparse=sparse,
+        )
+
+    def _linear(self, block: str, *projections: str) -> _Linear:
+        modules = [f"{block}.{projection}_proj" for projection in projections]
+        adapters, stop = [], 0
+        for module in modules:
+            start, stop = stop, stop + self.shapes[f"{module}.weight"][0]
+            down, up = adapter_names(module)
+            if down in self.shapes:
+                adapters.append((slice(start, stop), self._stack([down]), self._stack([up])))
+        biased = f"{modules[0]}.bias" in self.shapes
+        bias = self._stack([f"{module}.bias" for module in modules]) if biased else None
+        return _Linear(self._stack([f"{module}.weight" for module in modules]), bias, adapters, self._scale)
+
+    def _stack(self, names: Sequence[str]) -> Tensor:
+        """Allocate one tensor for these weights, row after row."""
+        shape = sum(self.shapes[name][0] for name in names), *self.shapes[names[0]][1:]
+        tensor, start = torch.empty(shape, dtype=self.dtype, device=self.device.handle), 0
+        for name in names:
+            rows, columns = matrix_shape(self.shapes[name])
+            self._pieces.append(Piece(name, range(rows), range(columns), tensor, start))
+            start += rows * columns
+        return tensor

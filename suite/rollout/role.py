@@ -1,0 +1,69 @@
+"""The rollout role on one worker: one replica of the sampler, and what it keeps while it sleeps."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from suite.config.config import Config
+from suite.config.sections import PagingSettings
+from suite.models.adapters import choose_adapters
+from suite.models.families import read_architecture
+from suite.rollout.network import Network
+from suite.rollout.sampler import Sampler
+from suite.runtime.device import Device
+from suite.runtime.kernels import check_kernels
+from suite.runtime.messages import Generate, Generated, Load
+from suite.runtime.pager import Pager, Part
+from suite.weights.stream import Bucket, buckets
+
+
+class RolloutRole:
+    """Sleep level 1 frees the KV cache and moves the weights to the host; level 2 drops them too."""
+
+    def __init__(
+        self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings
+    ) -> None:
+        assert config.sampling
+        self._device, self._pager, self._sleeps = device, pager, bool(paging.sleep_level)
+        self.version: int | None = None  # of the weights; there are none before the first publish
+        model, dtype = read_architecture(Path(load.model)), device.dtype(config.model.torch_dtype)
+        check_kernels(device, dtype, model)
+        self.network = network = Network(model, choose_adapters(config.lora, model), dtype, device)
+        self.sampler = Sampler(network, config.sampling, load.stop_tokens, config.run.seed)
+        self._trained, self._frozen = (
+            pager.add(
+                name,
+                [
+                    piece.tensor
+                    for piece in network.pieces
+                    if (piece.name in network.trained_shapes) == trained
+                ],
+                paged=self._sleeps,
+                kept=paging.sleep_level == 1,
+                constant=True,  # until the next publish
+            )
+            for name, trained in (("sampler weights", True), ("sampler frozen weights", False))
+        )
+
+    def weights(self, everything: bool = True) -> list[Part]:
+        return [self._trained, self._frozen] if everything else [self._trained]
+
+    def empty_stream(self, everything: bool, bucket_bytes: int) -> Iterator[Bucket]:
+        network = self.network
+        return buckets(
+            network.shapes if everything else network.trained_shapes,
+            bucket_bytes,
+            network.dtype,
+            self._device.handle,
+        )
+
+    def generate(self, command: Generate) -> Generated:
+        if command.version != self.version or not all(part.resident or part.saved for part in self.weights()):
+            raise RuntimeError(
+                f"asked to sample with weights of version {command.version}, which were not published"
+            )
+        self._device.take_peak_memory()
+        self._pager.need(*self.weights())
+        results = self.sampler.generate(command)
+        if self._sleeps:
+            self.sampler.drop_cache()
+        return Generated(results, self._device.take_peak_memory())

@@ -1,0 +1,183 @@
+"""The maths that the trainer and the sampler share. A GPU kernel takes the same arguments as its plain version."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from suite.data.batch import Branch, Group
+from suite.data.microbatch import Microbatch, lay_out
+from suite.errors import RunError
+from suite.models.architecture import Architecture
+from suite.runtime.device import Device, has_fast_kernels
+
+_QUERY_BLOCK = 512  # bounds the plain kernel's masks
+_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 does not
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Who attends to whom in a packed row: see `Microbatch`."""
+
+    query_bounds: Tensor
+    key_bounds: Tensor
+    key_index: Tensor | None
+    query_lengths: list[int]
+    key_lengths: list[int]
+    longest_query: int
+    longest_key: int
+
+    @classmethod
+    def of(cls, batch: Microbatch, device: Device) -> "Segments":
+        queries, keys = np.diff(batch.query_bounds).tolist(), np.diff(batch.key_bounds).tolist()
+        index = None if batch.key_index is None else device.put(batch.key_index)
+        bounds = device.put(batch.query_bounds), device.put(batch.key_bounds)
+        return cls(*bounds, index, queries, keys, max(queries), max(keys))
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    """Causal attention over [tokens, heads, dim]. A segment's last query is aligned with its last key."""
+    kernel = flash_attention if has_fast_kernels(q) else plain_attention
+    if segments.key_index is not None:
+        k, v = k.index_select(0, segments.key_index), v.index_select(0, segments.key_index)
+    return kernel(q, k, v, segments, window)
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    if not _HAS_GQA:
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    out = varlen_attn(
+        q.contiguous(),
+        k.contiguous(),
+        v.contiguous(),
+        segments.query_bounds,
+        segments.key_bounds,
+        segments.longest_query,
+        segments.longest_key,
+        window_size=(window - 1 if window else -1, 0),
+        **{"enable_gqa": True} if _HAS_GQA else {},  # type: ignore[arg-type]
+    )
+    assert isinstance(out, Tensor)
+    return out
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    parts = (
+        q.split(segments.query_lengths, 2),
+        k.split(segments.key_lengths, 2),
+        v.split(segments.key_lengths, 2),
+    )
+    outs = [_attend(query, key, value, window) for query, key, value in zip(*parts, strict=True)]
+    return torch.cat([block[0].transpose(0, 1) for out in outs for block in out])
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> list[Tensor]:
+    window = window or k.size(2)
+    if q.size(2) == k.size(2) <= window:
+        return [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)]
+    outs, stop = [], k.size(2) - q.size(2)
+    for block in q.split(_QUERY_BLOCK, 2):
+        first, stop = stop, stop + block.size(2)
+        start = max(0, first - window + 1)
+        behind = torch.arange(first, stop, device=q.device)[:, None] - torch.arange(
+            start, stop, device=q.device
+        )
+        seen = (behind >= 0) & (behind < window)
+        keys, values = k[:, :, start:stop], v[:, :, start:stop]
+        outs.append(F.scaled_dot_product_attention(block, keys, values, seen, enable_gqa=True))
+    return outs
+
+
+def expert_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+    """`x` holds `counts[e]` tokens for each expert e in turn; `weights` is [experts, outputs, inputs]."""
+    aligned = not any(size % 8 for size in weights.shape[1:])  # the kernel needs rows of 16-byte multiples
+    kernel = grouped_linear if has_fast_kernels(x) and len(x) and aligned else plain_linear
+    return kernel(x, weights, counts)
+
+
+def grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+    ends = torch.from_numpy(np.cumsum(counts, dtype=np.int32)).to(x.device, non_blocking=True)
+    return F.grouped_mm(x.contiguous(), weights.transpose(1, 2), offs=ends)
+
+
+def plain_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+    return torch.cat(
+        [F.linear(part, weight) for part, weight in zip(x.split(counts), weights.unbind(), strict=True)]
+    )
+
+
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def choose_experts(
+    probabilities: Tensor, model: Architecture, chosen: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each token's experts, unless they are given, and their weights."""
+    if chosen is None:
+        chosen = probabilities.topk(model.top_k, dim=-1).indices
+    weights = probabilities.gather(1, chosen)
+    if model.normalize_top_k:
+        weights = weights / weights.sum(-1, keepdim=True).clamp_min(1e-20)
+    return chosen, weights
+
+
+class Rotary:
+    """Rotary position embedding for one set of positions, computed once for all layers."""
+
+    def __init__(self, frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> None:
+        angles = positions[:, None, None].float() * frequencies
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        self._cos, self._sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """`x` is [tokens, heads, dim]."""
+        return torch.addcmul(x * self._cos, x.roll(x.size(-1) // 2, -1), self._sin)
+
+
+def check_kernels(device: Device, dtype: torch.dtype, model: Architecture) -> None:
+    """Compare the kernels that will be used with the plain ones in float32, forward and backward."""
+    if not has_fast_kernels(torch.empty(0, dtype=dtype, device=device.handle)):
+        return
+    tails = [Branch(np.zeros(size, np.int32), np.ones(size, bool)) for size in (6, 2, 19)]
+    segments = Segments.of(lay_out([Group(np.zeros(9, np.int32), tails)]), device)
+    queries, keys = (
+        (sum(segments.query_lengths), 4, model.head_dim),
+        (sum(segments.key_lengths), 2, model.head_dim),
+    )
+    for window in (None, 5):
+        _compare(flash_attention, plain_attention, [queries, keys, keys], (segments, window), device, dtype)
+    if model.experts:
+        _compare(grouped_linear, plain_linear, [(21, 32), (4, 48, 32)], ([5, 0, 13, 3],), device, dtype)
+
+
+def _compare(
+    fast: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    shapes: list[tuple[int, ...]],
+    arguments: tuple[object, ...],
+    device: Device,
+    dtype: torch.dtype,
+) -> None:
+    def run(kernel: Callable[..., Tensor], precision: torch.dtype) -> list[Tensor]:
+        random = torch.Generator().manual_seed(0)
+        inputs = [torch.randn(shape, generator=random).to(dtype) for shape in shapes]
+        inputs = [x.to(device.handle, precision).requires_grad_() for x in inputs]
+        out = kernel(*inputs, *arguments)
+        return [out, *torch.autograd.grad(out, inputs, torch.randn(out.shape, generator=random).to(out))]
+
+    fix = "Use `torch_dtype: float32`, or another torch version or GPU (Ampere or later is needed)"
+    try:
+        results = run(fast, dtype)
+    except RuntimeError as error:
+        raise RunError(f"{fast.__name__} does not run on this GPU: {error}. {fix}.") from error
+    for got, want in zip(results, run(plain, torch.float32), strict=True):
+        if not (gap := ((got.float() - want).norm() / want.norm()).item()) < 0.03:
+            raise RunError(f"{fast.__name__} differs from its plain version by {gap:.1%} on this GPU. {fix}.")

@@ -1,0 +1,132 @@
+"""Everything that travels between the controller and a worker. A worker answers each command once, in order."""
+
+from typing import Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+from suite.data.batch import Array, Group
+from suite.losses.loss import Loss, Reading
+
+L = TypeVar("L", bound=Loss)
+
+
+class Message(Struct, tag=True):
+    pass
+
+
+class Hello(Message):
+    pool: str
+    rank: int
+    local_rank: int
+    node: str
+    pid: int
+
+
+class Progress(Message):
+    pass
+
+
+class Failure(Message):
+    text: str
+    users_fault: bool  # a ConfigError, which needs no traceback
+
+
+class Done(Message):
+    pass
+
+
+class Probe(Message):
+    """Import the libraries and look for GPUs. The first train rank also opens the store."""
+
+    config: str  # JSON
+
+
+class Probed(Message):
+    gpus: int
+    versions: dict[str, str]
+    store: tuple[str, int] | None
+
+
+class Join(Message):
+    """Select a device and form all groups."""
+
+    gpu: int | None
+    store: tuple[str, int]
+
+
+class Load(Message):
+    model: str
+    reference: str | None
+    checkpoint: str | None
+    steps: int
+    stop_tokens: tuple[int, ...]
+
+
+class Publish(Message):
+    """Sent to the train and the rollout pool together."""
+
+    version: int
+    everything: bool  # also the weights that training cannot change
+
+
+class Request(Struct):
+    prompt: Array
+    samples: list[int]  # their indices in the batch, which seed them
+
+
+class Generate(Message):
+    version: int
+    stream: tuple[int, ...]
+    requests: list[Request]
+
+
+class Completion(Struct):
+    tokens: Array
+    logprobs: Array
+    truncated: bool
+    experts: Array | None
+
+
+class Sampled(Struct):
+    completions: list[Completion]
+    prompt_experts: Array | None
+
+
+class Generated(Message):
+    results: list[Sampled]
+    peak_memory: int
+
+
+class Share(Struct):
+    """One microbatch, before it is laid out."""
+
+    groups: list[Group]
+    targets: dict[str, Array]
+
+
+class Forward(Message, Generic[L]):
+    """Return the head's outputs; or, given a loss, its sums; and given a step, also train on it."""
+
+    model: Literal["policy", "reference"]
+    microbatches: list[Share]
+    reading: Reading
+    loss: L | None = None
+    denominator: float = 1.0
+    step: int | None = None
+    step_tokens: int = 1  # that all ranks compute together
+
+
+class Forwarded(Message):
+    outputs: list[Array] = []  # per microbatch
+    sums: dict[str, tuple[float, float]] = {}
+    grad_norm: float = 0.0
+    lr: float = 0.0
+    peak_memory: int = 0
+
+
+class Save(Message):
+    folder: str
+    optimizer: bool
+
+
+Reply = Hello | Progress | Failure | Done | Probed | Generated | Forwarded

@@ -1,0 +1,91 @@
+"""The groups of a run: one torch.distributed world per pool, and links between pools."""
+
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from suite.errors import RunError
+from suite.runtime.device import Device
+
+
+def open_store(address: str, timeout: timedelta) -> dist.TCPStore:
+    """Host the run's store on one interface. The socket that chose the port is the one that serves it."""
+    listener = socket.create_server((address, 0), backlog=4096)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def join_pool(store: dist.Store, pool: str, rank: int, size: int, device: Device, timeout: timedelta) -> None:
+    dist.init_process_group(
+        device.backend, store=dist.PrefixStore(pool, store), rank=rank, world_size=size, timeout=timeout
+    )
+    probe = torch.ones(1, device=device.handle)
+    dist.all_reduce(probe)
+    if probe.item() != size:
+        raise RunError(f"the {size} workers of the {pool} pool summed ones to {probe.item()}.")
+
+
+class Link:
+    """A group across pools, in which rank 0 sends and all others receive.
+
+    With `staged`, a GPU's tensors travel through host memory over gloo, for pools that NCCL cannot join.
+    """
+
+    def __init__(
+        self,
+        store: dist.Store,
+        name: str,
+        rank: int,
+        size: int,
+        device: Device,
+        staged: bool,
+        timeout: timedelta,
+    ) -> None:
+        self._sender, self._staged, self._device = rank == 0, staged, device
+        self._host = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._pending: tuple[Any, Tensor] | None = None
+        store = dist.PrefixStore(f"link/{name}", store)
+        self._group: Any
+        if device.gpu and not staged:
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            self._group = dist.ProcessGroupNCCL(store, rank, size, options)
+        else:
+            self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
+        probe = torch.full((8,), float(self._sender), device=device.handle)
+        self.start(probe)
+        self.finish()
+        if probe.sum().item() != len(probe):
+            raise RunError(f"a test tensor did not cross the {name} link intact. Try `transport: gloo`.")
+
+    def start(self, tensor: Tensor) -> None:
+        """Finish the previous transfer, and start sending or receiving a flat tensor."""
+        self.finish()
+        wire = tensor = tensor.view(torch.uint8)
+        if self._staged:
+            if len(self._host) < len(tensor):
+                self._host = self._device.host_buffer(len(tensor))
+            wire = self._host[: len(tensor)]
+            if self._sender:
+                wire.copy_(tensor)
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        self._pending = self._group.broadcast([wire], options), tensor
+
+    def finish(self) -> None:
+        if self._pending:
+            (work, tensor), self._pending = self._pending, None
+            work.wait()
+            if self._staged and not self._sender:
+                tensor.copy_(self._host[: len(tensor)])
