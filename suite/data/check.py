@@ -44,9 +44,9 @@ def refuse_dropped(dropped: Tally, source: Source) -> ConfigError:
     return ConfigError(f"{dropped.earliest(source.names)}. Without `strict: true` such rows are dropped.")
 
 
-def refuse_empty(dropped: Tally, source: Source) -> ConfigError:
+def refuse_empty(dropped: Tally, source: Source, among: str = "") -> ConfigError:
     reasons = dropped.lines(source.names) or ["It is empty."]
-    return ConfigError("\n  ".join([f"{source.spec.name} has no usable row.", *reasons]))
+    return ConfigError("\n  ".join([f"{source.spec.name} has no usable row{among}.", *reasons]))
 
 
 def _check_first_rows(source: Source, settings: DataSettings, kind: RowKind) -> None:
@@ -60,7 +60,9 @@ def _check_first_rows(source: Source, settings: DataSettings, kind: RowKind) -> 
                 raise refuse_dropped(dropped, source) from None
         else:
             return
-    raise refuse_empty(dropped, source)
+    raise refuse_empty(
+        dropped, source, f" among its first {_FIRST_ROWS}" if dropped.total == _FIRST_ROWS else ""
+    )
 
 
 def count_rows(settings: DataSettings) -> tuple[int, int] | None:

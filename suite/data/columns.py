@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import warnings
 from functools import lru_cache
 from typing import Any
 
@@ -34,6 +35,8 @@ KNOWN = frozenset(
     (*MESSAGES, *QUERY, *RESPONSE, *SYSTEM, *TOOLS, *TEXT, *CHOSEN, *REJECTED, *LABEL, *ANCHOR, *POSITIVE)
 ).union(NEGATIVE)
 
+_ADJACENT_QUOTES = re.compile(r"""['"]\s+['"]""")
+_DECIMAL_COMMA = re.compile(r"(?![+-]?[1-9]\d*,\d{3}$)[+-]?\d+,\d+")  # 1,234 could be either
 _FLAGS = {
     "true": True,
     "yes": True,
@@ -155,9 +158,13 @@ def structured(value: Any) -> Any:
         parsed = json.loads(value, strict=False)
     except (ValueError, RecursionError):
         try:
-            parsed = _json_safe(ast.literal_eval(value.strip()))
+            with warnings.catch_warnings(action="ignore"):
+                parsed = _json_safe(ast.literal_eval(value.strip()))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return value
+        # numpy prints ['a' 'b'], which Python would join into one string.
+        if len(_ADJACENT_QUOTES.findall(value)) > len(_ADJACENT_QUOTES.findall(repr(parsed))):
+            raise RowError("it has a list without commas; write the cell as JSON", brief(value)) from None
     check_value(parsed)
     return parsed
 
@@ -179,9 +186,10 @@ def as_flag(value: Any, what: str) -> bool:
 
 
 def as_number(value: Any, what: str) -> float:
+    text = str(value).strip().lower()
     try:
-        number = float(_FLAGS.get(str(value).strip().lower(), value))
-    except (TypeError, ValueError, OverflowError):
+        number = float(_FLAGS.get(text, text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text))
+    except ValueError:
         number = math.nan
     if not math.isfinite(number):
         raise RowError(f"its {what} is not a finite number; write it like 0.5", brief(value))

@@ -70,7 +70,9 @@ def load_data(
     # Every source is found first, so that a misspelt one does not wait for the others' tokens.
     sources = [(find_source(Spec.parse(text), False), False) for text in settings.dataset]
     sources += [(find_source(Spec.parse(text), True), True) for text in settings.val_dataset]
-    train, validation, notices, dropped = [], [], [], 0
+    train: list[Part] = []
+    validation: list[Part] = []
+    notices, dropped = [], 0
     if settings.val_dataset and settings.split_dataset_ratio:
         notices.append("split_dataset_ratio is not used, because val_dataset is given")
     for source, validates in sources:
@@ -79,7 +81,7 @@ def load_data(
         dropped += summary.dropped.total
         notices += source.notices
         notices += [f"Dropped {line}" for line in summary.dropped.lines(source.names)]
-        notices += [f"Kept {line}" for line in summary.noted.lines(source.names)]
+        notices += [f"Kept {line}" for line in summary.noted.lines(source.names, shown=1)]
 
         held = 0 if validates else held_out(len(store), settings)
         kept = choose(len(store) - held, len(store), draw)

@@ -1,9 +1,9 @@
 """From a row to the examples that a recipe trains on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from suite.data.masks import Masker, too_long, unscored
 from suite.data.messages import turn
 from suite.data.report import RowError
 from suite.data.rows import READERS, Chat, Pair, Prompt, Retrieval, Verdict
+from suite.data.template import shared_length
 from suite.data.tokenizer import Tokenizer
 
 # The wording that Qwen3-Reranker was trained on.
@@ -43,14 +44,14 @@ class ExampleMaker:
         record = READERS[self.kind](row, self.settings)
         if self.kind == "text":
             return self._text(record), row.notes
-        make = {
+        makers: dict[RowKind, Callable[[Any, list[str]], Example]] = {
             "prompt": self._prompt,
             "chat": self._chat,
             "pair": self._pair,
             "verdict": self._verdict,
             "embedding": self._embedding,
-        }.get(self.kind, self._reranker)
-        return [make(record, row.notes)], row.notes
+        }
+        return [makers.get(self.kind, self._reranker)(record, row.notes)], row.notes
 
     @cached_property
     def _masker(self) -> Masker:
@@ -83,7 +84,7 @@ class ExampleMaker:
         if isinstance(pair.chosen, str) or isinstance(pair.rejected, str):
             notes.append("it has no prompt column, so the words that both texts start with are the prompt")
             texts = [str(pair.chosen), str(pair.rejected)]
-            shared = commonprefix(texts)
+            shared = texts[0][: shared_length(*texts)]
             start = max(shared.rfind(" "), shared.rfind("\n"), 0)
             sides = [self._masker.raw(text, scored_from=start) for text in texts]
         else:
@@ -150,7 +151,7 @@ class ExampleMaker:
     @cached_property
     def _question_ending(self) -> int:
         """The number of tokens that follow the document."""
-        return len(commonprefix([self._question(text).tokens[::-1].tolist() for text in "ab"]))
+        return shared_length(*(self._question(text).tokens[::-1].tolist() for text in "ab"))
 
     def _fit(self, branches: list[Branch], notes: list[str], ending: int = 0) -> list[Branch]:
         """Apply `truncation_strategy`. A cut keeps the BOS, and the last `ending` tokens."""

@@ -10,12 +10,18 @@ from suite.data.report import RowError, brief
 from suite.errors import ConfigError
 
 _BLOCK = 2**16
-_SPACE = re.compile(r"\s*")
+_LONGEST_LITERAL = 16  # such as -Infinity, or an escaped surrogate pair
+# Between rows, comment lines and Markdown fences count as white space.
+_SPACE = re.compile(r"(?:\s+|(?://|#|```)[^\n]*\n|```\Z)*+")
+_STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,(?=\s*[]}])', re.S)
 _SIMPLE_MEMBER = r'\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*'
 # An object whose only purpose is to hold the array of rows.
 _WRAPPER = re.compile(
     rf'\s*\{{(?:{_SIMPLE_MEMBER},)*\s*"(?:data|rows|records|items|examples|instances|train)"\s*:\s*(?=\[\s*\{{)'
 )
+_CHAT = re.compile(
+    r'\[\s*\{\s*"role"\s*:\s*"(?:system|user)"\s*,\s*"content"'
+)  # one row, not an array of rows
 _WRAPPER_END = re.compile(rf"(?:\s*,{_SIMPLE_MEMBER})*\s*\}}\s*")
 
 
@@ -58,11 +64,19 @@ def _repeated_key(value: Any) -> str | None:
     return None
 
 
+def _after_space(text: str, at: int = 0) -> int:
+    return _SPACE.match(text, at).end()  # type: ignore[union-attr]
+
+
+def _without_last_commas(text: str) -> str:
+    return _STRING_OR_LAST_COMMA.sub(r"\1", text)
+
+
 def _is_json_lines(head: str) -> bool:
-    first, _, rest = head.lstrip().partition("\n")
+    first, _, rest = head[_after_space(head) :].partition("\n")
     first, rest = first.strip(), rest.lstrip()
     if first.startswith("["):
-        return first.endswith("]") and rest.startswith(("[", "{"))
+        return bool(_CHAT.match(first)) or (first.endswith("]") and rest.startswith(("[", "{")))
     if first.startswith("{") and not first.endswith("}") and rest.startswith('"'):
         return False  # an object spread over several lines
     return not _WRAPPER.match(head) or (first.endswith("}") and bool(rest))
@@ -72,13 +86,22 @@ def _read_lines(file: TextIO) -> Iterator[Numbered]:
     for number, line in numbered_lines(file):
         if isinstance(line, RowError):
             yield number, line
-        elif text := line.strip().removesuffix("\x1a").removesuffix(","):
+        elif (text := line.strip().removesuffix("\x1a").removesuffix(",")) and not _SPACE.fullmatch(
+            text + "\n"
+        ):
             try:
-                yield number, _DECODER.decode(text)
+                yield number, _decode(text)
             except RecursionError:
                 yield number, RowError(TOO_DEEP)
             except ValueError as error:
                 yield number, RowError("it is not valid JSON; write one object per line", _explain(error))
+
+
+def _decode(text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except ValueError:
+        return _DECODER.decode(_without_last_commas(text))
 
 
 def _explain(error: ValueError) -> str:
@@ -125,23 +148,31 @@ class _Stream:
             except RecursionError:
                 raise self._error(TOO_DEEP) from None
             except ValueError as error:
-                line = self._line + self._text.count("\n", self._at, getattr(error, "pos", self._at))
-                # A value that is only cut off by the block's end fails on its last line.
-                cut_off = "\n" not in self._text[getattr(error, "pos", 0) :] or "Unterminated" in str(error)
-                if cut_off and len(self._text) - self._at > MAX_ROW:
-                    raise self._error(TOO_LARGE) from None
-                if not (cut_off and self._refill()):
-                    self._line = line
-                    raise self._error(f"not valid JSON: {_explain(error)}; correct it") from None
+                self._recover(error)
             else:
                 if end - self._at > MAX_ROW:
                     value = RowError(TOO_LARGE)
                 self._advance(end)
                 return value
 
+    def _recover(self, error: ValueError) -> None:
+        """Read on if the block ended inside the value, or take out trailing commas; else give up."""
+        position = getattr(error, "pos", self._at)
+        line = self._line + self._text.count("\n", self._at, position)
+        if len(self._text) - position < _LONGEST_LITERAL or str(error).startswith("Unterminated"):
+            if len(self._text) - self._at > MAX_ROW:
+                raise self._error(TOO_LARGE) from None
+            if self._refill():
+                return
+        rest = self._text[self._at :]
+        self._text, self._at = _without_last_commas(rest), 0
+        if self._text == rest:
+            self._line = line
+            raise self._error(f"not valid JSON: {_explain(error)}; correct it") from None
+
     def _peek(self) -> str:
         while True:
-            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            self._advance(_after_space(self._text, self._at))
             if self._at < len(self._text) or not self._refill():
                 return self._text[self._at : self._at + 1]
 

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class Masker:
         if self._tokenizer.template is None and _is_bare(chat, 1):
             return self.raw(chat.messages[0]["content"]).tokens.tolist()
         chat = self._renderable(chat, notes)
-        return self._tokens(self.template.render(chat, generation_prompt=True), []).tokens.tolist()
+        return self._encode(self.template.render(chat, generation_prompt=True)).ids
 
     def chat(self, chat: Chat, notes: list[str]) -> Branch:
         wants_raw = chat.completes or self._settings.chat_template == "none"
@@ -50,7 +51,10 @@ class Masker:
             return self.raw(prompt + answer, scored_from=0 if "all" in self._scale else len(prompt))
         chat = self._renderable(chat, notes)
         text = self.template.render(chat)
-        self.refuse_huge(text)
+        encoding = self._encode(text)
+        if len(encoding) > 2 * self._max_length and self._settings.truncation_strategy == "delete":
+            # Finding the turns takes a rendering each, which is slow for a chat of thousands.
+            raise too_long(self._max_length, f"{len(encoding):,} tokens")
         spans = [self.template.answer_span(chat, text, index) for index in self._trained_turns(chat)]
         if "ignore_empty_think" in self._scale:
             spans = [
@@ -58,13 +62,15 @@ class Masker:
             ]
         if not spans:
             raise RowError("none of its turns is trained; check their `loss` and `loss_scale`")
-        branch = self._tokens(text, [(0, spans[-1][1])] if "all" in self._scale else spans)
+        branch = _marked(encoding, [(0, spans[-1][1])] if "all" in self._scale else spans)
         branch.scored[0] = False
         return branch
 
     def raw(self, text: str, scored_from: int | None = None, limited: bool = True) -> Branch:
         """Text without a template, with one BOS. If any of it is scored, it also ends with one EOS."""
-        branch = self._tokens(text, [] if scored_from is None else [(scored_from, len(text))], limited)
+        encoding = self._encode(text) if limited else self._tokenizer.encode(text)
+        # A token of trailing spaces may have the empty span at the text's end.
+        branch = _marked(encoding, [] if scored_from is None else [(scored_from, len(text) + 1)])
         opening, eos = self._tokenizer.opening, self._tokenizer.eos_token_id
         head = [] if branch.tokens[: len(opening)].tolist() == opening else opening
         tail = [] if scored_from is None or branch.tokens[-1:].tolist() == [eos] else [eos]
@@ -106,18 +112,18 @@ class Masker:
             if message["role"] == "assistant" and message.get("loss", index >= first)
         ]
 
-    def _tokens(self, text: str, spans: list[Span], limited: bool = True) -> Branch:
-        """A token is scored if it overlaps a span."""
-        if limited:
-            self.refuse_huge(text)
-        encoding = self._tokenizer.encode(text)
-        branch = unscored(encoding.ids)
-        offsets = encoding.offsets if spans else []
-        for start, end in spans:
-            first = bisect_right(offsets, start, key=itemgetter(1))
-            last = len(offsets) if end == len(text) else bisect_left(offsets, end, key=itemgetter(0))
-            branch.scored[first:last] = True
-        return branch
+    def _encode(self, text: str) -> Any:
+        self.refuse_huge(text)
+        return self._tokenizer.encode(text)
+
+
+def _marked(encoding: Any, spans: list[Span]) -> Branch:
+    """A token is scored if it overlaps a span."""
+    branch, offsets = unscored(encoding.ids), encoding.offsets
+    for start, end in spans:
+        first = bisect_right(offsets, start, key=itemgetter(1))
+        branch.scored[first : bisect_left(offsets, end, key=itemgetter(0))] = True
+    return branch
 
 
 def _is_bare(chat: Chat, turns: int) -> bool:

@@ -1,6 +1,7 @@
 """Chats in OpenAI's and ShareGPT's forms, brought into the one form that chat templates read."""
 
 import json
+import re
 from typing import Any
 
 from suite.data.columns import as_flag, as_text, canonical, is_blank, structured
@@ -16,6 +17,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning")
 
 
@@ -25,16 +27,23 @@ def turn(role: str, content: str) -> Message:
 
 def as_turns(value: Any) -> list[Any] | None:
     """The turns in a cell that may hold either text or a chat."""
-    value = structured(value)
-    turns = [value] if isinstance(value, dict) else value
-    if isinstance(turns, list) and turns and isinstance(turns[0], dict):
-        return turns if {"role", "from", "human"} & set(map(canonical, turns[0])) else None
-    return None
+    if not value or (isinstance(value, str) and not _LIST_OF_OBJECTS.match(value)):
+        return None
+    if isinstance(value, list) and isinstance(value[0], str) and not value[0].startswith('{"'):
+        return None
+    turns = _objects(value)
+    if not isinstance(turns[0], dict):
+        return None
+    fields = {canonical(key): field for key, field in turns[0].items()}
+    role = str(fields.get("role", fields.get("from", ""))).strip().lower()
+    # Text that happens to be JSON, such as an answer [{"from": "Oslo"}], must stay text.
+    is_turn = role in _ROLES and {"content", "value"} & set(fields) if isinstance(value, str) else role
+    return turns if is_turn or {"human", "assistant"} <= set(fields) else None
 
 
 def read_messages(value: Any) -> list[Message]:
-    turns = structured(value)
-    if not isinstance(turns, list) or not all(isinstance(item, dict) for item in turns):
+    turns = _objects(value)
+    if not all(isinstance(item, dict) for item in turns):
         raise RowError("its messages are not a list of objects with `role` and `content`", brief(value))
     messages: list[Message] = []
     for item in turns:

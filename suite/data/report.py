@@ -61,13 +61,13 @@ class Tally(Struct):
     def total(self) -> int:
         return sum(finding.count for finding in self.findings.values())
 
-    def lines(self, files: list[str]) -> list[str]:
+    def lines(self, files: list[str], shown: int = _SHOWN) -> list[str]:
         """One sentence per reason, as in `2 rows: it has no answer. At a.jsonl:3, a.jsonl:9`."""
         lines = []
         for reason, finding in self.findings.items():
             places = [
                 f"{files[file]}:{line}" + (f" ({detail})" if detail else "")
-                for (file, line), detail in finding.first
+                for (file, line), detail in finding.first[:shown]
             ]
             more = ", ..." if finding.count > len(places) else ""
             lines.append(f"{rows_of(finding.count)}: {reason}. At {', '.join(places)}{more}")

@@ -116,11 +116,17 @@ def _answered(context: Chat, answer: Any) -> Chat:
     return replace(context.then(messages), completes=context.completes and not turns)
 
 
+def _refuse_blank_prompt(chat: Chat) -> None:
+    if all(is_blank(message["content"]) for message in chat.messages[: chat.last_round]):
+        raise RowError("its prompt is empty; fill it in")
+
+
 def _complete(chat: Chat, row: Columns) -> Chat:
     if not chat.last_round:
         if row.find("text"):
             raise RowError("it has `text` but no prompt; use `recipe: pretrain`, or name one with `columns`")
         raise row.missing("prompt or user turn", names.QUERY)
+    _refuse_blank_prompt(chat)
     answers = [message for message in chat.messages if message["role"] == "assistant"]
     if not answers:
         raise row.missing("answer", names.RESPONSE)
@@ -148,6 +154,7 @@ def read_prompt(row: Columns, settings: DataSettings) -> Prompt:
         chat = replace(chat.then([turn("user", text)]), text=text)
     if not chat.last_round:
         raise row.missing("prompt or user turn", ("prompt",))
+    _refuse_blank_prompt(chat)
     columns = row.others()
     if chat.messages[-1]["role"] == "assistant":
         columns.setdefault("solution", chat.messages[-1]["content"])

@@ -2,6 +2,7 @@
 
 import glob
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -90,7 +91,8 @@ def find_source(spec: Spec, validation: bool) -> Source:
     wanted = ("validation", "test", "train") if validation else ("train",)
     if needs_hub_library(spec):
         return _hub_source(spec, wanted)
-    path, notices = Path(spec.name), []
+    path = Path(spec.name)
+    notices: list[str] = []
     if path.is_dir():
         files, notices = _folder_files(path, wanted)
     elif path.exists():
@@ -144,6 +146,8 @@ def _hub_source(spec: Spec, wanted: tuple[str, ...]) -> Source:
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
     name = str(spec._replace(sample=None))
     try:
         splits = datasets.load_dataset(spec.name, spec.subset)

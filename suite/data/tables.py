@@ -1,8 +1,10 @@
 """CSV, TSV, Parquet and Arrow files."""
 
 import csv
+import json
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -103,12 +105,14 @@ def read_columnar(path: Path) -> Iterator[Numbered]:
     number = 0
     try:
         for batch in _batches(path):
+            kinds = dict(zip(batch.schema.names, batch.schema.types, strict=True))
             for start in range(0, len(batch), 256):
                 part = batch.slice(start, 256)
                 for index, row in enumerate(part.to_pylist(maps_as_pydicts="strict")):
                     number += 1
                     too_large = part.nbytes > MAX_ROW and part.slice(index, 1).nbytes > MAX_ROW
-                    yield number, RowError(TOO_LARGE) if too_large else _without_nulls(row)
+                    cells = {name: _as_written(cell, kinds[name]) for name, cell in row.items()}
+                    yield number, RowError(TOO_LARGE) if too_large else cells
     except (pyarrow.ArrowException, KeyError) as error:
         raise ConfigError(f"{path} cannot be read as {path.suffix[1:]}: {error}. Write it again.") from None
 
@@ -130,8 +134,15 @@ def _batches(path: Path) -> Iterator[Any]:
             yield from pyarrow.ipc.open_stream(file)
 
 
-def _without_nulls(value: Any, top: bool = True) -> Any:
-    """Arrow gives every object the fields of all others, and a template would print those as null."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item, False) for key, item in value.items() if top or item is not None}
-    return [_without_nulls(item, False) for item in value] if isinstance(value, list) else value
+def _as_written(value: Any, kind: Any) -> Any:
+    """Undo what a schema does to JSON: it adds null fields to objects, and holds mixed values as text."""
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    elif isinstance(value, dict) and hasattr(kind, "fields"):
+        return {f.name: _as_written(value[f.name], f.type) for f in kind if value[f.name] is not None}
+    elif isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    return value

@@ -2,7 +2,7 @@
 
 import json
 import re
-from os.path import commonprefix
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -120,8 +120,13 @@ class ChatTemplate:
         header = prompt.rpartition(_MARK)[2]
         if not rest.startswith(header):
             # The prompt opens a think block that this turn lacks. Half a tag in common is chance.
-            header = re.sub(r"<[^<>]*\Z", "", commonprefix([header, rest]))
+            header = re.sub(r"<[^<>]*\Z", "", header[: shared_length(header, rest)])
         return len(text) - len(rest) + len(header)
+
+
+def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
 
 
 def _edited(chat: Chat, index: int, message: Message) -> Chat:

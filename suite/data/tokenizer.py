@@ -1,5 +1,6 @@
 """The model's tokenizer, with the chat template and the stop tokens that the run uses."""
 
+import copy
 import hashlib
 import json
 from functools import cached_property
@@ -34,9 +35,11 @@ class Tokenizer:
         self.template = self._template(settings, stops)
         if self.template and self.template.end_of_turn:
             # A base model's generation config does not know the token that its template ends turns with.
-            stops.append(self.token_id(self.template.end_of_turn))
+            stops.append(self._hf.convert_tokens_to_ids(self.template.end_of_turn))
         self.stop_tokens: tuple[int, ...] = tuple(dict.fromkeys(stops))
-        self.pad_token_id: int = stops[0] if self._hf.pad_token_id is None else self._hf.pad_token_id
+        if self._hf.pad_token_id is None:  # whoever loads the export needs one to make batches
+            self._hf.pad_token = self._hf.convert_ids_to_tokens(self.eos_token_id)
+        self.pad_token_id: int = self._hf.pad_token_id
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, self._arguments
@@ -73,8 +76,11 @@ class Tokenizer:
             )
         return tokens[0]
 
-    def save(self, folder: Path) -> None:
-        self._hf.save_pretrained(folder)
+    def save(self, folder: Path, *, chat_template: bool = True) -> None:
+        """Leave the template out of an embedding model: sentence-transformers 6 applies any that it finds."""
+        saved = copy.copy(self._hf)
+        saved.chat_template = self._hf.chat_template if chat_template else None
+        saved.save_pretrained(folder)
 
     @cached_property
     def longest_token(self) -> int:
