@@ -1,6 +1,7 @@
 """Building this rank's chunks of a Megatron GPTModel from an Architecture."""
 
 import functools
+import math
 from datetime import timedelta
 from typing import Any
 
@@ -169,8 +170,8 @@ def _config(model: Architecture, layout: Layout, dtype: torch.dtype) -> Transfor
     if layout.recompute_granularity != "none":
         settings["recompute_granularity"] = layout.recompute_granularity
     if layout.recompute_granularity == "full":
-        settings |= {
-            "recompute_method": layout.recompute_method,
-            "recompute_num_layers": layout.recompute_num_layers,
-        }
+        layers = layout.recompute_num_layers
+        if layout.recompute_method == "uniform":  # 0.16 runs past the end of a chunk that it does not divide
+            layers = math.gcd(layers, *stage_layers(layout, model.layers))
+        settings |= {"recompute_method": layout.recompute_method, "recompute_num_layers": layers}
     return TransformerConfig(**settings)

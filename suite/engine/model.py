@@ -1,7 +1,6 @@
 """One model, spread over a pool: its weights in and out. Frozen models are this alone; training adds a Trainer."""
 
 import logging
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from suite.config.sections import Layout
 from suite.engine.decoder import build_chunks
+from suite.engine.initial import initial_weight
 from suite.engine.lora import Lora
 from suite.engine.mapping import chunk_pieces, linear_layers
 from suite.models.adapters import Adapters
@@ -75,7 +75,7 @@ class Model:
             files.check_tied()
         files.load(piece for piece in self.pieces if piece.name in stored)
         for name in {piece.name for piece in self.pieces} - stored.keys():
-            self.pieces.write(name, 0, _initial_weight(name, self.shapes[name], seed))
+            self.pieces.write(name, 0, initial_weight(name, self.shapes[name], seed))
         if adapter_folder:
             files = WeightFiles([adapter_folder / ADAPTER_FILE])
             files.check(self.trained_shapes)
@@ -130,13 +130,3 @@ class Model:
                         {module: sizes[f"{module}.weight"][0] // ranks for module in modules},
                         adapters,
                     )
-
-
-def _initial_weight(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """Drawn whole and by name, so that it does not depend on the layout. The distributions are PEFT's and TRL's."""
-    weight = torch.zeros(shape, device="cpu")
-    random = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
-    if name == SCORE_HEAD:
-        return weight.normal_(std=0.02, generator=random)
-    bound = shape[1] ** -0.5
-    return weight.uniform_(-bound, bound, generator=random) if ".lora_A." in name else weight

@@ -1,0 +1,44 @@
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    WANDB_MODE="offline",
+    TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",
+    CUDA_VISIBLE_DEVICES="",  # tools/gpu_check is for GPUs
+)
+for _name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+    del os.environ[_name]  # the tests must never reach a real cluster
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        (Path(folder) / "slurm.conf").touch()  # Slurm's commands fail at once on an empty one
+        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        patch.setenv("HETSUITE_CACHE", folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A function from a family, and changes to its config, to the folder of a saved model."""
+    from tests.support import tiny
+
+    @functools.cache
+    def make(family="llama", **overrides):
+        return tiny.save_model(tmp_path_factory.mktemp(family), family, **overrides)
+
+    return make
+
+
+@pytest.fixture(params=["plain", "strict"])
+def strict(request):
+    """Run the test twice: as users on a CPU would, and under the strict host/device check."""
+    return request.param == "strict"

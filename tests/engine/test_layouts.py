@@ -1,0 +1,56 @@
+"""Layouts by families: the loss, every gradient and the weights after two steps equal transformers'."""
+
+import pytest
+import torch
+
+from tests.support import parity
+from tests.support.harness import layout, train
+
+SP = dict(sequence_parallel=True)
+FULL = dict(recompute_granularity="full")
+OVERLAP = dict(overlap_grad_reduce=True, overlap_param_gather=True)
+PAGED = dict(offload_model=True, offload_optimizer=True, sleep_level=1)
+DENSE, SPARSE = ["llama", "mistral", "qwen2", "qwen3"], ["qwen3_moe", "mixtral"]
+
+# The models have five layers, so no pipeline divides them evenly, and 101 tokens, so no TP size does.
+TABLE = {
+    "one": (layout(), DENSE + SPARSE),
+    "dp2": (layout(dp=2), ["llama", "qwen3"]),
+    "dp2-overlap-paged": (layout(dp=2, **OVERLAP, **PAGED), ["qwen2"]),
+    "tp2": (layout(tp=2, recompute_granularity="none"), ["qwen2", "qwen3"]),
+    "tp2-sp-recompute": (layout(tp=2, **SP, **FULL), ["llama", "mixtral"]),
+    "tp4-beyond-kv-heads": (layout(tp=4, **SP), ["qwen3"]),
+    "pp2": (layout(pp=2, decoder_first_pipeline_num_layers=1), ["llama", "mistral"]),
+    "pp4": (layout(pp=4, **FULL, recompute_method="block"), ["qwen3"]),
+    "interleaved": (layout(pp=2, vpp=2, **FULL, recompute_num_layers=2), ["llama", "qwen3_moe"]),
+    "interleaved-dp2-overlap": (layout(pp=2, vpp=2, dp=2, **OVERLAP), ["qwen2"]),
+    "cp2": (layout(cp=2), ["mistral", "qwen3_moe"]),
+    "tp2-cp2": (layout(tp=2, cp=2, **SP), ["qwen2"]),
+    "ep2": (layout(dp=2, ep=2), SPARSE),
+    "tp2-ep2-dp2-overlap": (layout(tp=2, dp=2, ep=2, **OVERLAP), ["qwen3_moe"]),
+    "tp2-pp2-dp2": (layout(tp=2, pp=2, dp=2, **SP), ["qwen3"]),
+    "pp2-cp2-ep2": (layout(pp=2, cp=2, ep=2, **FULL), ["mixtral"]),
+}
+QUICK = {("one", "llama"), ("dp2", "qwen3")}
+CASES = [
+    pytest.param(
+        settings, family, id=f"{name}-{family}", marks=[] if (name, family) in QUICK else pytest.mark.slow
+    )
+    for name, (settings, families) in TABLE.items()
+    for family in families
+]
+
+
+@pytest.mark.parametrize("recipe", ["sft", "grpo"])
+@pytest.mark.parametrize(("settings", "family"), CASES)
+def test_training_equals_transformers(tmp_path, tiny_model, settings, family, recipe, strict):
+    settings = {key: value for key, value in settings.items() if recipe == "grpo" or key != "sleep_level"}
+    trace = train(tmp_path, tiny_model(family), strict, recipe=recipe, **settings)
+    reference = parity.assert_matches(trace)
+
+    ids = torch.arange(3, 30)[None]
+    torch.testing.assert_close(
+        parity.load(trace.checkpoint)(ids).logits, reference(ids).logits, atol=1e-3, rtol=0
+    )
+    if recipe == "grpo":
+        assert max(trace.column("logprob_gap")) < 1e-4

@@ -1,0 +1,1 @@
+"""What the tests and tools/gpu_check share."""

@@ -1,0 +1,152 @@
+"""Whole runs through the real controller and workers, with a record of what was trained on."""
+
+import functools
+import json
+import multiprocessing
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+import torch
+import yaml
+
+from launchers.local import LocalLauncher
+from suite import controller
+from suite.config.preflight import load_checked
+from suite.recipes.verbs import Policy
+from suite.runtime import device
+from suite.runtime.launcher import TICKET
+from tests.support import tiny
+
+ROOT = Path(__file__).parents[2]
+LR, EPS, DECAY, CLIP = 1e-2, 1e-5, 0.1, 0.5
+DEFAULTS = dict(
+    torch_dtype="float32", train_iters=2, global_batch_size=8, logging_steps=1, dataset_shuffle=False,
+    lr=LR, lr_decay_style="constant", adam_eps=EPS, weight_decay=DECAY, clip_grad=CLIP,
+    max_tokens_per_microbatch=48, weight_bucket_mb=0.01, offload_bucket_mb=0.03, stall_timeout=120,
+)  # fmt: skip
+GRPO = dict(
+    recipe="grpo", reward_funcs=["tests.support.tiny:varied"], reward_workers=0, global_batch_size=16,
+    num_generations=4, max_completion_length=10, temperature=0.7, beta=0.1, log_completions=True,
+)  # fmt: skip
+
+
+def layout(tp=1, pp=1, vpp=1, cp=1, ep=1, dp=1, **more):
+    return dict(
+        tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp, virtual_pipeline_model_parallel_size=vpp,
+        context_parallel_size=cp, expert_model_parallel_size=ep, train={"gpus": tp * pp * cp * dp}, **more,
+    )  # fmt: skip
+
+
+def write_config(folder, model, **settings):
+    """A config for a tiny model. Rows are generated unless `dataset` is given."""
+    folder.mkdir(parents=True, exist_ok=True)
+    recipe = settings.get("recipe", "sft")
+    values = (
+        DEFAULTS
+        | (GRPO if recipe == "grpo" else {})
+        | {"model": model, "output_dir": folder / "run"}
+        | settings
+    )
+    if "dataset" not in values:
+        values["dataset"] = tiny.write_rows(folder / "rows.jsonl", recipe)
+    (folder / "config.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(values, default=str))))
+    return folder / "config.yaml"
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@dataclass
+class Trace:
+    config: object
+    folder: Path
+    steps: list = field(default_factory=list)  # the groups and targets of each training step
+    checkpoint: Path | None = None
+
+    @property
+    def rows(self):
+        return read_lines(self.config.run.output_dir / "logging.jsonl")
+
+    def column(self, name):
+        return [row[name] for row in self.rows if name in row]
+
+    @property
+    def completions(self):
+        return read_lines(self.config.run.output_dir / "completions.jsonl")
+
+    def events(self, worker="train-0"):
+        return read_lines(self.folder / f"events-{worker}.jsonl")
+
+    def gradients(self, step):
+        """Every rank's rectangles, as (name, first row, first column, values)."""
+        return [part for path in self.folder.glob(f"gradients-{step}-*.pt") for part in torch.load(path)]
+
+    def samplers(self, version):
+        return [torch.load(path) for path in self.folder.glob(f"sampler-{version}-*.pt")]
+
+
+def train(folder, model, strict=False, tensors=True, **settings):
+    """Run to the end. With `strict`, the workers are under the strict host/device check."""
+    config, _ = load_checked(write_config(folder, model, **settings), ())
+    trace, original = Trace(config, folder), Policy.train_step
+
+    def recorded(policy, groups, loss, *targets):
+        if policy.training:
+            trace.steps.append((groups, *targets, None)[:2])
+        return original(policy, groups, loss, *targets)
+
+    spy = json.dumps({"folder": str(folder), "strict": strict, "tensors": tensors})
+    on_gpu = device.visible_gpus() > 0  # CUDA does not survive a fork
+    launcher = (
+        LocalLauncher(config.pools, [sys.executable, "-m", "tests.support.spy"])
+        if on_gpu
+        else _Forking(config.pools)
+    )
+    with (
+        mock.patch.dict(os.environ, HETSUITE_SPY=spy),
+        mock.patch.object(Policy, "train_step", recorded),
+        mock.patch("suite.recipes.loop.draw_curves"),
+    ):
+        trace.checkpoint = controller.train(config, launcher)
+    return trace
+
+
+class _Forking(LocalLauncher):
+    """Forks the workers from one process that has the imports done, so that a case takes seconds."""
+
+    def start(self, pool, ticket):
+        tickets = (msgspec.structs.replace(ticket, rank=rank) for rank in range(pool.gpus))
+        environments = ({**os.environ, TICKET: msgspec.json.encode(each).decode()} for each in tickets)
+        return [
+            _Child(_server().Process(target=_forked, args=(environment,))) for environment in environments
+        ]
+
+
+class _Child:
+    def __init__(self, process):
+        process.start()
+        self._process, self.pid = process, process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+
+def _forked(environment):
+    from tests.support import spy
+
+    spy.forked(environment)
+
+
+@functools.cache
+def _server():
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["tests.support.spy", "suite.engine.role", "suite.losses.catalogue", __name__]
+    )
+    return context

@@ -1,0 +1,180 @@
+"""The same training in one process, with transformers, PEFT and torch.optim, one whole sequence at a time."""
+
+import copy
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests.support import harness, tiny
+
+
+def load(folder, kind=transformers.AutoModelForCausalLM):
+    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"], report
+    return model
+
+
+def sequences(groups):
+    """Each sequence's ids, and the mask of its scored tokens."""
+    return [
+        (
+            torch.tensor([*group.prefix, *branch.tokens]).long(),
+            torch.tensor([False] * len(group.prefix) + branch.scored.tolist()),
+        )
+        for group in groups
+        for branch in group.branches
+    ]
+
+
+def logprobs(model, groups, temperature=1.0):
+    return [
+        (model(ids[None]).logits[0, :-1] / temperature)
+        .log_softmax(-1)
+        .gather(1, ids[1:, None])[scored[1:], 0]
+        for ids, scored in sequences(groups)
+    ]
+
+
+def sft_loss(model, start, trace, step):
+    return -torch.cat(logprobs(model, trace.steps[step - 1][0])).mean()
+
+
+def grpo_loss(model, start, trace, step):
+    groups, temperature = trace.steps[step - 1][0], trace.config.sampling.temperature
+    rewards = torch.tensor(
+        [tiny.varied([branch.tokens.tolist() for branch in group.branches]) for group in groups]
+    )
+    advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
+    with torch.no_grad():
+        references = logprobs(start, groups, temperature)
+    losses = []
+    for own, reference, advantage in zip(
+        logprobs(model, groups, temperature), references, advantages, strict=True
+    ):
+        kl = (reference - own).exp() - (reference - own) - 1
+        losses.append((-(own - own.detach()).exp() * advantage + trace.config.algorithm.beta * kl).mean())
+    return torch.stack(losses).mean()
+
+
+def stored(model):
+    """The weights as transformers or PEFT writes them, which for experts differs from how it holds them."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return read_weights(folder)
+
+
+def read_weights(folder):
+    weights = {
+        name: tensor.clone()
+        for path in Path(folder).glob("*.safetensors")
+        for name, tensor in load_file(path).items()
+    }
+    names = {name: name.removeprefix("base_model.model.") for name in weights}
+    return {
+        "model." * short.startswith(("embed_", "layers.", "norm.")) + short: weights[name]
+        for name, short in names.items()
+    }
+
+
+def with_adapters(model, config, task="CAUSAL_LM"):
+    """PEFT's LoRA, starting from the same random A as the run."""
+    import peft
+
+    from suite.engine.initial import initial_weight
+
+    lora = config.lora
+    everything = (
+        ["q_proj", "k_proj", "v_proj", "o_proj"]
+        if "moe" in str(type(model.model.layers[0].mlp)).lower()
+        else "all-linear"
+    )
+    targets = everything if lora.target_modules == ("all-linear",) else list(lora.target_modules)
+    model = peft.get_peft_model(
+        model,
+        peft.LoraConfig(r=lora.lora_rank, lora_alpha=lora.lora_alpha, target_modules=targets, task_type=task),
+    )
+    for name, parameter in model.named_parameters():
+        if "lora_A" in name:
+            short = name.removeprefix("base_model.model.").replace(".default", "")
+            parameter.data.copy_(initial_weight(short, parameter.shape, config.run.seed))
+    return model
+
+
+def compare(trace, loss_function=None, model=None):
+    """The largest absolute errors in loss, gradient norm, gradients and final weights, and the trained reference."""
+    config = trace.config
+    loss_function = (
+        loss_function or {"sft": sft_loss, "pretrain": sft_loss, "grpo": grpo_loss}[config.algorithm.recipe]
+    )
+    model = model or load(config.model.model)
+    start = copy.deepcopy(model)
+    if config.lora.enabled:
+        model = with_adapters(model, config, "SEQ_CLS" if config.algorithm.head == "score" else "CAUSAL_LM")
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if (p.dim() > 1) == decays], "weight_decay": harness.DECAY * decays}
+        for decays in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=harness.LR, betas=(0.9, 0.95), eps=harness.EPS)
+    errors = dict.fromkeys(("loss", "norm", "gradient", "relative gradient"), 0.0)
+    for step, (got_loss, got_norm) in enumerate(
+        zip(trace.column("loss"), trace.column("grad_norm"), strict=True), 1
+    ):
+        optimizer.zero_grad()
+        loss = loss_function(model, start, trace, step)
+        loss.backward()
+        differences = _gradient_differences(trace.gradients(step), _stored_gradients(model))
+        norm = torch.nn.utils.clip_grad_norm_(trained, harness.CLIP).item()
+        assert norm > 0.01, "a step without gradient proves nothing"
+        found = {
+            "loss": abs(loss.item() - got_loss),
+            "norm": abs(norm - got_norm),
+            "gradient": differences.abs().max().item(),
+            "relative gradient": differences.norm().item() / norm,
+        }
+        errors = {name: max(errors[name], found[name]) for name in errors}
+        optimizer.step()
+    return errors | {"weight": largest_difference(read_weights(trace.checkpoint), stored(model))}, model
+
+
+def assert_matches(trace, loss_function=None, model=None):
+    errors, model = compare(trace, loss_function, model)
+    limits = {"loss": 1e-5, "norm": 1e-4, "gradient": 1e-5, "weight": 1e-4}
+    assert all(errors[name] < limit for name, limit in limits.items()), errors
+    return model
+
+
+def largest_difference(got, want):
+    assert got.keys() == want.keys()
+    assert all(got[name].numel() == want[name].numel() for name in want)
+    return max(
+        (got[name].flatten().float() - want[name].flatten()).abs().nan_to_num(torch.inf).max().item()
+        for name in want
+    )
+
+
+def _stored_gradients(model):
+    holder = copy.deepcopy(model)
+    for target, source in zip(holder.parameters(), model.parameters(), strict=True):
+        target.data.copy_(torch.zeros_like(source) if source.grad is None else source.grad)
+    return stored(holder)
+
+
+def _gradient_differences(rectangles, wanted):
+    """Every copy on every rank is compared, and together they must cover every element."""
+    covered = {
+        name: torch.zeros(len(tensor), tensor[0].numel(), dtype=torch.bool) for name, tensor in wanted.items()
+    }
+    differences = []
+    for name, row, column, values in rectangles:
+        place, known = (
+            (slice(row, row + len(values)), slice(column, column + values.size(1))),
+            ~values.isnan(),
+        )
+        differences.append((values - wanted[name].view(covered[name].shape)[place])[known])
+        covered[name][place] |= known
+    assert not [name for name, mask in covered.items() if not mask.all()], "gradients are missing or NaN"
+    return torch.cat(differences)

@@ -1,0 +1,112 @@
+"""A real worker that also writes down what it holds: gradients before each update, and memory at each verb."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+import torch
+
+from suite.runtime import device, worker
+from suite.runtime.host import Host
+
+if not device.visible_gpus():
+    from suite.engine import cpu_shim
+
+    cpu_shim.install()
+
+from suite.engine.trainer import Trainer
+from suite.rollout.sampler import Sampler
+
+SETTINGS = "HETSUITE_SPY"
+
+
+def main():
+    settings = json.loads(os.environ[SETTINGS])
+    with contextlib.ExitStack() as stack:
+        strict = None
+        if settings["strict"]:
+            from tests.support.strict_device import StrictDevice
+
+            strict = stack.enter_context(StrictDevice())
+        _Spy(Path(settings["folder"]), strict, settings["tensors"])
+        worker.main()
+
+
+def forked(environment):
+    os.setsid()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    main()
+
+
+class _Spy:
+    def __init__(self, folder, strict, tensors):
+        self.folder, self.strict, self.tensors = folder, strict, tensors
+        self._around(Host, "handle", self._handle)
+        self._around(Trainer, "update", self._update)
+        self._around(Trainer, "backward", lambda *_: self._noting("backward"))
+        self._around(Sampler, "generate", self._generate)
+
+    @staticmethod
+    def _around(owner, name, context):
+        original = getattr(owner, name)
+
+        def method(self, argument):
+            with context(self, argument):
+                return original(self, argument)
+
+        setattr(owner, name, method)
+
+    @contextlib.contextmanager
+    def _handle(self, host, command):
+        self.host, self.name = host, f"{host._pool_name}-{host._rank}"
+        if self.strict:
+            self.strict.reset()
+        yield
+        if hasattr(host, "pager"):
+            self._note(
+                f"after {getattr(command, 'model', '') if hasattr(command, 'loss') else type(command).__name__.lower()}"
+            )
+
+    @contextlib.contextmanager
+    def _noting(self, moment):
+        self._note(moment)
+        yield
+
+    def _note(self, moment):
+        parts = self.host.pager.parts
+        on_gpu = self.host._device.gpu
+        event = {
+            "moment": moment,
+            "parts": {part.name: part.device_bytes for part in parts},
+            "host": [(buffer.data_ptr(), len(buffer)) for part in parts for buffer in part.host],
+            "live": torch.cuda.memory_allocated() if on_gpu else self.strict and self.strict.live,
+            "peak": self.strict and self.strict.peak,
+            "syncs": self.strict and self.strict.syncs.total(),
+        }
+        with (self.folder / f"events-{self.name}.jsonl").open("a") as file:
+            print(json.dumps(event), file=file)
+
+    def _update(self, trainer, step):
+        """Elements outside this rank's optimizer shard are not reduced here, so they are left as NaN."""
+        spans, found = {shard.parameter: shard.span for shard in trainer.shards}, []
+        for piece in trainer.model.pieces if self.tensors else ():
+            if span := spans.get(piece.tensor):
+                gradient = torch.full((piece.tensor.numel(),), torch.nan)
+                gradient[span.start : span.stop] = piece.tensor.main_grad.view(-1)[
+                    span.start : span.stop
+                ].cpu()
+                found.append((piece.name, piece.rows.start, piece.columns.start, piece.within(gradient)))
+        torch.save(found, self.folder / f"gradients-{step}-{self.name}.pt")
+        return self._noting("update")
+
+    def _generate(self, sampler, command):
+        if self.tensors:
+            weights = {piece.name: piece.data.cpu() for piece in sampler.network.pieces}
+            torch.save(weights, self.folder / f"sampler-{command.version}-{self.name}.pt")
+        return self._noting("generate")
+
+
+if __name__ == "__main__":
+    main()
