@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from suite.config.config import Config
 from suite.data.order import Order
 from suite.errors import ConfigError
-from suite.inputs import Inputs, read_inputs
+from suite.inputs import Inputs, head_notices, read_inputs
 from suite.recipes.checkpoints import Checkpoint, Checkpoints, Saver
 from suite.recipes.experiment import check_same, experiment
 from suite.rewards.scoring import Rewards
@@ -68,7 +68,8 @@ def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs
         startup = Startup(config, workers)
         rewards = stack.enter_context(Rewards(config.rewards, workers.check)) if config.rewards else None
         inputs = read_inputs(config)
-        for notice in (*config.notices, *inputs.data.notices):
+        new_head = [] if resumed else head_notices(config, inputs.model)
+        for notice in (*config.notices, *inputs.data.notices, *new_head):
             display.say(f"Note: {notice}")
         on_gpu = startup.join()
         dtype = config.model.torch_dtype or ("bfloat16" if on_gpu else "float32")
@@ -93,7 +94,7 @@ def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs
             config.algorithm.head,
             dtype,
             list(tokenizer.stop_tokens),
-            tokenizer.pad_token_id,
+            tokenizer.classifier_pad_token_id if config.algorithm.head == "score" else tokenizer.pad_token_id,
             inputs.max_length,
         )
         run = _load(config, workers, inputs, rewards, resumed)
@@ -117,7 +118,8 @@ def _load(
     config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, resumed: Checkpoint | None
 ) -> "Run":
     steps = _order(config, len(inputs.data.train), resumed).steps
-    reference, checkpoint = inputs.reference and str(inputs.reference), resumed and str(resumed.path)
+    reference = str(inputs.reference) if inputs.reference else None
+    checkpoint = str(resumed.path) if resumed else None
     command = Load(str(inputs.model), reference, checkpoint, steps, inputs.tokenizer.stop_tokens)
     sent = [workers.send(worker, command) for worker in workers.all]
 

@@ -8,8 +8,9 @@ from suite.config.config import Config
 from suite.data.dataset import Data, load_data
 from suite.data.tokenizer import Tokenizer
 from suite.errors import ConfigError
+from suite.models.architecture import SCORE_HEAD
 from suite.models.families import read_architecture
-from suite.models.hub import model_folder
+from suite.models.hub import model_folder, weight_files
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,10 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
     architecture = read_architecture(model)
     tokenizer = Tokenizer(model, config.data, trusted)
     if tokenizer.size > architecture.vocab:
-        problem = f"the tokenizer of {config.model.model} has {tokenizer.size} tokens, but the model has {architecture.vocab}"
-        raise ConfigError(f"{problem}. Resize its embeddings with transformers first.")
+        raise ConfigError(
+            f"the tokenizer of {config.model.model} has {tokenizer.size} tokens, but the model has "
+            f"{architecture.vocab}. Resize its embeddings with transformers first."
+        )
     if reference and reference != model:
         _check_reference_tokenizer(model, reference)
     room = architecture.max_positions - (config.sampling.max_completion_length if config.sampling else 0)
@@ -38,6 +41,19 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
         config.data, config.algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed
     )
     return Inputs(model, reference, tokenizer, max_length, data)
+
+
+def head_notices(config: Config, model: Path) -> list[str]:
+    """What to tell the user when a run starts from the folder `model`."""
+    if config.algorithm.head != "score":
+        return []
+    from suite.weights.files import WeightFiles  # it imports torch
+
+    if SCORE_HEAD in WeightFiles(weight_files(model)):
+        return []
+    return [
+        f"{config.model.model} has no score head ({SCORE_HEAD}), so a new one starts from random weights."
+    ]
 
 
 def _check_reference_tokenizer(model: Path, reference: Path) -> None:

@@ -118,7 +118,7 @@ class KtoSettings(ReferenceSettings):
 
 class RewardModelSettings(RecipeSettings):
     recipe: Literal["rm"] = "rm"
-    rows = "pair"
+    rows = "reward_pair"
     head = "score"
 
     center_rewards_coefficient: NonNegative = 0.0

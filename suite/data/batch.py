@@ -9,7 +9,9 @@ from msgspec import Struct
 Array = np.ndarray[Any, Any]
 
 # What a recipe needs from a row.
-RowKind = Literal["prompt", "chat", "text", "pair", "verdict", "embedding", "reranker", "generative_reranker"]
+RowKind = Literal[
+    "prompt", "chat", "text", "pair", "reward_pair", "verdict", "embedding", "reranker", "generative_reranker"
+]
 
 
 class Branch(Struct, frozen=True):

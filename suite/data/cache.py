@@ -17,7 +17,7 @@ from suite.data.report import Place, Tally
 from suite.errors import ConfigError
 
 # Raise this with any change to the file's layout, or to the tokens or notices that a row gives.
-FORMAT = 1
+FORMAT = 2
 
 
 class Chunk(Struct):

@@ -48,6 +48,7 @@ class ExampleMaker:
             "prompt": self._prompt,
             "chat": self._chat,
             "pair": self._pair,
+            "reward_pair": self._pair,
             "verdict": self._verdict,
             "embedding": self._embedding,
         }
@@ -55,7 +56,7 @@ class ExampleMaker:
 
     @cached_property
     def _masker(self) -> Masker:
-        default = "last_round" if self.kind in ("pair", "verdict") else "default"
+        default = "last_round" if self.kind in ("pair", "reward_pair", "verdict") else "default"
         scale = self.settings.loss_scale or default
         scale = f"{default}+{scale}" if scale == "ignore_empty_think" else scale
         return Masker(self.tokenizer, self.settings, scale, self.max_length)
@@ -88,8 +89,9 @@ class ExampleMaker:
             start = max(shared.rfind(" "), shared.rfind("\n"), 0)
             sides = [self._masker.raw(text, scored_from=start) for text in texts]
         else:
-            sides = [_to_last_stop(self._masker.chat(chat, notes)) for chat in (pair.chosen, pair.rejected)]
-        chosen, rejected = self._fit(sides, notes)
+            sides = [self._masker.chat(chat, notes) for chat in (pair.chosen, pair.rejected)]
+        ending = self._to_score if self.kind == "reward_pair" else _to_last_stop
+        chosen, rejected = self._fit([ending(side) for side in sides], notes)
         if np.array_equal(chosen.tokens, rejected.tokens):
             raise RowError("its chosen and rejected answers are the same")
         return Example("", _share_prefix([chosen, rejected]), [pair.margin])
@@ -127,13 +129,19 @@ class ExampleMaker:
             for document in positives + negatives
         ]
         if self.kind == "reranker":
-            branches, ending = [self._framed(text) for text in texts], len(self.tokenizer.closing)
+            branches = [self._to_score(self._framed(text)) for text in texts]
+            ending = len(self.tokenizer.closing)
         else:
             branches, ending = [self._question(text) for text in texts], self._question_ending
         fitted = self._fit(branches, notes, ending)
         if len(fitted) > 1 and len({branch.tokens.tobytes() for branch in fitted}) == 1:
             raise too_long(self.max_length, "nothing is left to tell its documents apart")
         return Example("", _share_prefix(fitted), [label] * len(positives) + [0.0] * len(negatives))
+
+    def _to_score(self, branch: Branch) -> Branch:
+        """End where transformers' classifiers read the score: at the last token that is not the pad token."""
+        real = np.flatnonzero(branch.tokens != self.tokenizer.classifier_pad_token_id)
+        return _without(branch, int(real.max(initial=0)) + 1, len(branch.tokens))
 
     def _framed(self, text: str) -> Branch:
         self._masker.refuse_huge(text)

@@ -254,6 +254,7 @@ READERS: dict[RowKind, Callable[[Columns, DataSettings], Any]] = {
     "chat": read_chat,
     "text": read_text,
     "pair": read_pair,
+    "reward_pair": read_pair,
     "verdict": read_verdict,
     "embedding": read_retrieval,
     "reranker": read_retrieval,

@@ -76,11 +76,25 @@ class Tokenizer:
             )
         return tokens[0]
 
-    def save(self, folder: Path, *, chat_template: bool = True) -> None:
+    def save(self, folder: Path, *, chat_template: bool = True, pad_token_id: int | None = None) -> None:
         """Leave the template out of an embedding model: sentence-transformers 6 applies any that it finds."""
         saved = copy.copy(self._hf)
         saved.chat_template = self._hf.chat_template if chat_template else None
+        if pad_token_id not in (None, self.pad_token_id):
+            saved = copy.deepcopy(saved)  # a shallow copy shares its special tokens
+            saved.pad_token = saved.convert_ids_to_tokens(pad_token_id)
         saved.save_pretrained(folder)
+
+    @cached_property
+    def classifier_pad_token_id(self) -> int:
+        """A pad token that no text ends with, if there is one, since a classifier skips the pads at the end.
+
+        It is a special token already: making another one special would change how texts are split.
+        """
+        special = {i: token.content for i, token in self._hf.added_tokens_decoder.items() if token.special}
+        unknown, endings = self._hf.unk_token_id, {*self.stop_tokens, *self.closing}
+        named = sorted(special, key=lambda i: ("pad" not in special[i].lower(), i != unknown, i))
+        return next((i for i in (self.pad_token_id, *named) if i not in endings), self.pad_token_id)
 
     @cached_property
     def longest_token(self) -> int:

@@ -125,7 +125,11 @@ class Saver:
             if command.optimizer:
                 (draft / OPTIMIZER).mkdir()
             sent = [workers.send(worker, command) for worker in workers.of("train")]
-            run.tokenizer.save(draft, chat_template=self.description.head != "embedding")
+            run.tokenizer.save(
+                draft,
+                chat_template=self.description.head != "embedding",
+                pad_token_id=self.description.pad_token,
+            )
             if adapters := choose_adapters(config.lora, read_architecture(self.source)):
                 describe_adapter(draft, config.model.model, adapters, self.description.head)
             else:
