@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class InfoNce:
-    """The sum over a whole batch's queries. It sees every vector at once, so `Replay` carries it into the model."""
+    """The sum over a batch's queries. It sees every vector at once; `Replay` carries it into the model."""
 
     temperature: float
     in_batch: bool

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class DpoTargets(Generic[T]):
-    reference: T  # each sequence's log-probability
+    reference: T | None = None  # log-probabilities, per token
 
 
 class DpoLoss(Loss, frozen=True):
@@ -28,7 +28,7 @@ class DpoLoss(Loss, frozen=True):
 
     def __call__(self, outputs: Outputs, targets: DpoTargets[Tensor]) -> tuple[Tensor, Sums]:
         logprobs = outputs.per_sequence(outputs.values)
-        gains = logprobs - targets.reference
+        gains = logprobs if targets.reference is None else _gains(outputs, targets.reference)
         margins = self.beta * (gains[0::2] - gains[1::2])
         if self.kind == "sigmoid":
             losses = -(1 - self.label_smoothing) * F.logsigmoid(
@@ -44,7 +44,7 @@ class DpoLoss(Loss, frozen=True):
 
 @dataclass(frozen=True)
 class KtoTargets(Generic[T]):
-    reference: T
+    reference: T  # log-probabilities, per token
     desirable: T  # 1 or 0
 
 
@@ -57,7 +57,7 @@ class KtoLoss(Loss, frozen=True):
     undesirable_weight: float
 
     def __call__(self, outputs: Outputs, targets: KtoTargets[Tensor]) -> tuple[Tensor, Sums]:
-        gains = outputs.per_sequence(outputs.values) - targets.reference
+        gains = _gains(outputs, targets.reference)
         good = targets.desirable > 0
         value = self.beta * torch.where(good, gains - self.baseline, self.baseline - gains)
         losses = torch.where(good, self.desirable_weight, self.undesirable_weight) * torch.sigmoid(-value)
@@ -88,6 +88,11 @@ class RewardModelLoss(Loss, frozen=True):
             + self.centering * (chosen + rejected).square()
         )
         return losses.sum(), _pair_metrics(outputs.values)
+
+
+def _gains(outputs: Outputs, reference: Tensor) -> Tensor:
+    """Subtracting before summing keeps a small gain from being lost in the rounding of two long sums."""
+    return outputs.per_sequence(outputs.values - reference)
 
 
 def _pair_metrics(rewards: Tensor) -> Sums:

@@ -21,7 +21,8 @@ class RankingTargets(Generic[T]):
 
 class RankingLoss(Loss, frozen=True):
     """Pointwise: binary cross-entropy, a mean over documents.
-    Listwise: each relevant document against its list's irrelevant ones, a mean per list and then over lists."""
+    Listwise: each relevant document against its list's irrelevant ones, a mean per list, then over lists.
+    """
 
     targets: ClassVar[Any] = RankingTargets
     whole_groups: ClassVar[bool] = True

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from suite.config.recipes import DpoSettings
 from suite.losses.preference import DpoLoss, DpoTargets
 from suite.recipes.run import Run
@@ -18,7 +16,5 @@ def dpo(run: Run, settings: DpoSettings) -> Iterator[Metrics]:
         # The added SFT loss is a mean over the chosen tokens, while the step is divided by its pairs.
         sft_weight = settings.rpo_alpha * len(pairs) / chosen_tokens
         loss = DpoLoss(settings.loss_type, settings.beta, settings.label_smoothing, sft_weight)
-        reference = (
-            np.zeros(2 * len(pairs)) if settings.reference_free else run.reference.sequence_logprobs(pairs)
-        )
+        reference = None if settings.reference_free else run.reference.logprobs(pairs)
         yield run.policy.train_step(pairs, loss, DpoTargets(reference))

@@ -21,7 +21,7 @@ def embedding(run: Run, settings: EmbeddingSettings) -> Iterator[Metrics]:
         if settings.loss_type != "infonce":
             yield _pair_step(run, examples, settings)
             continue
-        # InfoNCE couples the whole batch: embed it, differentiate the loss, and replay that through the model.
+        # InfoNCE couples the whole batch: embed it, differentiate the loss, replay that through the model.
         groups = [example.group for example in examples]
         vectors = torch.from_numpy(_embed(run, groups)).requires_grad_()
         loss = _infonce(vectors, groups, settings)
@@ -42,7 +42,7 @@ def validate(run: Run, settings: EmbeddingSettings) -> Iterator[Metrics]:
         else:
             yield _pair_step(run, batch, settings)
     ranks = retrieval_ranks(np.concatenate(parts), examples)
-    yield {"mrr": Mean.of(1 / ranks)} | {f"recall@{k}": Mean.of(ranks <= k) for k in (1, 5, 10)}
+    yield {"mrr": Mean.of(1 / ranks), **{f"recall@{k}": Mean.of(ranks <= k) for k in (1, 5, 10)}}
 
 
 def retrieval_ranks(vectors: Array, examples: list[Example]) -> Array:
@@ -84,7 +84,8 @@ def _pair_step(run: Run, examples: list[Example], settings: EmbeddingSettings) -
     for example in examples:
         if not example.labels:
             raise ConfigError(
-                f"{example.source}: `loss_type: {settings.loss_type}` needs a `label` in every row. Add it, or use infonce."
+                f"{example.source}: `loss_type: {settings.loss_type}` needs a `label` in every row. "
+                "Add it, or use infonce."
             )
     pairs = [Group(example.group.prefix, example.group.branches[:2]) for example in examples]
     labels = [example.labels[0] for example in examples for _ in range(2)]

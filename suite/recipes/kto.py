@@ -17,9 +17,7 @@ def kto(run: Run, settings: KtoSettings) -> Iterator[Metrics]:
             drift = run.policy.sequence_logprobs(others) - run.reference.sequence_logprobs(others)
             baseline = max(0.0, float(drift.mean()))
         loss = KtoLoss(settings.beta, baseline, settings.desirable_weight, settings.undesirable_weight)
-        targets = KtoTargets(
-            list(run.reference.sequence_logprobs(groups)), [example.labels[0] for example in examples]
-        )
+        targets = KtoTargets(run.reference.logprobs(groups), [example.labels[0] for example in examples])
         yield run.policy.train_step(groups, loss, targets) | {"kl": Mean(baseline * len(groups), len(groups))}
 
 
@@ -29,5 +27,9 @@ def mismatched(examples: list[Example]) -> list[Group]:
     return [
         Group(example.group.prefix, other.group.branches)
         for example, other in zip(examples, before, strict=True)
-        if example.source != other.source
+        if _tokens(example.group) != _tokens(other.group)  # rows on one line of a file share their `source`
     ]
+
+
+def _tokens(group: Group) -> list[int]:
+    return [*group.prefix.tolist(), *group.branches[0].tokens.tolist()]

@@ -1,4 +1,4 @@
-"""Rerankers: a score for each document beside its query, from a score head or from the logits of yes and no."""
+"""Rerankers: a score for each document beside its query, from a score head or the logits of yes and no."""
 
 from collections.abc import Iterator
 

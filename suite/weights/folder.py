@@ -1,4 +1,4 @@
-"""The files beside the weights that make a folder a model: for transformers, PEFT and sentence-transformers."""
+"""The files beside the weights that make a model for transformers, PEFT and sentence-transformers."""
 
 import json
 from dataclasses import dataclass

@@ -1,0 +1,147 @@
+"""Embedding losses equal sentence-transformers' loss classes, and its models give the trainer's vectors."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import losses
+from sklearn.metrics import label_ranking_average_precision_score, top_k_accuracy_score
+
+from launchers.export import export
+from suite.data.batch import Branch, Example, Group
+from suite.errors import ConfigError
+from suite.losses.embedding import InfoNce
+from suite.recipes import embedding
+from tests.support import harness, parity, tiny
+from tests.support.harness import layout
+from tests.support.references import LORA, SMALL, case, in_each_layout, train_and_compare, words, write
+
+word = words()
+ROWS = [
+    {"query": word(), "positives": [word()], "negatives": [word(), word()], "label": i % 3 % 2}
+    for i in range(16)
+]
+TOKENIZER = tiny.tokenizer()
+MILD = {"infonce_temperature": 0.5}  # the tolerances are absolute, and suit gradients with a norm near 1
+
+
+def texts(row):
+    return [row["query"], *row["positives"], *row["negatives"]]
+
+
+def embed(model, column):
+    """Not normalised: the losses take the cosine themselves."""
+    batch = TOKENIZER(list(column), padding=True, return_tensors="pt")
+    hidden = model(**batch, output_hidden_states=True).hidden_states[-1]
+    return hidden[torch.arange(len(column)), batch.attention_mask.sum(1) - 1]
+
+
+def reference(model, start, rows, config):
+    settings, labels = config.algorithm, torch.tensor([row["label"] for row in rows])
+    columns = [embed(model, column) for column in zip(*map(texts, rows), strict=True)]
+    if settings.loss_type == "cosine_similarity":
+        return losses.CosineSimilarityLoss(None).compute_loss_from_embeddings(columns[:2], labels)
+    if settings.loss_type == "contrastive":
+        loss = losses.ContrastiveLoss(None, margin=settings.contrastive_margin)
+        return loss.compute_loss_from_embeddings(columns[:2], labels)
+    loss = losses.MultipleNegativesRankingLoss(None, scale=1 / settings.infonce_temperature)
+    columns = columns[:2] if config.data.infonce_hard_negatives == 0 else columns
+    parts = [slice(None)] if settings.infonce_use_batch else [slice(i, i + 1) for i in range(len(rows))]
+    return torch.stack(
+        [loss.compute_loss_from_embeddings([c[part] for c in columns], None) for part in parts]
+    ).mean()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *in_each_layout("infonce", **MILD),
+        *in_each_layout("cosine", loss_type="cosine_similarity"),
+        *in_each_layout("contrastive", loss_type="contrastive", contrastive_margin=0.9),
+        case("in-batch-only", infonce_hard_negatives=0, **MILD),
+        case("hard-only", infonce_use_batch=False, **MILD),
+        case("lora-cp2", **layout(cp=2), **LORA, **MILD),
+    ],
+)
+def test_embedding_equals_sentence_transformers(tmp_path, tiny_model, settings):
+    source = tiny_model(**SMALL)
+    model = None if "tuner_type" in settings else parity.load(source, transformers.AutoModel)
+    train_and_compare(tmp_path, source, ROWS, reference, model, recipe="embedding", **settings)
+
+
+def test_hard_negatives_are_topped_up_without_the_positive(tmp_path, tiny_model):
+    source = tiny_model(**SMALL)
+    rows = [row | {"negatives": [row["negatives"][0], *row["positives"]]} for row in ROWS]
+    trace = harness.train(
+        tmp_path,
+        source,
+        recipe="embedding",
+        dataset=write(tmp_path / "rows.jsonl", rows),
+        infonce_hard_negatives=3,
+    )
+    wanted = [row | {"negatives": row["negatives"][:1] * 3} for row in rows[:8]]
+    assert [[TOKENIZER.decode(b.tokens) for b in group.branches] for group in trace.steps[0][0]] == [
+        texts(row) for row in wanted
+    ]
+    loss = reference(parity.load(source), None, wanted, trace.config).item()
+    assert trace.column("loss")[0] == pytest.approx(loss, abs=1e-5)
+
+
+def test_infonce_takes_lists_of_any_length_and_no_copy_of_the_positive_as_a_negative():
+    # Two queries with the same positive; only the first has a hard negative.
+    vectors = torch.tensor([[1, 0], [0.6, 0.8], [0, 1], [0.8, 0.6], [0.6, 0.8]])
+    loss = InfoNce(0.5, in_batch=True)(vectors, torch.tensor([3, 2]), torch.tensor([0, 1, 2, 3, 1]))
+    assert loss.item() == pytest.approx(
+        np.log1p(np.exp((0 - 0.6) / 0.5)) + np.log1p(np.exp((0.6 - 0.96) / 0.5))
+    )
+
+
+def test_retrieval_ranks_by_hand():
+    def example(numbers, label):
+        return Example(
+            "", Group(np.zeros(0), [Branch(np.array([n]), np.array([False])) for n in numbers]), label
+        )
+
+    # The documents are 1, 2 (twice) and 3, which ties with 2. The last pair is marked as no match.
+    vectors = np.array([[1.0], [0.9], [0.5], [1.0], [0.5], [0.5], [1.0], [0.9]])
+    examples = [example([10, 1, 2], []), example([11, 2, 3], [1.0]), example([12, 1], [0.0])]
+    assert embedding.retrieval_ranks(vectors, examples).tolist() == [1, 3]
+
+
+def test_a_pair_loss_needs_labels(tmp_path, tiny_model):
+    rows = write(tmp_path / "rows.jsonl", [{"query": "a", "positives": ["b"]}])
+    with pytest.raises(ConfigError, match=r"rows.jsonl:1: `loss_type: contrastive` needs a `label`"):
+        harness.train(
+            tmp_path, tiny_model(**SMALL), recipe="embedding", dataset=rows, loss_type="contrastive"
+        )
+
+
+@pytest.mark.parametrize(("family", "lora"), [("llama", {}), ("mistral", LORA)], ids=["full", "lora"])
+def test_the_export_gives_the_trainers_vectors_and_metrics(tmp_path, tiny_model, family, lora):
+    rows = [{key: value for key, value in row.items() if key != "label"} for row in ROWS[:11]]
+    file = write(tmp_path / "rows.jsonl", rows)
+    with mock.patch.object(embedding, "retrieval_ranks", wraps=embedding.retrieval_ranks) as ranks:
+        trace = harness.train(
+            tmp_path, tiny_model(family, **SMALL), recipe="embedding", dataset=file, val_dataset=file,
+            lr=1e-3, system="find: ", **lora,
+        )  # fmt: skip
+    trained = ranks.call_args.args[0].reshape(11, 4, -1)
+
+    saved = trace.checkpoint.with_name("checkpoint-2-merged") if lora else trace.checkpoint
+    for folder in (saved, export(trace.config.run.output_dir)):
+        model = SentenceTransformer(str(folder), device="cpu")
+        queries = model.encode([row["query"] for row in rows], prompt="find: ")
+        documents = model.encode([text for row in rows for text in texts(row)[1:]])
+        np.testing.assert_allclose(queries, trained[:, 0], atol=1e-5)
+        np.testing.assert_allclose(documents, trained[:, 1:].reshape(33, -1), atol=1e-5)
+
+    scores, positives = queries @ documents.T, np.arange(11) * 3
+    # With one relevant document, this precision is the reciprocal rank.
+    mrr = label_ranking_average_precision_score(np.eye(33)[positives], scores)
+    assert 0 < mrr < 1 and trace.column("eval_mrr")[-1] == pytest.approx(mrr)
+    for k in (1, 5, 10):
+        recall = top_k_accuracy_score(positives, scores, k=k, labels=np.arange(33))
+        assert trace.column(f"eval_recall@{k}")[-1] == pytest.approx(recall)
