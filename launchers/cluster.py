@@ -19,9 +19,7 @@ def ask(*command: str, timeout: float = 60) -> str:
 
 def count_gpus(gres: str, gpu_type: str | None = None) -> int:
     """In a text such as `gpu:h100:4(S:0-1),shard:8`."""
-    entries = re.findall(
-        r"(?:^|[,/])gpu(?::([^:,]*[^\d:,][^:,]*|\d+(?=:)))?:(\d+)", re.sub(r"\([^)]*\)", "", gres)
-    )
+    entries = re.findall(r"(?:^|[,/])gpu(?::([^:,]*[^\d:,][^:,]*|\d+(?=:)))?:(\d+)", re.sub(r"\([^)]*\)", "", gres))
     return sum(int(count) for kind, count in entries if gpu_type in (None, kind))
 
 
@@ -40,9 +38,7 @@ def node_shape(partition: str | None, gpu_type: str | None) -> NodeShape | None:
     except RunError:
         return None
     shapes = []
-    for name, cpus, megabytes, gres in (
-        line.split("|") for line in listing.splitlines() if line.count("|") == 3
-    ):
+    for name, cpus, megabytes, gres in (line.split("|") for line in listing.splitlines() if line.count("|") == 3):
         if name.rstrip("*") in partition.split(",") if partition else name.endswith("*"):
             sizes = int(cpus.rstrip("+")), int(megabytes.rstrip("+"))
             shapes.append(NodeShape(*sizes, count_gpus(gres, gpu_type), count_gpus(gres)))
@@ -60,9 +56,7 @@ class Node:
 
 def job_components(job_id: str) -> list[list[Node]]:
     components: dict[int, list[Node]] = {}
-    for record in re.split(
-        r"^(?=JobId=)", ask("scontrol", "--details", "show", "job", job_id), flags=re.MULTILINE
-    )[1:]:
+    for record in re.split(r"^(?=JobId=)", ask("scontrol", "--details", "show", "job", job_id), flags=re.MULTILINE)[1:]:
         offset = re.search(r"\bHetJobOffset=(\d+)", record)
         nodes = components[int(offset[1]) if offset else 0] = []
         for names, cpu_ids, gres in re.findall(
@@ -71,8 +65,7 @@ def job_components(job_id: str) -> list[list[Node]]:
             spans = [[int(end) for end in span.split("-")] for span in cpu_ids.split(",")]
             cpus = sum(span[-1] - span[0] + 1 for span in spans)
             nodes += [
-                Node(name, cpus, count_gpus(gres))
-                for name in ask("scontrol", "show", "hostnames", names).split()
+                Node(name, cpus, count_gpus(gres)) for name in ask("scontrol", "show", "hostnames", names).split()
             ]
     return [components[offset] for offset in sorted(components)]
 

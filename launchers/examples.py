@@ -7,16 +7,12 @@ from pathlib import Path
 from suite.errors import ConfigError
 
 _HERE = Path(__file__).parent
-FOLDER = (
-    _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"
-)  # a wheel, or a checkout
+FOLDER = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"  # a wheel, or a checkout
 
 
 def examples() -> dict[str, str]:
     """Each name, with the comment on its first line."""
-    return {
-        path.stem: path.read_text().partition("\n")[0].lstrip("# ") for path in sorted(FOLDER.glob("*.yaml"))
-    }
+    return {path.stem: path.read_text().partition("\n")[0].lstrip("# ") for path in sorted(FOLDER.glob("*.yaml"))}
 
 
 def copy_example(name: str, folder: Path) -> list[Path]:
@@ -32,9 +28,7 @@ def copy_example(name: str, folder: Path) -> list[Path]:
     files = [f"{name}.yaml", *(file for file in dict.fromkeys(mentioned) if (FOLDER / file).is_file())]
     for file in files:
         if (folder / file).exists() and (folder / file).read_bytes() != (FOLDER / file).read_bytes():
-            raise ConfigError(
-                f"{folder / file} exists and differs from the example. Move it, or use another folder."
-            )
+            raise ConfigError(f"{folder / file} exists and differs from the example. Move it, or use another folder.")
     for file in files:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_bytes((FOLDER / file).read_bytes())

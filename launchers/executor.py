@@ -76,11 +76,7 @@ def _without_inherited_job(config: Config) -> Iterator[None]:
         if not any(getattr(pool.slurm, key) for pool in config.pools):
             kept.add(f"SBATCH_{key.upper()}")
     prefixes = "SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_"
-    hidden = {
-        name: os.environ.pop(name)
-        for name in list(os.environ)
-        if name.startswith(prefixes) and name not in kept
-    }
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(prefixes) and name not in kept}
     try:
         yield
     finally:

@@ -39,9 +39,7 @@ def _component(config: Config, pool: Pool, ask_cluster: bool) -> Component:
     shape = cluster.node_shape(slurm.partition, None if no_gpus else slurm.gpu_type) if ask_cluster else None
     if shape and (no_gpus or not shape.gpus):
         shape = None
-    most = slurm.gpus_per_node or (
-        shape.gpus if shape else pool.gpus if pool.nnodes else _ASSUMED_GPUS_PER_NODE
-    )
+    most = slurm.gpus_per_node or (shape.gpus if shape else pool.gpus if pool.nnodes else _ASSUMED_GPUS_PER_NODE)
     nodes = next((count for count in nodes_for(pool, config.layout) if pool.gpus // count <= most), None)
     if nodes is None:
         problem = f"the {pool.gpus} GPUs of the {pool.name} pool do not fit nodes of {most} GPUs"
@@ -70,13 +68,11 @@ def batch_script(config: Config, job: list[Component], command: str) -> str:
         problem = f'Slurm gives a meaning to %, ", \\ and line breaks in `output_dir: {str(config.run.output_dir)!r}`'
         raise ConfigError(f"{config.name}: {problem}. Choose a path without them.")
     time = next((component.pool.slurm.time for component in job if component.pool.slurm.time), None)
-    headers = [
-        "".join(f"#SBATCH {option}\n" for option in _options(config, component, time)) for component in job
-    ]
+    headers = ["".join(f"#SBATCH {option}\n" for option in _options(config, component, time)) for component in job]
     return (
         "#!/bin/bash\n"
         + "#SBATCH hetjob\n".join(headers)
-        + f"\nexport SUBMITIT_EXECUTOR=slurm\nexec {command}\n"
+        + f"\nexport SUBMITIT_EXECUTOR=slurm SUBMITIT_LOG_LEVEL=WARNING\nexec {command}\n"
     )
 
 
@@ -89,10 +85,10 @@ def _options(config: Config, component: Component, time: str | None) -> list[str
         **slurm.model_dump(include={"account", "partition", "qos", "reservation", "constraint"}),
         "time": time,
         "nodes": component.nodes,
-        "ntasks": pool.gpus,
-        "ntasks-per-node": component.gpus_per_node,
-        "cpus-per-task": component.cpus_per_gpu,
-        "mincpus": component.cpus_per_node,
+        # One nominal task holds each node's CPUs, so that the controller's need not divide by the workers.
+        "ntasks": component.nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": component.cpus_per_node,
         "gres": None if slurm.gpu_type == "none" else gres,
         "mem": component.mem,
         "output": f'"{slurm_log(config)}"',

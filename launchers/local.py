@@ -15,9 +15,7 @@ from suite.runtime.launcher import TICKET, Process, Ticket
 WORKER = (sys.executable, "-u", "-P", "-m", "suite.runtime.worker")
 
 
-def spawn(
-    command: Sequence[str], ticket: Ticket, threads: int, environment: Mapping[str, str] = os.environ
-) -> Process:
+def spawn(command: Sequence[str], ticket: Ticket, threads: int, environment: Mapping[str, str] = os.environ) -> Process:
     """In a session of its own, so that Ctrl-C reaches only the controller, which then ends it."""
     variables = {
         "OMP_NUM_THREADS": str(max(1, threads)),
@@ -40,10 +38,7 @@ class LocalLauncher:
     def start(self, pool: Pool, ticket: Ticket) -> list[Process]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         threads = min(cores // pool.gpus, 16)  # pools take turns, so each may use all the cores
-        return [
-            spawn(self._command, msgspec.structs.replace(ticket, rank=rank), threads)
-            for rank in range(pool.gpus)
-        ]
+        return [spawn(self._command, msgspec.structs.replace(ticket, rank=rank), threads) for rank in range(pool.gpus)]
 
     def first_gpu(self, pool: Pool, node: str) -> int:
         return sum(earlier.gpus for earlier in self._pools[: self._pools.index(pool)])

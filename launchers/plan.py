@@ -18,7 +18,7 @@ from suite.models.architecture import Architecture
 def make_plan(config: Config, model: Architecture) -> dict[str, Any]:
     for_slurm = any(pool.slurm != SlurmSettings() for pool in config.pools)
     job, layout, notices = components(config, ask_cluster=for_slurm), config.layout, list(config.notices)
-    command = f"{shlex.quote(sys.executable)} -u -m submitit.core._submit {shlex.quote(str(config.run.output_dir / 'slurm'))}"
+    command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(config.run.output_dir / "slurm")])
     try:
         script = batch_script(config, job, command)
     except ConfigError as error:
@@ -102,9 +102,7 @@ def describe(plan: dict[str, Any]) -> str:
         "Pools",
     ]
     for pool in plan["pools"]:
-        request = ", ".join(
-            f"{key} {pool[key]}" for key in ("gpus", "nnodes", "partition", "gpu_type") if pool[key]
-        )
+        request = ", ".join(f"{key} {pool[key]}" for key in ("gpus", "nnodes", "partition", "gpu_type") if pool[key])
         memory = ", ".join(f"{name} {size:g}" for name, size in pool["gib_per_gpu"].items())
         lines += [
             f"  {' + '.join(pool['roles'])}: {request}",

@@ -31,9 +31,7 @@ def show(data: Data, tokenizer: Tokenizer, rows: int) -> None:
             if len(group.prefix) or len(group.branches) > 1:
                 write((f"-- sequence {number} of {len(group.branches)}", "dim"))
             runs = _runs(branch, tokenizer)
-            write(
-                *((f"{opening}{text}{closing}", "green") if scored else (text, "") for text, scored in runs)
-            )
+            write(*((f"{opening}{text}{closing}", "green") if scored else (text, "") for text, scored in runs))
         for name, value in example.columns.items():
             write((f"-- {name}: {value!r}", "dim"))
         write()

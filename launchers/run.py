@@ -41,11 +41,7 @@ def run(config: "Config") -> Path:
             )
     except BaseException as error:
         record(
-            "refused"
-            if isinstance(error, ConfigError)
-            else "failed"
-            if isinstance(error, Exception)
-            else "interrupted"
+            "refused" if isinstance(error, ConfigError) else "failed" if isinstance(error, Exception) else "interrupted"
         )
         with contextlib.suppress(OSError):
             Display(logs / "controller.log").record(f"{type(error).__name__}: {error}")
@@ -58,9 +54,7 @@ def run(config: "Config") -> Path:
 def interruptible() -> Iterator[None]:
     """SIGTERM and SIGHUP act like Ctrl-C, and a second signal cannot break into the cleaning up."""
     numbers = (
-        [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
-        if threading.current_thread() is threading.main_thread()
-        else []
+        [signal.SIGINT, signal.SIGTERM, signal.SIGHUP] if threading.current_thread() is threading.main_thread() else []
     )
     if signal.SIGHUP in numbers and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
         numbers.remove(signal.SIGHUP)  # nohup

@@ -65,22 +65,16 @@ class SrunLauncher:
         return self._first_gpus[pool.name, node]
 
 
-def _choose_nodes(
-    config: Config, pool: Pool, nodes: Sequence[Node], taken: collections.Counter[str]
-) -> list[Node]:
+def _choose_nodes(config: Config, pool: Pool, nodes: Sequence[Node], taken: collections.Counter[str]) -> list[Node]:
     """The fewest nodes that can each give the pool the same number of free GPUs."""
     needs_gpus = config.runtime.device != "cpu" and pool.slurm.gpu_type != "none"
     ranked = sorted(nodes, key=lambda node: taken[node.name] - node.gpus)
     for count in nodes_for(pool, config.layout):
         chosen = ranked[:count]
-        if len(chosen) == count and (
-            not needs_gpus or chosen[-1].gpus - taken[chosen[-1].name] >= pool.gpus // count
-        ):
+        if len(chosen) == count and (not needs_gpus or chosen[-1].gpus - taken[chosen[-1].name] >= pool.gpus // count):
             return chosen
     free = ", ".join(f"{max(0, node.gpus - taken[node.name])} on {node.name}" for node in nodes)
-    wanted = f"{pool.gpus} GPUs" + (
-        f" on {pool.nnodes} nodes" if pool.nnodes else ", equally many on each node"
-    )
+    wanted = f"{pool.gpus} GPUs" + (f" on {pool.nnodes} nodes" if pool.nnodes else ", equally many on each node")
     raise ConfigError(
         f"{config.name}: the {pool.name} pool needs {wanted}, but this allocation has free: {free}. "
         "Allocate more, lower `gpus`, or set `device: cpu` to train without GPUs."

@@ -50,9 +50,7 @@ def train(config: Config, launcher: Launcher) -> Path:
             run.batches = ([inputs.data.train[index] for index in order.indices(step)] for step in steps)
             Loop(config, run, order, inputs.data.validation, saver, display).train()
         else:
-            display.say(
-                f"This run has already finished {run.policy.version} steps. Raise `train_iters` to go on."
-            )
+            display.say(f"This run has already finished {run.policy.version} steps. Raise `train_iters` to go on.")
         return finish(config, checkpoints, display)
 
 
@@ -83,9 +81,7 @@ def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs
         )
         if resumed:
             fresh = (
-                ""
-                if (resumed.path / OPTIMIZER).exists()
-                else ", which has no optimizer state, so that starts afresh"
+                "" if (resumed.path / OPTIMIZER).exists() else ", which has no optimizer state, so that starts afresh"
             )
             display.say(f"Resuming from {resumed.path}{fresh}.")
 

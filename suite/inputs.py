@@ -37,9 +37,7 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
         _check_reference_tokenizer(model, reference)
     room = architecture.max_positions - (config.sampling.max_completion_length if config.sampling else 0)
     max_length = config.data.max_length or (room if room > 0 else architecture.max_positions)
-    data = load_data(
-        config.data, config.algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed
-    )
+    data = load_data(config.data, config.algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed)
     return Inputs(model, reference, tokenizer, max_length, data)
 
 
@@ -51,9 +49,7 @@ def head_notices(config: Config, model: Path) -> list[str]:
 
     if SCORE_HEAD in WeightFiles(weight_files(model)):
         return []
-    return [
-        f"{config.model.model} has no score head ({SCORE_HEAD}), so a new one starts from random weights."
-    ]
+    return [f"{config.model.model} has no score head ({SCORE_HEAD}), so a new one starts from random weights."]
 
 
 def _check_reference_tokenizer(model: Path, reference: Path) -> None:

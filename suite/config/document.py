@@ -70,9 +70,7 @@ def read_document(path: Path, overrides: Sequence[str] = ()) -> Document:
     for text in overrides:
         name, equals, value = text.partition("=")
         if not (name and equals):
-            raise ConfigError(
-                f"cannot read the override {text!r}. Write key=value, as in lr=1e-5 or train.gpus=8."
-            )
+            raise ConfigError(f"cannot read the override {text!r}. Write key=value, as in lr=1e-5 or train.gpus=8.")
         document.override(tuple(name.split(".")), _parse(value, f"the override {name}", {}))
     return document
 
@@ -82,13 +80,9 @@ def _read_text(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(
-            f"cannot read {path}: {error.strerror}. `hetsuite init` lists example configs."
-        ) from None
+        raise ConfigError(f"cannot read {path}: {error.strerror}. `hetsuite init` lists example configs.") from None
     if len(raw) > MAX_BYTES:
-        raise ConfigError(
-            f"{path} is larger than 1 MiB. Give the YAML config here, and data under `dataset`."
-        )
+        raise ConfigError(f"{path} is larger than 1 MiB. Give the YAML config here, and data under `dataset`.")
     try:
         return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -129,9 +123,7 @@ def _survey(root: yaml.Node, name: str, origins: dict[Key, str]) -> None:
             for label, value in node.value:
                 inner, place = (*key, str(label.value)), f"{name}:{label.start_mark.line + 1}"
                 if inner in origins:
-                    raise ConfigError(
-                        f"{place}: `{'.'.join(inner)}` is also set at {origins[inner]}. Keep one."
-                    )
+                    raise ConfigError(f"{place}: `{'.'.join(inner)}` is also set at {origins[inner]}. Keep one.")
                 origins[inner] = place
                 stack.append((value, inner))
     raise ConfigError(f"{name} holds more than {MAX_VALUES} values. Give data under `dataset`.")

@@ -56,33 +56,25 @@ def from_document(document: Document) -> Config:
     kinds = SHARED | {"algorithm": RECIPES[recipe]} | (ONLINE if RECIPES[recipe].online else {})
     roles = ["train", "rollout"] if RECIPES[recipe].online else ["train"]
     for role in blocks.keys() - roles:
-        raise document.error(
-            (role,), f"recipe {recipe} has no {role} role. Remove the block, or change `recipe`."
-        )
+        raise document.error((role,), f"recipe {recipe} has no {role} role. Remove the block, or change `recipe`.")
 
     known = {key for kind in kinds.values() for key in kind.model_fields} | set(HARDWARE)
-    ignored = sorted(
-        {name for block in (top, *blocks.values()) for name in _foreign(document, block, known, recipe)}
-    )
+    ignored = sorted({name for block in (top, *blocks.values()) for name in _foreign(document, block, known, recipe)})
     for name, entry in blocks.get("rollout", {}).items():
         if name in known and name not in (*HARDWARE, "sleep_level", *sections.SamplingSettings.model_fields):
-            raise document.error(
-                entry.key, f"`{name}` is not the rollout role's to set. Move it to the top level."
-            )
+            raise document.error(entry.key, f"`{name}` is not the rollout role's to set. Move it to the top level.")
 
     entries = _defaults(document, top | blocks.get("train", {})) | top
     entries |= blocks.get("train", {}) | blocks.get("rollout", {}) | {"recipe": Entry((), recipe)}
     config = Config(
         name=document.name,
-        notices=(f"These keys tune ms-swift and have no effect here: {', '.join(ignored)}.",)
-        if ignored
-        else (),
+        notices=(f"These keys tune ms-swift and have no effect here: {', '.join(ignored)}.",) if ignored else (),
         pools=place(
             document,
             {role: _build(document, Hardware, top | blocks.get(role, {})) for role in roles},
             {role: _slurm(document, top, blocks.get(role, {})) for role in roles},
         ),
-        **{name: _build(document, kind, entries) for name, kind in kinds.items()},  # type: ignore[arg-type]
+        **{name: _build(document, kind, entries) for name, kind in kinds.items()},
     )
     if config.sampling and config.sampling.truncates:
         notice = "With `top_p` or `top_k`, samples come from a narrower distribution than the one the trainer scores."
@@ -95,9 +87,7 @@ def _entries(document: Document, block: Key, values: Any) -> Entries:
     """The keys of a block that are set, under their own names."""
     if not isinstance(values, dict):
         example = "{partition: gpu}" if block[-1] == "slurm" else "{gpus: 4}"
-        raise document.error(
-            block, f"`{'.'.join(block)}: {values}` must be a block of keys, such as {example}."
-        )
+        raise document.error(block, f"`{'.'.join(block)}: {values}` must be a block of keys, such as {example}.")
     entries: Entries = {}
     for written, value in values.items():
         name, key = swift.ALIASES.get(written, str(written)), (*block, str(written))
@@ -145,16 +135,12 @@ def _foreign(document: Document, entries: Entries, known: set[str], recipe: str)
             problem = f"`{name}` is a key of {', '.join(users)}, but the recipe is {recipe}."
             raise document.error(key, f"{problem} Set `recipe`, or remove the key.")
         elif name in SlurmSettings.model_fields:
-            raise document.error(
-                key, f"`{name}` belongs in a slurm block: write `slurm: {{{name}: {value}}}`."
-            )
+            raise document.error(key, f"`{name}` belongs in a slurm block: write `slurm: {{{name}: {value}}}`.")
         elif isinstance(value, dict) and value.keys() & set(HARDWARE):
             fix = f"The roles are {', '.join(ROLES)}. {_suggest(name, ROLES)}"
             raise document.error(key, f"unknown role `{'.'.join(key)}`. {fix}".strip())
         else:
-            fix = (
-                _suggest(name, {*known, *ROLES, "colocate_groups"}) or "docs/configuration.md lists the keys."
-            )
+            fix = _suggest(name, {*known, *ROLES, "colocate_groups"}) or "docs/configuration.md lists the keys."
             raise document.error(key, f"unknown key `{'.'.join(key)}` (value {_show(value)}). {fix}")
 
 
@@ -164,10 +150,7 @@ def _slurm(document: Document, *layers: Entries) -> SlurmSettings:
         if "slurm" in layer:
             entries |= _entries(document, *layer["slurm"])
     for name in entries.keys() - SlurmSettings.model_fields:
-        fix = (
-            _suggest(name, SlurmSettings.model_fields)
-            or f"The keys are {', '.join(SlurmSettings.model_fields)}."
-        )
+        fix = _suggest(name, SlurmSettings.model_fields) or f"The keys are {', '.join(SlurmSettings.model_fields)}."
         raise document.error(entries[name].key, f"unknown key `{'.'.join(entries[name].key)}`. {fix}")
     return _build(document, SlurmSettings, entries)
 
@@ -198,10 +181,7 @@ def _check_batch(document: Document, config: Config, key: Key) -> None:
         problem = f"counts completions, so it must divide by `num_generations: {per_row}`"
         multiple = per_row
     elif size % (dp * (micro or 1)):
-        problem = (
-            f"must divide by the {dp} data-parallel ranks"
-            + f" times `micro_batch_size: {micro}`" * bool(micro)
-        )
+        problem = f"must divide by the {dp} data-parallel ranks" + f" times `micro_batch_size: {micro}`" * bool(micro)
         multiple = dp * (micro or 1)
     else:
         return

@@ -117,6 +117,5 @@ def nodes_for(pool: Pool, layout: Layout) -> list[int]:
     return [
         count
         for count in ([pool.nnodes] if pool.nnodes else range(1, pool.gpus + 1))
-        if pool.gpus % (count * together) == 0
-        and pool.gpus // count <= (pool.slurm.gpus_per_node or pool.gpus)
+        if pool.gpus % (count * together) == 0 and pool.gpus // count <= (pool.slurm.gpus_per_node or pool.gpus)
     ]

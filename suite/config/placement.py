@@ -30,29 +30,21 @@ class Pool(Settings):
         return self.roles[0]
 
 
-def place(
-    document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[str, SlurmSettings]
-) -> tuple[Pool, ...]:
+def place(document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[str, SlurmSettings]) -> tuple[Pool, ...]:
     """The pools of the roles in `hardware`, the train pool first."""
     groups = _colocate_groups(document, list(hardware))
     grouped = {role for group in groups for role in group}
     groups += [[role] for role in hardware if role not in grouped]
     train = next(group for group in groups if "train" in group)
     for role in hardware:
-        if (
-            role != "train"
-            and role not in grouped
-            and not _own_keys(document, role) & {"gpus", "nnodes", "slurm"}
-        ):
+        if role != "train" and role not in grouped and not _own_keys(document, role) & {"gpus", "nnodes", "slurm"}:
             groups.remove([role])
             train.append(role)
     pools = [_pool(document, sorted(group, key=ROLES.index), hardware, slurm) for group in groups]
     pools.sort(key=lambda pool: ROLES.index(pool.name))
     if len(limits := {pool.slurm.time for pool in pools} - {None}) > 1:
         problem = f"the pools have different `slurm.time` ({', '.join(sorted(map(str, limits)))})"
-        raise document.error(
-            ("slurm",), f"{problem}, but the job ends with its first pool. Set it once, at the top."
-        )
+        raise document.error(("slurm",), f"{problem}, but the job ends with its first pool. Set it once, at the top.")
     return tuple(pools)
 
 
@@ -97,9 +89,7 @@ def _pool(
 
     for role in roles:
         if hardware[role].gpus == 0:
-            raise document.error(
-                (role, "gpus"), f"`gpus: 0` leaves the {role} role no device. Give it 1 or more."
-            )
+            raise document.error((role, "gpus"), f"`gpus: 0` leaves the {role} role no device. Give it 1 or more.")
     gpus, nnodes = (
         agreed((key,), {role: getattr(hardware[role], key) for role in roles}) for key in ("gpus", "nnodes")
     )
@@ -109,14 +99,10 @@ def _pool(
     }
     gpus, most = gpus or 1, request["gpus_per_node"]
     if nnodes and gpus % nnodes:
-        problem = (
-            f"{gpus} `gpus` of {roles[0]} do not divide over `nnodes: {nnodes}`. Use a multiple of {nnodes}."
-        )
+        problem = f"{gpus} `gpus` of {roles[0]} do not divide over `nnodes: {nnodes}`. Use a multiple of {nnodes}."
         raise document.error((roles[0], "gpus"), problem)
     if nnodes and most and gpus // nnodes > most:
-        problem = (
-            f"{gpus} `gpus` of {roles[0]} do not fit `nnodes: {nnodes}` with `slurm.gpus_per_node: {most}`."
-        )
+        problem = f"{gpus} `gpus` of {roles[0]} do not fit `nnodes: {nnodes}` with `slurm.gpus_per_node: {most}`."
         raise document.error((roles[0], "gpus"), f"{problem} Raise `nnodes`, or leave it out.")
     return Pool(roles=tuple(roles), gpus=gpus, nnodes=nnodes, slurm=SlurmSettings(**request))
 

@@ -97,9 +97,7 @@ class DpoSettings(ReferenceSettings):
     @model_validator(mode="after")
     def _smoothing_applies(self) -> Self:
         if self.label_smoothing and self.loss_type != "sigmoid":
-            raise ValueError(
-                f"`label_smoothing` applies to `loss_type: sigmoid`, not {self.loss_type}. Remove it"
-            )
+            raise ValueError(f"`label_smoothing` applies to `loss_type: sigmoid`, not {self.loss_type}. Remove it")
         return self
 
     @property
@@ -164,6 +162,4 @@ Algorithm = (
     | GrpoSettings
 )
 
-RECIPES: dict[str, type[RecipeSettings]] = {
-    kind.model_fields["recipe"].default: kind for kind in get_args(Algorithm)
-}
+RECIPES: dict[str, type[RecipeSettings]] = {kind.model_fields["recipe"].default: kind for kind in get_args(Algorithm)}

@@ -193,9 +193,7 @@ class SamplingSettings(Settings):
     @classmethod
     def _random(cls, temperature: float) -> float:
         if temperature <= 0:
-            raise ValueError(
-                "training needs varied samples and divides by it, so it must be above 0. Try 1.0"
-            )
+            raise ValueError("training needs varied samples and divides by it, so it must be above 0. Try 1.0")
         return temperature
 
     @property

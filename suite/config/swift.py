@@ -60,6 +60,7 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "steps_per_generation": ((1,), _REMOVE),
     "sync_ref_model": ((False,), _REMOVE),
     "teacher_model": ((), _REMOVE),
+    "template": ((), "The model's own chat template is used; `chat_template` names another"),
     "use_vllm": ((False,), "Remove it to use the built-in sampler"),
     "vllm_tensor_parallel_size": ((1,), "Remove it to use the built-in sampler"),
 }

@@ -29,13 +29,9 @@ def check_sources(settings: DataSettings, kind: RowKind) -> None:
 def check_settings(settings: DataSettings, kind: RowKind) -> None:
     template = settings.chat_template
     if template and template not in BUILT_IN_TEMPLATES and not Path(template).is_file():
-        raise ConfigError(
-            f"chat_template: {template} does not exist. Relative paths start from {Path.cwd()}."
-        )
+        raise ConfigError(f"chat_template: {template} does not exist. Relative paths start from {Path.cwd()}.")
     if kind == "prompt" and settings.truncation_strategy == "right":
-        raise ConfigError(
-            "truncation_strategy: right would cut off the generation prompt. Use left or delete."
-        )
+        raise ConfigError("truncation_strategy: right would cut off the generation prompt. Use left or delete.")
     if kind in ("embedding", "reranker", "generative_reranker") and settings.truncation_strategy == "left":
         raise ConfigError("truncation_strategy: left would cut off the query. Use right or delete.")
 
@@ -60,9 +56,7 @@ def _check_first_rows(source: Source, settings: DataSettings, kind: RowKind) -> 
                 raise refuse_dropped(dropped, source) from None
         else:
             return
-    raise refuse_empty(
-        dropped, source, f" among its first {_FIRST_ROWS}" if dropped.total == _FIRST_ROWS else ""
-    )
+    raise refuse_empty(dropped, source, f" among its first {_FIRST_ROWS}" if dropped.total == _FIRST_ROWS else "")
 
 
 def count_rows(settings: DataSettings) -> tuple[int, int] | None:
@@ -90,9 +84,7 @@ def _counts(texts: tuple[str, ...], settings: DataSettings, validation: bool) ->
             raise _NotCheapError
         source = find_source(spec, validation)
         # Compressed rows are many to the byte.
-        sizes = (
-            p.stat().st_size * (8 if p.suffix.lower() in (".gz", ".parquet") else 1) for p in source.files
-        )
+        sizes = (p.stat().st_size * (8 if p.suffix.lower() in (".gz", ".parquet") else 1) for p in source.files)
         if sum(sizes) > _CHEAP_BYTES:
             raise _NotCheapError
         rows = source.count(settings)

@@ -129,9 +129,7 @@ class Columns:
         return [self.take(alias) for alias in self.find(*aliases)]
 
     def others(self) -> dict[str, Any]:
-        return {
-            name: _json_safe(cell) for name, cell in self._cells.items() if canonical(name) not in self._taken
-        }
+        return {name: _json_safe(cell) for name, cell in self._cells.items() if canonical(name) not in self._taken}
 
     def missing(self, what: str, aliases: tuple[str, ...]) -> RowError:
         fix = f"fill in `{aliases[0]}`, or name the column with `columns: {{yours: {aliases[0]}}}`"

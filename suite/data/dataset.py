@@ -61,9 +61,7 @@ class Data:
     dropped: int = 0  # rows
 
 
-def load_data(
-    settings: DataSettings, kind: RowKind, tokenizer: Tokenizer, *, max_length: int, seed: int
-) -> Data:
+def load_data(settings: DataSettings, kind: RowKind, tokenizer: Tokenizer, *, max_length: int, seed: int) -> Data:
     check_settings(settings, kind)
     maker = ExampleMaker(settings, kind, tokenizer, max_length)
     draw = seed if settings.dataset_shuffle else None

@@ -73,13 +73,9 @@ class ExampleMaker:
         """Pieces overlap by one token, since a piece's first token is not scored."""
         whole = self._masker.raw(text, scored_from=0, limited=False).tokens
         if len(whole) < 2 or self.max_length < 2:
-            raise RowError(
-                "it leaves no token to predict", f"{len(whole)} tokens, max_length {self.max_length}"
-            )
+            raise RowError("it leaves no token to predict", f"{len(whole)} tokens, max_length {self.max_length}")
         pieces = (whole[at : at + self.max_length] for at in range(0, len(whole) - 1, self.max_length - 1))
-        return [
-            Example("", Group(_NO_PREFIX, [Branch(piece, np.arange(len(piece)) > 0)])) for piece in pieces
-        ]
+        return [Example("", Group(_NO_PREFIX, [Branch(piece, np.arange(len(piece)) > 0)])) for piece in pieces]
 
     def _pair(self, pair: Pair, notes: list[str]) -> Example:
         if isinstance(pair.chosen, str) or isinstance(pair.rejected, str):
@@ -105,9 +101,7 @@ class ExampleMaker:
         negatives, wanted = row.negatives, self.settings.infonce_hard_negatives
         if wanted is not None:
             if len(negatives) < wanted:
-                notes.append(
-                    "it has fewer negatives than `infonce_hard_negatives`, so any it has are repeated"
-                )
+                notes.append("it has fewer negatives than `infonce_hard_negatives`, so any it has are repeated")
             negatives = list(islice(cycle(negatives), wanted))
         texts = [(row.instruction or "") + row.query, positive, *negatives]
         branches = self._fit([self._framed(text) for text in texts], notes, len(self.tokenizer.closing))
@@ -116,9 +110,7 @@ class ExampleMaker:
     def _reranker(self, row: Retrieval, notes: list[str]) -> Example:
         most, most_negatives = self.settings.max_positive_samples, self.settings.max_negative_samples
         positives = _first(row.positives, most, "positives beyond `max_positive_samples` are not used", notes)
-        negatives = _first(
-            row.negatives, most_negatives, "negatives beyond `max_negative_samples` are not used", notes
-        )
+        negatives = _first(row.negatives, most_negatives, "negatives beyond `max_negative_samples` are not used", notes)
         # A row of one document and a label says itself whether that document is relevant.
         label = 1.0 if row.label is None or row.negatives else row.label
         if label not in (0.0, 1.0):

@@ -19,9 +19,7 @@ _SIMPLE_MEMBER = r'\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*'
 _WRAPPER = re.compile(
     rf'\s*\{{(?:{_SIMPLE_MEMBER},)*\s*"(?:data|rows|records|items|examples|instances|train)"\s*:\s*(?=\[\s*\{{)'
 )
-_CHAT = re.compile(
-    r'\[\s*\{\s*"role"\s*:\s*"(?:system|user)"\s*,\s*"content"'
-)  # one row, not an array of rows
+_CHAT = re.compile(r'\[\s*\{\s*"role"\s*:\s*"(?:system|user)"\s*,\s*"content"')  # one row, not an array of rows
 _WRAPPER_END = re.compile(rf"(?:\s*,{_SIMPLE_MEMBER})*\s*\}}\s*")
 
 
@@ -86,9 +84,7 @@ def _read_lines(file: TextIO) -> Iterator[Numbered]:
     for number, line in numbered_lines(file):
         if isinstance(line, RowError):
             yield number, line
-        elif (text := line.strip().removesuffix("\x1a").removesuffix(",")) and not _SPACE.fullmatch(
-            text + "\n"
-        ):
+        elif (text := line.strip().removesuffix("\x1a").removesuffix(",")) and not _SPACE.fullmatch(text + "\n"):
             try:
                 yield number, _decode(text)
             except RecursionError:

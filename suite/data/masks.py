@@ -24,17 +24,13 @@ def unscored(tokens: list[int]) -> Branch:
 
 
 def too_long(max_length: int, detail: str) -> RowError:
-    return RowError(
-        f"it is longer than max_length {max_length}; raise that or set `truncation_strategy`", detail
-    )
+    return RowError(f"it is longer than max_length {max_length}; raise that or set `truncation_strategy`", detail)
 
 
 class Masker:
     """`notes` collects what the user should know about a row that is kept."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, settings: DataSettings, loss_scale: str, max_length: int
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: DataSettings, loss_scale: str, max_length: int) -> None:
         self._tokenizer, self._settings, self._max_length = tokenizer, settings, max_length
         self._scale = loss_scale.split("+")
 
@@ -57,9 +53,7 @@ class Masker:
             raise too_long(self._max_length, f"{len(encoding):,} tokens")
         spans = [self.template.answer_span(chat, text, index) for index in self._trained_turns(chat)]
         if "ignore_empty_think" in self._scale:
-            spans = [
-                (m.end() if (m := _EMPTY_THINK.match(text, start)) else start, end) for start, end in spans
-            ]
+            spans = [(m.end() if (m := _EMPTY_THINK.match(text, start)) else start, end) for start, end in spans]
         if not spans:
             raise RowError("none of its turns is trained; check their `loss` and `loss_scale`")
         branch = _marked(encoding, [(0, spans[-1][1])] if "all" in self._scale else spans)

@@ -38,9 +38,7 @@ class Order:
         places = range(self.rows_before(step), min(self.rows_before(step + 1), self.total_rows))
         if self.seed is None:
             return [place % self.rows for place in places]
-        return [
-            int(_shuffle(self.rows, self.seed, place // self.rows)[place % self.rows]) for place in places
-        ]
+        return [int(_shuffle(self.rows, self.seed, place // self.rows)[place % self.rows]) for place in places]
 
     def ends_epoch(self, step: int) -> bool:
         return self.rows_before(step + 1) // self.rows > self.rows_before(step) // self.rows

@@ -42,7 +42,8 @@ class Bundle:
 
 def pack(groups: Sequence[Group], limits: Limits) -> list[list[list[Bundle]]]:
     """For each rank, its microbatches. One may be empty where there are too few sequences to go round."""
-    bundles, first = [], 0
+    bundles: list[Bundle] = []
+    first = 0
     for group in groups:
         whole = Bundle(group, first)
         bundles += [whole] if limits.whole_groups else _fitted(whole, limits)
@@ -54,7 +55,7 @@ def pack(groups: Sequence[Group], limits: Limits) -> list[list[list[Bundle]]]:
     count = max(1, -(-sum(min(bundle.tokens, limits.tokens) for bundle in bundles) // (limits.tokens * unit)))
     while (bins := _balance(bundles, count * unit, limits)) is None:
         count += max(1, count // 16)
-    bins.sort(key=lambda held: -sum(bundle.tokens for bundle in held))
+    bins.sort(key=lambda held: sum([bundle.tokens for bundle in held]), reverse=True)
     rounds = [bins[start : start + limits.ranks] for start in range(0, len(bins), limits.ranks)]
     for reverse in rounds[1::2]:  # deal back and forth, so that no rank always gets the heaviest
         reverse.reverse()
@@ -74,9 +75,7 @@ def _fitted(whole: Bundle, limits: Limits) -> Iterator[Bundle]:
 
 def _feed_every_rank(bundles: list[Bundle], ranks: int) -> None:
     """Repeating a prefix costs less than an idle rank."""
-    while len(bundles) < ranks and (
-        wide := [i for i, bundle in enumerate(bundles) if len(bundle.places) > 1]
-    ):
+    while len(bundles) < ranks and (wide := [i for i, bundle in enumerate(bundles) if len(bundle.places) > 1]):
         largest = bundles.pop(max(wide, key=lambda index: bundles[index].tokens))
         size = len(largest.places)
         bundles += [largest.cut(0, size // 2), largest.cut(size // 2, size)]

@@ -109,9 +109,7 @@ def _answered(context: Chat, answer: Any) -> Chat:
     given = [message for message in context.messages if message["role"] != "system"]
     opening = next((message for message in messages if message["role"] != "system"), messages[0])
     if opening["role"] == "user" and (not given or given[-1]["role"] == "user"):
-        system = (
-            [] if messages[0]["role"] == "system" else context.messages[: len(context.messages) - len(given)]
-        )
+        system = [] if messages[0]["role"] == "system" else context.messages[: len(context.messages) - len(given)]
         return Chat(system + messages, context.tools)
     return replace(context.then(messages), completes=context.completes and not turns)
 
@@ -207,9 +205,7 @@ def read_verdict(row: Columns, settings: DataSettings) -> Verdict:
 
 def _documents(value: Any) -> list[str]:
     parsed = structured(value)
-    if isinstance(value, str) and not (
-        isinstance(parsed, list) and all(isinstance(x, str | list) for x in parsed)
-    ):
+    if isinstance(value, str) and not (isinstance(parsed, list) and all(isinstance(x, str | list) for x in parsed)):
         return [value]  # text that only looks like JSON, such as "[1]"
     items = parsed if isinstance(parsed, list) and not as_turns(parsed) else [parsed]
     return [_document(item) for item in items if not is_blank(item)]

@@ -101,8 +101,7 @@ def find_source(spec: Spec, validation: bool) -> Source:
         files = sorted(filter(Path.is_file, map(Path, glob.glob(spec.name, recursive=True))))  # noqa: PTH207
     if not files:
         raise ConfigError(
-            f"{spec.name} does not exist. Relative paths start from {Path.cwd()}; "
-            "a hub data set is written org/name."
+            f"{spec.name} does not exist. Relative paths start from {Path.cwd()}; a hub data set is written org/name."
         )
     if spec.subset:
         raise ConfigError(f"{spec.name} has no subsets. Remove `:{spec.subset}`.")

@@ -59,9 +59,7 @@ def _find_header(head: list[str], known: Collection[str], tabs_first: bool) -> t
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
-def _records(
-    lines: Iterator[str], skipped: int, delimiter: str, name: str
-) -> Iterator[tuple[int, list[str]]]:
+def _records(lines: Iterator[str], skipped: int, delimiter: str, name: str) -> Iterator[tuple[int, list[str]]]:
     first = next(lines)
     seen: list[str] = []  # the lines of the current record
 

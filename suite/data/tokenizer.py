@@ -71,9 +71,7 @@ class Tokenizer:
     def token_id(self, text: str) -> int:
         tokens = self.encode(text).ids
         if len(tokens) != 1:
-            raise ConfigError(
-                f"{text!r} is {len(tokens)} tokens for this model. Choose text that is one token."
-            )
+            raise ConfigError(f"{text!r} is {len(tokens)} tokens for this model. Choose text that is one token.")
         return tokens[0]
 
     def save(self, folder: Path, *, chat_template: bool = True, pad_token_id: int | None = None) -> None:

@@ -26,9 +26,7 @@ class Attention(nn.Module):
     `linear_qkv` holds this rank's rows of q, then k, then v, so each is a plain slice of Hugging Face's weight.
     """
 
-    def __init__(
-        self, config: Any, layer_number: int, pg_collection: Any, model: Architecture, **_: Any
-    ) -> None:
+    def __init__(self, config: Any, layer_number: int, pg_collection: Any, model: Architecture, **_: Any) -> None:
         super().__init__()
         self.tp, self.cp = pg_collection.tp, pg_collection.cp
         self.head_dim, self.kv_heads = model.head_dim, model.kv_heads

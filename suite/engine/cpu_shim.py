@@ -116,9 +116,7 @@ def _redirect_random_state() -> None:
     _patch(torch.cuda, get_rng_state=lambda device=None: torch.get_rng_state())
     _patch(random, _get_cuda_rng_state=lambda *args, **kwargs: torch.get_rng_state())
     _patch(random, _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state))
-    logging.getLogger(random.__name__).addFilter(
-        lambda record: "CPU RNG state changed" not in record.getMessage()
-    )
+    logging.getLogger(random.__name__).addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())
 
 
 def _adapt_collectives() -> None:

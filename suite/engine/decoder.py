@@ -60,9 +60,7 @@ class Decoder(GPTModel):
         )
 
 
-def build_chunks(
-    model: Architecture, head: Head, layout: Layout, dtype: torch.dtype, device: Device
-) -> list[Decoder]:
+def build_chunks(model: Architecture, head: Head, layout: Layout, dtype: torch.dtype, device: Device) -> list[Decoder]:
     """The weights are left uninitialised."""
     config = _config(model, layout, dtype)
     counts = stage_layers(layout, model.layers)
@@ -96,9 +94,7 @@ def _show_row_to_router(layer: Any, _: Any, keywords: dict[str, Any]) -> None:
 
 def _layer(model: Architecture) -> ModuleSpec:
     if model.experts:
-        mlp = ModuleSpec(
-            MoELayer, submodules=MoESubmodules(experts=Experts, router=functools.partial(Router, model))
-        )
+        mlp = ModuleSpec(MoELayer, submodules=MoESubmodules(experts=Experts, router=functools.partial(Router, model)))
     else:
         linears = MLPSubmodules(
             linear_fc1=tensor_parallel.ColumnParallelLinear, linear_fc2=tensor_parallel.RowParallelLinear

@@ -42,18 +42,14 @@ class OutputHead(nn.Module):
         hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.tp)
         if reading.kind == "logprobs":
             real = min(len(weight), self.vocab - first)  # rows beyond these pad the vocabulary
-            return _LogProbs.apply(
-                hidden, weight, labels - first, real, reading.temperature, self.chunk, self.tp
-            )
+            return _LogProbs.apply(hidden, weight, labels - first, real, reading.temperature, self.chunk, self.tp)
         # The difference of two tokens' logits. A rank that holds neither adds zero times one of its rows.
         rows = [token - first for token in reading.tokens]
         direction = sum(
             weight[row % len(weight)].float() * (sign if 0 <= row < len(weight) else 0)
             for row, sign in zip(rows, (1, -1), strict=True)
         )
-        return tensor_parallel.reduce_from_tensor_model_parallel_region(
-            (hidden.float() @ direction)[:, None], self.tp
-        )
+        return tensor_parallel.reduce_from_tensor_model_parallel_region((hidden.float() @ direction)[:, None], self.tp)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -98,7 +94,7 @@ class _LogProbs(torch.autograd.Function):
         return torch.stack([sums[2] - log_total, log_total - sums[1] / sums[0]], dim=1)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels, held, normalizers = ctx.saved_tensors
         real, temperature, chunk = ctx.settings
         scale = gradient[:, :1] / temperature

@@ -36,18 +36,13 @@ class Lora(nn.Module):
         linear.lora = self
         linear.register_forward_hook(self._add_to_output)
 
-    def _add_to_output(
-        self, _: nn.Module, inputs: tuple[Tensor], output: tuple[Tensor, Any]
-    ) -> tuple[Tensor, Any]:
+    def _add_to_output(self, _: nn.Module, inputs: tuple[Tensor], output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         return (output[0] + self(inputs[0]), output[1]) if self.enabled else output
 
     def forward(self, x: Tensor) -> Tensor:
         inner = self._exchange(torch.cat([F.linear(self._dropout(x), down) for down in self.down], dim=-1))
         parts = (inner * self.adapters.scale).split(self.adapters.rank, dim=-1)
-        deltas = {
-            name: F.linear(part, up)
-            for name, part, up in zip(self.modules_adapted, parts, self.up, strict=True)
-        }
+        deltas = {name: F.linear(part, up) for name, part, up in zip(self.modules_adapted, parts, self.up, strict=True)}
         fused = [
             deltas[name] if name in deltas else inner.new_zeros(len(inner), 1, width)
             for name, width in self.widths.items()

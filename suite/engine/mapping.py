@@ -63,9 +63,7 @@ def _layer_pieces(layer: Any, model: Architecture, shapes: Shapes) -> Iterator[P
         yield from _stacked(layer.mlp.router.weight, [model.router_name(number)], shapes)
         experts = layer.mlp.experts
         names = [model.expert_names(number, expert) for expert in experts.numbers]
-        yield from _stacked(
-            experts.gate_up, [name for three in names for name in three[:2]], shapes, expert=True
-        )
+        yield from _stacked(experts.gate_up, [name for three in names for name in three[:2]], shapes, expert=True)
         yield from _stacked(experts.down, [three[2] for three in names], shapes, expert=True)
 
 

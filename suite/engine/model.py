@@ -66,9 +66,7 @@ class Model:
     def load(self, folder: Path, seed: int = 0, adapter_folder: Path | None = None) -> None:
         """Read this rank's slices. Adapters, and a score head that the files lack, start from `seed`."""
         files = WeightFiles(weight_files(folder))
-        stored = {
-            name: shape for name, shape in self.base_shapes.items() if name != SCORE_HEAD or name in files
-        }
+        stored = {name: shape for name, shape in self.base_shapes.items() if name != SCORE_HEAD or name in files}
         if unused := files.check(stored):
             log.warning("%s holds weights that the model does not use: %s", folder, ", ".join(unused))
         if self.architecture.tied and self.head == "lm":
@@ -109,9 +107,7 @@ class Model:
         if self.is_whole:
             stream = ((piece.name, 0, piece.data) for piece in self.pieces if piece.name in shapes)
         else:
-            stream = (
-                rows for bucket in self.stream(shapes, bucket_bytes, everywhere=True) for rows in bucket
-            )
+            stream = (rows for bucket in self.stream(shapes, bucket_bytes, everywhere=True) for rows in bucket)
         for rows in stream:
             sampler.write(*rows)
 

@@ -17,7 +17,7 @@ from suite.runtime import heartbeat
 from suite.runtime.messages import Forward, Forwarded
 
 
-def run_pass(model: Model, command: Forward, wrapped: Sequence[Any] = (), balance: float = 0.0) -> Forwarded:
+def run_pass(model: Model, command: Forward[Any], wrapped: Sequence[Any] = (), balance: float = 0.0) -> Forwarded:
     """Forward only; or also backward, given the chunks `wrapped` in DDP and the auxiliary loss's coefficient."""
     training = bool(wrapped)
     for chunk in model.chunks:
@@ -40,12 +40,10 @@ def run_pass(model: Model, command: Forward, wrapped: Sequence[Any] = (), balanc
 
 
 class _Pass:
-    def __init__(self, model: Model, command: Forward, balance: float) -> None:
+    def __init__(self, model: Model, command: Forward[Any], balance: float) -> None:
         self.model, self.command = model, command
         multiple = model.layout.cp * (model.layout.tp if model.config.sequence_parallel else 1)
-        self.batches = [
-            lay_out(share.groups, command.reading.readout, multiple) for share in command.microbatches
-        ]
+        self.batches = [lay_out(share.groups, command.reading.readout, multiple) for share in command.microbatches]
         self.balance_weight = balance / command.step_tokens
         self.balance_losses: list[dict[int, Tensor]] = []
 
@@ -53,9 +51,7 @@ class _Pass:
         heartbeat.beat()
         model, index = self.model, next(indices)
         parallel = model.config.sequence_parallel
-        row = Row(
-            self.batches[index], model.device, model.frequencies, model.dtype, parallel, self.balance_weight
-        )
+        row = Row(self.batches[index], model.device, model.frequencies, model.dtype, parallel, self.balance_weight)
         self.balance_losses.append(row.balance_losses)
         return chunk(row, self.command.reading), lambda values: self._finish(values, index)
 

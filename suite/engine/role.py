@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -45,15 +46,11 @@ class TrainRole:
         if checkpoint and (checkpoint / OPTIMIZER).exists():
             optimizer_state.load(self.trainer, checkpoint / OPTIMIZER)
 
-        trained, frozen = (
-            [p for p in self.policy.parameters() if p.requires_grad == flag] for flag in (True, False)
-        )
+        trained, frozen = ([p for p in self.policy.parameters() if p.requires_grad == flag] for flag in (True, False))
         model, optimizer = self._offload_model, bool(paging.offload_optimizer)
         self._trained = pager.add("weights", trained, paged=model)
         self._frozen = pager.add("frozen weights", frozen, paged=model, constant=True)
-        self._gradients = pager.add(
-            "gradients", self.trainer.gradient_buffers(), paged=model or optimizer, kept=False
-        )
+        self._gradients = pager.add("gradients", self.trainer.gradient_buffers(), paged=model or optimizer, kept=False)
         self._optimizer = (
             pager.add("main weights", self.trainer.main_weights(), paged=optimizer),
             pager.add("optimizer state", self.trainer.moments(), paged=optimizer),
@@ -63,7 +60,7 @@ class TrainRole:
     def weights(self, everything: bool = True) -> list[Part]:
         return [self._trained, self._frozen] if everything else [self._trained]
 
-    def forward(self, command: Forward) -> Forwarded:  # type: ignore[type-arg]
+    def forward(self, command: Forward[Any]) -> Forwarded:
         self._device.take_peak_memory()
         if command.step is not None:
             result = self._train(command, command.step)
@@ -86,9 +83,7 @@ class TrainRole:
         )
         stream = (rows for bucket in buckets for rows in bucket)
         if dist.get_rank() == 0:
-            write_weights(
-                folder, policy.trained_shapes, policy.dtype, stream, adapter=policy.adapters is not None
-            )
+            write_weights(folder, policy.trained_shapes, policy.dtype, stream, adapter=policy.adapters is not None)
         else:
             for _ in stream:
                 pass
@@ -97,25 +92,19 @@ class TrainRole:
             optimizer_state.save(self.trainer, folder / OPTIMIZER)
         self._device.synchronize()
 
-    def _train(self, command: Forward, step: int) -> Forwarded:  # type: ignore[type-arg]
+    def _train(self, command: Forward[Any], step: int) -> Forwarded:
         self._pager.need(*self.weights(), self._gradients)
         result = self.trainer.backward(command)
-        self._pager.need(
-            *self.weights(), self._gradients, *self._optimizer
-        )  # now that the activations are gone
+        self._pager.need(*self.weights(), self._gradients, *self._optimizer)  # now that the activations are gone
         result.grad_norm, result.lr = self.trainer.update(step)
         if self._offload_model:
             self.trainer.settle()  # before any verb can page the weights out
         return result
 
     def _load_reference(self, folder: Path) -> tuple[Model, Part]:
-        model = Model(
-            read_architecture(folder), "lm", self._config.layout, self._dtype, self._device, frozen=True
-        )
+        model = Model(read_architecture(folder), "lm", self._config.layout, self._dtype, self._device, frozen=True)
         model.load(folder)
-        part = self._pager.add(
-            "reference weights", model.parameters(), paged=self._offload_model, constant=True
-        )
+        part = self._pager.add("reference weights", model.parameters(), paged=self._offload_model, constant=True)
         self._pager.need()
         return model, part
 

@@ -35,9 +35,7 @@ class Shard:
 
 
 class Trainer:
-    def __init__(
-        self, model: Model, settings: OptimizerSettings, steps: int, seed: int, balance: float
-    ) -> None:
+    def __init__(self, model: Model, settings: OptimizerSettings, steps: int, seed: int, balance: float) -> None:
         """Load the model first: the main weights are copied from it here."""
         self.model, self._settings, self._seed, self._balance = model, settings, seed, balance
         self._ddp = _wrap(model)
@@ -63,9 +61,7 @@ class Trainer:
         self._gather_pending = False
 
     def gradient_buffers(self) -> list[Tensor]:
-        return [
-            buffer.grad_data for ddp in self._ddp for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers)
-        ]
+        return [buffer.grad_data for ddp in self._ddp for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers)]
 
     def main_weights(self) -> list[Tensor]:
         return [] if self.model.dtype == torch.float32 else [shard.main for shard in self.shards]
@@ -73,7 +69,7 @@ class Trainer:
     def moments(self) -> list[Tensor]:
         return [shard.state[name] for shard in self.shards for name in ("exp_avg", "exp_avg_sq")]
 
-    def backward(self, command: Forward) -> Forwarded:
+    def backward(self, command: Forward[Any]) -> Forwarded:
         """Leave the step's gradients, summed over all ranks, in the buffers."""
         if self.model.adapters and self.model.adapters.dropout:
             replica = mpu.get_data_parallel_rank(with_context_parallel=True)
@@ -127,9 +123,7 @@ def _wrap(model: Model) -> list[Any]:
     wrapped = [DistributedDataParallel(config, settings, chunk) for chunk in model.chunks]
     if settings.overlap_grad_reduce:
         config.no_sync_func = [ddp.no_sync for ddp in wrapped] if layout.vpp > 1 else wrapped[0].no_sync
-    config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(
-        chunks, None, **options
-    )
+    config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(chunks, None, **options)
     return wrapped
 
 
@@ -157,9 +151,7 @@ def _shards(part: Any) -> Iterator[Shard]:
         yield Shard(parameter, range(span.start, span.end), main, part.optimizer.state[main])
 
 
-def _schedule(
-    groups: list[dict[str, Any]], settings: OptimizerSettings, steps: int
-) -> OptimizerParamScheduler:
+def _schedule(groups: list[dict[str, Any]], settings: OptimizerSettings, steps: int) -> OptimizerParamScheduler:
     """It is needed at a constant rate too: only the scheduler spares norms and biases from weight decay."""
     length = settings.lr_decay_iters or steps
     warmup = settings.lr_warmup_iters or (settings.lr_warmup_fraction or 0) * length

@@ -6,6 +6,4 @@ from suite.losses.policy import ClippedPolicyLoss
 from suite.losses.preference import DpoLoss, KtoLoss, RewardModelLoss
 from suite.losses.ranking import RankingLoss
 
-AnyLoss = (
-    CrossEntropy | ClippedPolicyLoss | DpoLoss | KtoLoss | RewardModelLoss | RankingLoss | PairLoss | Replay
-)
+AnyLoss = CrossEntropy | ClippedPolicyLoss | DpoLoss | KtoLoss | RewardModelLoss | RankingLoss | PairLoss | Replay

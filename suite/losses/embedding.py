@@ -71,6 +71,4 @@ class PairLoss(_OnVectors, frozen=True):
         if self.margin is None:
             return (cosines - labels).square().sum(), {}
         distances = 1 - cosines
-        return (
-            labels * distances.square() + (1 - labels) * F.relu(self.margin - distances).square()
-        ).sum() / 2, {}
+        return (labels * distances.square() + (1 - labels) * F.relu(self.margin - distances).square()).sum() / 2, {}

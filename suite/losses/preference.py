@@ -31,9 +31,7 @@ class DpoLoss(Loss, frozen=True):
         gains = logprobs if targets.reference is None else _gains(outputs, targets.reference)
         margins = self.beta * (gains[0::2] - gains[1::2])
         if self.kind == "sigmoid":
-            losses = -(1 - self.label_smoothing) * F.logsigmoid(
-                margins
-            ) - self.label_smoothing * F.logsigmoid(-margins)
+            losses = -(1 - self.label_smoothing) * F.logsigmoid(margins) - self.label_smoothing * F.logsigmoid(-margins)
         elif self.kind == "hinge":
             losses = F.relu(1 - margins)
         else:  # per token, as IPO's authors advise and TRL does
@@ -83,10 +81,7 @@ class RewardModelLoss(Loss, frozen=True):
 
     def __call__(self, outputs: Outputs, targets: RewardModelTargets[Tensor]) -> tuple[Tensor, Sums]:
         chosen, rejected = outputs.values[0::2], outputs.values[1::2]
-        losses = (
-            -F.logsigmoid(chosen - rejected - targets.margin[0::2])
-            + self.centering * (chosen + rejected).square()
-        )
+        losses = -F.logsigmoid(chosen - rejected - targets.margin[0::2]) + self.centering * (chosen + rejected).square()
         return losses.sum(), _pair_metrics(outputs.values)
 
 

@@ -43,9 +43,7 @@ def choose_adapters(settings: LoraSettings, model: Architecture) -> Adapters | N
         for module, size in model.projections(layer).items()
         if wanted & {"all-linear", module.rpartition(".")[2]}
     }
-    adapters = Adapters(
-        settings.lora_rank, settings.lora_alpha / settings.lora_rank, settings.lora_dropout, modules
-    )
+    adapters = Adapters(settings.lora_rank, settings.lora_alpha / settings.lora_rank, settings.lora_dropout, modules)
     if missing := sorted(wanted - {"all-linear", *adapters.targets}):
         problem = f"`target_modules` names {', '.join(missing)}, but experts take no adapters"
         raise ConfigError(f"{problem}. Name attention projections only, or use `tuner_type: full`.")

@@ -42,7 +42,7 @@ class Architecture:
     experts: int = 0
     top_k: int = 0
     normalize_top_k: bool = True
-    moe_names: MoeNames = MoeNames()  # noqa: RUF009 - frozen
+    moe_names: MoeNames = MoeNames()
 
     def expert_names(self, layer: int, expert: int) -> tuple[str, str, str]:
         """The gate, up and down projections."""
@@ -85,9 +85,7 @@ class Architecture:
 
     def _layer_shapes(self, layer: int) -> Shapes:
         prefix = f"model.layers.{layer}"
-        shapes: Shapes = {
-            f"{prefix}.{norm}_layernorm.weight": (self.hidden,) for norm in ("input", "post_attention")
-        }
+        shapes: Shapes = {f"{prefix}.{norm}_layernorm.weight": (self.hidden,) for norm in ("input", "post_attention")}
         for module, size in self.projections(layer).items():
             shapes[f"{module}.weight"] = size
             if self.qkv_bias and module.endswith(("q_proj", "k_proj", "v_proj")):

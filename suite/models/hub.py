@@ -24,9 +24,7 @@ def model_folder(model: str, trust_remote_code: bool = False, weights: bool = Tr
     if folder is None:
         folder = _cached(model)
         if folder is None or missing(folder) or not (folder / "tokenizer.json").exists():
-            folder = _download(
-                model, _SMALL_FILES + ["model*.safetensors"] * weights + ["*.py"] * trust_remote_code
-            )
+            folder = _download(model, _SMALL_FILES + ["model*.safetensors"] * weights + ["*.py"] * trust_remote_code)
     if absent := missing(folder):
         problem = f"the model {model} has no {absent[0]}. Weights must be complete and in safetensors format"
         raise ConfigError(f"{problem}; transformers' save_pretrained converts older ones.")
@@ -37,10 +35,7 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
         return [folder / "model.safetensors"]
     try:
-        return [
-            folder / name
-            for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-        ]
+        return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
     except (ValueError, KeyError) as error:
         raise ConfigError(f"{folder / INDEX} is damaged ({error}). Download the model again.") from None
 
@@ -62,9 +57,7 @@ def _cached(model: str) -> Path | None:
     try:
         found = try_to_load_from_cache(model, "config.json")
     except ValueError:  # not the form of a hub name
-        raise ConfigError(
-            f"the model {model} is neither a folder under {Path.cwd()} nor a hub name."
-        ) from None
+        raise ConfigError(f"the model {model} is neither a folder under {Path.cwd()} nor a hub name.") from None
     return Path(found).parent if isinstance(found, str) else None
 
 
@@ -75,7 +68,5 @@ def _download(model: str, patterns: list[str]) -> Path:
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises HTTP, socket and validation errors alike
         reason = str(error).strip().partition("\n")[0]
-        problem = (
-            f"the model {model} is not a folder under {Path.cwd()}, and the hub did not serve it ({reason})"
-        )
+        problem = f"the model {model} is not a folder under {Path.cwd()}, and the hub did not serve it ({reason})"
         raise ConfigError(f"{problem}. Check the name; a gated model needs `hf auth login`.") from None

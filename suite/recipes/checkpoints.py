@@ -162,8 +162,6 @@ def _atomically(path: Path) -> Iterator[Path]:
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
-    if path.exists() and any(
-        path.iterdir()
-    ):  # half-written, or another tool's: either way not ours to delete
+    if path.exists() and any(path.iterdir()):  # half-written, or another tool's: either way not ours to delete
         path.rename(path.with_name(f"replaced-{path.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
     draft.rename(path)

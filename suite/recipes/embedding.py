@@ -69,9 +69,7 @@ def _embed(run: Run, groups: list[Group]) -> Array:
 
 def _text_numbers(groups: list[Group]) -> Array:
     numbers: dict[bytes, int] = {}
-    return np.array(
-        [numbers.setdefault(branch.tokens.tobytes(), len(numbers)) for branch in branches(groups)]
-    )
+    return np.array([numbers.setdefault(branch.tokens.tobytes(), len(numbers)) for branch in branches(groups)])
 
 
 def _infonce(vectors: torch.Tensor, groups: list[Group], settings: EmbeddingSettings) -> torch.Tensor:

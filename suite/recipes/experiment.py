@@ -38,9 +38,7 @@ def check_same(config: Config, stored: dict[str, Any], now: dict[str, Any]) -> N
     """A key that only one side has was added or removed by another version or recipe, and is not compared."""
     if changed := [key for key in now if key in stored and stored[key] != now[key]]:
         changes = [
-            "the rows of `dataset` differ"
-            if key == "rows"
-            else f"`{key}` was {stored[key]!r} and is {now[key]!r}"
+            "the rows of `dataset` differ" if key == "rows" else f"`{key}` was {stored[key]!r} and is {now[key]!r}"
             for key in changed
         ]
         raise ConfigError(

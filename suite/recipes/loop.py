@@ -67,9 +67,7 @@ class Loop:
         self._run.completions.clear()
         self._display.step(row, logged)
         if self._skipped:
-            self._display.say(
-                f"Warning: the gradient of step {row['step']} is not finite, so the update was skipped."
-            )
+            self._display.say(f"Warning: the gradient of step {row['step']} is not finite, so the update was skipped.")
         if self._skipped == _MOST_SKIPPED:
             raise RunError(
                 f"{_MOST_SKIPPED} gradients in a row were not finite. Lower `lr`, and check the model's weights."
@@ -87,9 +85,7 @@ class Loop:
             return None
         started, algorithm = time.perf_counter(), self._config.algorithm
         policy = dataclasses.replace(self._run.policy, training=False)
-        run = dataclasses.replace(
-            self._run, policy=policy, batches=self._batches(self._validation), completions=[]
-        )
+        run = dataclasses.replace(self._run, policy=policy, batches=self._batches(self._validation), completions=[])
         values = numbers(combine(catalogue.VALIDATE[algorithm.recipe](run, algorithm)))
         if (metric := self._config.best_metric) not in values:
             problem = f"`metric_for_best_model: {metric}` is not a validation metric of {algorithm.recipe}"
@@ -98,9 +94,7 @@ class Loop:
         self._log.append([row | {"eval_time": time.perf_counter() - started}])
         self._display.say(f"{title or f'At step {step}'}, on the validation rows: {summary(row, 'eval_')}")
         for sample in run.completions[:: algorithm.samples_per_row][:_SAMPLES_SHOWN] if title else ():
-            prompt = (
-                sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
-            )
+            prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
             reward = "none" if sample["reward"] is None else f"{sample['reward']:.2f}"
             self._display.say(f"  {prompt[-60:]!r} -> {sample['completion'][:100]!r} (reward {reward})")
         return values[metric]

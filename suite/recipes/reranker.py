@@ -13,9 +13,7 @@ def reranker(run: Run, settings: RankingSettings) -> Iterator[Metrics]:
     if isinstance(settings, GenerativeRerankerSettings):
         words = settings.generative_reranker_positive_token, settings.generative_reranker_negative_token
     tokens = tuple(map(run.tokenizer.token_id, words))
-    loss = RankingLoss(
-        settings.loss_type == "listwise_reranker", settings.listwise_reranker_temperature, tokens
-    )
+    loss = RankingLoss(settings.loss_type == "listwise_reranker", settings.listwise_reranker_temperature, tokens)
     for examples in run.batches:
         relevant = [label for example in examples for label in example.labels]
         yield run.policy.train_step([example.group for example in examples], loss, RankingTargets(relevant))

@@ -12,6 +12,4 @@ def rm(run: Run, settings: RewardModelSettings) -> Iterator[Metrics]:
     loss = RewardModelLoss(settings.center_rewards_coefficient)
     for examples in run.batches:
         margins = [margin for example in examples for margin in (example.labels[0], 0.0)]
-        yield run.policy.train_step(
-            [example.group for example in examples], loss, RewardModelTargets(margins)
-        )
+        yield run.policy.train_step([example.group for example in examples], loss, RewardModelTargets(margins))

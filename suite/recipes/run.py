@@ -34,16 +34,12 @@ class Run:
         for index, examples in enumerate(self.batches):
             # Validation draws the same random numbers every time, so that only the model differs.
             stream = (0, policy.version + 1) if policy.training else (1, index)
-            yield self.samplers.sample(
-                examples, policy.config.algorithm.samples_per_row, policy.version, stream
-            )
+            yield self.samplers.sample(examples, policy.config.algorithm.samples_per_row, policy.version, stream)
 
     def rewards(self, samples: Samples) -> Scores:
         assert self.reward_functions
         examples = [
-            example
-            for example, group in zip(samples.examples, samples.groups, strict=True)
-            for _ in group.branches
+            example for example, group in zip(samples.examples, samples.groups, strict=True) for _ in group.branches
         ]
         ids = [completion.tokens.tolist() for completion in samples.completions]
         texts = self.tokenizer.decode(ids)

@@ -29,14 +29,10 @@ class Scorer:
     def read(self, groups: Sequence[Group], reading: Reading) -> list[Array]:
         """The head's outputs for each sequence."""
         if self.name == "reference":  # it routes for itself
-            groups = [
-                Group(group.prefix, [replace(b, experts=None) for b in group.branches]) for group in groups
-            ]
+            groups = [Group(group.prefix, [replace(b, experts=None) for b in group.branches]) for group in groups]
         packed = self._pack(groups, training=False, whole_groups=False)
         replies = self._forward(packed, Forward(self.name, [], reading), NoTargets())
-        sizes = [
-            int(branch.scored.sum()) if reading.readout == "scored" else 1 for branch in branches(groups)
-        ]
+        sizes = [int(branch.scored.sum()) if reading.readout == "scored" else 1 for branch in branches(groups)]
         outputs: dict[int, Array] = {}
         for microbatches, reply in zip(packed, (reply for reply in replies if reply.outputs), strict=True):
             for bundles, values in zip(microbatches, reply.outputs, strict=True):
@@ -66,12 +62,8 @@ class Scorer:
         )
         return pack(groups, limits)
 
-    def _forward(
-        self, packed: list[list[list[Bundle]]], command: Forward[Any], targets: Any
-    ) -> list[Forwarded]:
-        commands = [
-            replace(command, microbatches=[_share(bundles, targets) for bundles in own]) for own in packed
-        ]
+    def _forward(self, packed: list[list[list[Bundle]]], command: Forward[Any], targets: Any) -> list[Forwarded]:
+        commands = [replace(command, microbatches=[_share(bundles, targets) for bundles in own]) for own in packed]
         inner = self.config.layout.tp * self.config.layout.cp  # Megatron orders ranks as tp, cp, dp, pp
         replies = [
             self.workers.send(worker, commands[worker.rank // inner % len(commands)])

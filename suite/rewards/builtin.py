@@ -6,28 +6,19 @@ from typing import Any
 
 ANSWER_COLUMNS = ("solution", "answer", "ground_truth", "target", "response", "output")
 
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/[1-9]\d*)?"
-)
-_MARKED = re.compile(
-    r"####(?!#)[ \t]*([^\n]+)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>((?s:.){0,500}?)</answer>"
-)
+_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
+_MARKED = re.compile(r"####[ \t]*([-$.]*\d[^\n]*)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>((?s:.){0,500}?)</answer>")
 
 
 def accuracy(completions: list[Any], **columns: Any) -> list[float | None]:
     """1 where the final answer equals the row's, else 0; None for a row that has no answer."""
     present = [columns[name] for name in ANSWER_COLUMNS if name in columns]
     if not present:
-        raise ValueError(
-            f"the rows have no column with the right answer. Name it one of: {', '.join(ANSWER_COLUMNS)}"
-        )
+        raise ValueError(f"the rows have no column with the right answer. Name it one of: {', '.join(ANSWER_COLUMNS)}")
     answers = [
-        next((value for value in values if value not in (None, "")), None)
-        for values in zip(*present, strict=True)
+        next((value for value in values if value not in (None, "")), None) for values in zip(*present, strict=True)
     ]
-    texts = [
-        completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions
-    ]
+    texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
     return [
         None if answer is None else float(_is_right(text, str(answer)))
         for text, answer in zip(texts, answers, strict=True)

@@ -44,9 +44,7 @@ def check_reward(spec: str) -> None:
     mentioned = {getattr(node, field, None) for node in nodes for field in ("id", "name", "asname")}
     if not mentioned & {name, "*", "globals"}:
         close = difflib.get_close_matches(name, functions, n=1) or functions
-        raise ConfigError(
-            f"`reward_funcs`: {place} has no function {name}. It has: {', '.join(close) or 'none'}."
-        )
+        raise ConfigError(f"`reward_funcs`: {place} has no function {name}. It has: {', '.join(close) or 'none'}.")
 
 
 @functools.cache
@@ -59,9 +57,7 @@ def load_reward(spec: str) -> Callable[..., Any]:
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
         line = f" at line {frames[-1].lineno}" if frames else ""
-        raise ConfigError(
-            f"`reward_funcs`: cannot load {spec}: {type(error).__name__}{line}: {error}"
-        ) from None
+        raise ConfigError(f"`reward_funcs`: cannot load {spec}: {type(error).__name__}{line}: {error}") from None
     if not callable(function) or inspect.isclass(function):
         raise ConfigError(
             f"`reward_funcs`: {spec} is not a function. Write one that takes `completions` and `**kwargs`."
@@ -102,9 +98,7 @@ def call_reward(spec: str, keywords: Keywords, sources: list[str]) -> Result:
 
 def _call(function: Callable[..., Any], keywords: Keywords, logged: dict[str, float]) -> Any:
     parameters = inspect.signature(function).parameters
-    offered: dict[str, Any] = keywords | {
-        "log_metric": lambda name, value: logged.update({str(name): float(value)})
-    }
+    offered: dict[str, Any] = keywords | {"log_metric": lambda name, value: logged.update({str(name): float(value)})}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         offered = {name: value for name, value in offered.items() if name in parameters}
     result = function(**offered)
@@ -130,7 +124,5 @@ def _number(value: Any, spec: str, source: str) -> float | None:
     if value is None:
         return None
     if not hasattr(value, "__float__") or not math.isfinite(value):
-        raise RunError(
-            f"the reward {spec} returned {value!r} for the row {source}. Return a finite number, or None to leave it out."
-        )
+        raise RunError(f"the reward {spec} returned {value!r} for the row {source}. Return a finite number, or None.")
     return float(value)

@@ -28,9 +28,7 @@ class Rewards:
         """`watch` is called while waiting, and raises if the run has failed elsewhere."""
         self._settings, self._specs, self._watch = settings, list(settings.reward_funcs), watch
         names = [spec.rpartition(":")[2] for spec in self._specs]
-        self._names = [
-            name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)
-        ]
+        self._names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         self._lanes: list[tuple[RewardProcess, ThreadPoolExecutor]] = []
 
     def __enter__(self) -> Self:
@@ -63,9 +61,7 @@ class Rewards:
         metrics: Metrics = {"reward": Mean.of(total), "unscored_share": Mean.of(unscored)}
         for name, row, (_, logged) in zip(self._names, values, results, strict=True):
             metrics[f"rewards/{name}"] = Mean.of(row)
-            metrics |= {
-                f"rewards/{name}/{key}": Mean(value * len(row), len(row)) for key, value in logged.items()
-            }
+            metrics |= {f"rewards/{name}/{key}": Mean(value * len(row), len(row)) for key, value in logged.items()}
         return Scores(total, metrics)
 
     def _call_all(self, keywords: Keywords, sources: list[str]) -> list[Result]:
@@ -89,7 +85,7 @@ class Rewards:
             if time.monotonic() > deadline:
                 late = next(spec for spec, call in zip(self._specs, calls, strict=False) if call in waiting)
                 raise RunError(
-                    f"the reward {late} was still {doing} after {limit:g} s. If it is only slow, raise `reward_timeout`."
+                    f"the reward {late} was still {doing} after {limit:g} s. If it is slow, raise `reward_timeout`."
                 )
 
 

@@ -46,9 +46,7 @@ class Cache:
         # Each completion has a seat beside the others of its prompt, where they meet the prompt's keys together.
         self._seats_per_prompt = max(samples)
         prompts = np.repeat(np.arange(len(lengths)), samples)
-        self._seats = device.put(
-            prompts * max(samples) + np.concatenate([np.arange(count) for count in samples])
-        )
+        self._seats = device.put(prompts * max(samples) + np.concatenate([np.arange(count) for count in samples]))
         self._prompt_lengths = device.put(np.array(lengths)[prompts])
         self._masks: dict[int | None, Tensor] = {}
 
@@ -60,9 +58,7 @@ class Cache:
         """Make room for one more token of each running completion, and return its position."""
         positions = self._prompt_lengths + self._length
         self._length += 1
-        prompt_places = torch.arange(self._prompts.size(4), device=positions.device).expand(
-            len(positions), -1
-        )
+        prompt_places = torch.arange(self._prompts.size(4), device=positions.device).expand(len(positions), -1)
         own_places = self._prompt_lengths[:, None] + torch.arange(self._length, device=positions.device)
         behind = positions[:, None] - torch.cat([prompt_places, own_places], dim=1)
         unused = torch.cat([prompt_places >= self._prompt_lengths[:, None], own_places < 0], dim=1)
@@ -99,9 +95,7 @@ class Cache:
 
     def _with_prompts(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Multiply each row of [rows, kv_heads, queries, n] by its prompt's matrix in [prompts, kv_heads, n, m]."""
-        seated = x.new_zeros(len(matrices) * self._seats_per_prompt, *x.shape[1:]).index_copy_(
-            0, self._seats, x
-        )
+        seated = x.new_zeros(len(matrices) * self._seats_per_prompt, *x.shape[1:]).index_copy_(0, self._seats, x)
         together = seated.unflatten(0, (len(matrices), -1)).transpose(1, 2).flatten(2, 3)
         product = (together @ matrices).unflatten(2, (self._seats_per_prompt, -1))
         return product.transpose(1, 2).flatten(0, 1).index_select(0, self._seats)

@@ -21,9 +21,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 class _Linear:
     weight: Tensor
     bias: Tensor | None
-    adapters: list[
-        tuple[slice, Tensor, Tensor]
-    ]  # outputs, A, B. Merging in 16 bits would round updates away.
+    adapters: list[tuple[slice, Tensor, Tensor]]  # outputs, A, B. Merging in 16 bits would round updates away.
     scale: float
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -45,9 +43,7 @@ class _Layer:
 
 
 class Network:
-    def __init__(
-        self, model: Architecture, adapters: Adapters | None, dtype: torch.dtype, device: Device
-    ) -> None:
+    def __init__(self, model: Architecture, adapters: Adapters | None, dtype: torch.dtype, device: Device) -> None:
         self.model, self.dtype, self.device = model, dtype, device
         self.trained_shapes = adapters.shapes() if adapters else model.shapes()
         self.shapes = model.shapes() | self.trained_shapes
@@ -87,9 +83,7 @@ class Network:
         return F.rms_norm(x, weight.shape, weight, self.model.norm_eps)
 
     def _mix_experts(self, x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
-        chosen, weights = kernels.choose_experts(
-            F.linear(x, router).softmax(-1, dtype=torch.float32), self.model
-        )
+        chosen, weights = kernels.choose_experts(F.linear(x, router).softmax(-1, dtype=torch.float32), self.model)
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount(minlength=len(router)).tolist()
         inner = kernels.swiglu(kernels.expert_linear(x[order // self.model.top_k], gate_up, counts))

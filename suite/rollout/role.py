@@ -19,9 +19,7 @@ from suite.weights.stream import Bucket, buckets
 class RolloutRole:
     """Sleep level 1 frees the KV cache and moves the weights to the host; level 2 drops them too."""
 
-    def __init__(
-        self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings
-    ) -> None:
+    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
         assert config.sampling
         self._device, self._pager, self._sleeps = device, pager, bool(paging.sleep_level)
         self.version: int | None = None  # of the weights; there are none before the first publish
@@ -32,11 +30,7 @@ class RolloutRole:
         self._trained, self._frozen = (
             pager.add(
                 name,
-                [
-                    piece.tensor
-                    for piece in network.pieces
-                    if (piece.name in network.trained_shapes) == trained
-                ],
+                [piece.tensor for piece in network.pieces if (piece.name in network.trained_shapes) == trained],
                 paged=self._sleeps,
                 kept=paging.sleep_level == 1,
                 constant=True,  # until the next publish
@@ -58,9 +52,7 @@ class RolloutRole:
 
     def generate(self, command: Generate) -> Generated:
         if command.version != self.version or not all(part.resident or part.saved for part in self.weights()):
-            raise RuntimeError(
-                f"asked to sample with weights of version {command.version}, which were not published"
-            )
+            raise RuntimeError(f"asked to sample with weights of version {command.version}, which were not published")
         self._device.take_peak_memory()
         self._pager.need(*self.weights())
         results = self.sampler.generate(command)

@@ -18,9 +18,7 @@ _PREFILL_TOKENS = 16_384
 
 
 class Sampler:
-    def __init__(
-        self, network: Network, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int
-    ) -> None:
+    def __init__(self, network: Network, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
         self.network, self._settings, self._stop_tokens, self._seed = (
             network,
             settings,
@@ -35,11 +33,7 @@ class Sampler:
     @torch.no_grad()
     def generate(self, command: Generate) -> list[Sampled]:
         """One result per request."""
-        return [
-            sampled
-            for wave in self._waves(command.requests)
-            for sampled in self._sample(wave, command.stream)
-        ]
+        return [sampled for wave in self._waves(command.requests) for sampled in self._sample(wave, command.stream)]
 
     def _waves(self, requests: list[Request]) -> Iterator[list[Request]]:
         """As many requests at a time as fit the cache, and at least one."""
@@ -75,26 +69,17 @@ class Sampler:
         # A sample's random numbers depend on the seed, the stream and its index, never on its batch or replica.
         limit = self._settings.max_completion_length
         seeds = [[self._seed, *stream, index] for request in wave for index in request.samples]
-        completions = iter(
-            self._decode(logits, np.stack([np.random.RandomState(s).rand(limit) for s in seeds]), cache)
-        )
+        completions = iter(self._decode(logits, np.stack([np.random.RandomState(s).rand(limit) for s in seeds]), cache))
         for request, experts in zip(wave, prompt_experts, strict=True):
             yield Sampled([next(completions) for _ in request.samples], experts)
 
     def _prefill(self, wave: list[Request], cache: Cache) -> tuple[Tensor, list[Array | None]]:
         """Each prompt's last hidden state and routing."""
         count = max(1, _PREFILL_TOKENS // max(len(request.prompt) for request in wave))
-        parts = [
-            self._prefill_part(wave[first : first + count], first, cache)
-            for first in range(0, len(wave), count)
-        ]
-        return torch.cat([hidden for hidden, _ in parts]), [
-            experts for _, routing in parts for experts in routing
-        ]
+        parts = [self._prefill_part(wave[first : first + count], first, cache) for first in range(0, len(wave), count)]
+        return torch.cat([hidden for hidden, _ in parts]), [experts for _, routing in parts for experts in routing]
 
-    def _prefill_part(
-        self, requests: list[Request], first: int, cache: Cache
-    ) -> tuple[Tensor, list[Array | None]]:
+    def _prefill_part(self, requests: list[Request], first: int, cache: Cache) -> tuple[Tensor, list[Array | None]]:
         heartbeat.beat()
         network, put = self.network, self.network.device.put
         nothing = np.zeros(0, np.int32)
@@ -122,9 +107,7 @@ class Sampler:
             heartbeat.beat()
             drawn = self._draw(logits, put(uniforms[running, place])).cpu().numpy()
             if np.isnan(drawn).any():
-                raise FloatingPointError(
-                    "the sampler's probabilities are not finite: the weights have diverged"
-                )
+                raise FloatingPointError("the sampler's probabilities are not finite: the weights have diverged")
             tokens[running, place], logprobs[running, place] = drawn
             lengths[running] += 1
             finished = np.isin(tokens[running, place], self._stop_tokens)

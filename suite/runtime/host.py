@@ -3,7 +3,7 @@
 import logging
 import os
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
@@ -71,13 +71,9 @@ class Host:
     def _join(self, command: Join) -> None:
         self._device = device.Device.select(command.gpu)
         self.pager = Pager(self._device, int(self._config.paging.offload_bucket_mb * 2**20))
-        store = self._store = self._store or dist.TCPStore(
-            *command.store, is_master=False, timeout=self._timeout
-        )
+        store = self._store = self._store or dist.TCPStore(*command.store, is_master=False, timeout=self._timeout)
         if "train" in self._pool.roles:
-            rendezvous.join_pool(
-                store, self._pool_name, self._rank, self._pool.gpus, self._device, self._timeout
-            )
+            rendezvous.join_pool(store, self._pool_name, self._rank, self._pool.gpus, self._device, self._timeout)
         if self._config.algorithm.online and (samplers := self._config.pool("rollout")).name != "train":
             rank = self._rank + 1 if self._pool == samplers else 0
             if rank or not self._rank:
@@ -88,7 +84,7 @@ class Host:
 
     def _load(self, command: Load) -> None:
         paging = self._config.paging.resolve(colocated=len(self._pool.roles) > 1, gpu=self._device.gpu)
-        shared: tuple[Any, ...] = self._config, command, self._device, self.pager, paging
+        shared = self._config, command, self._device, self.pager, paging
         if "train" in self._pool.roles:
             from suite.engine.role import TrainRole
 

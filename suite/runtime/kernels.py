@@ -85,9 +85,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> list[Tensor]
     for block in q.split(_QUERY_BLOCK, 2):
         first, stop = stop, stop + block.size(2)
         start = max(0, first - window + 1)
-        behind = torch.arange(first, stop, device=q.device)[:, None] - torch.arange(
-            start, stop, device=q.device
-        )
+        behind = torch.arange(first, stop, device=q.device)[:, None] - torch.arange(start, stop, device=q.device)
         seen = (behind >= 0) & (behind < window)
         keys, values = k[:, :, start:stop], v[:, :, start:stop]
         outs.append(F.scaled_dot_product_attention(block, keys, values, seen, enable_gqa=True))
@@ -107,9 +105,7 @@ def grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
 
 
 def plain_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
-    return torch.cat(
-        [F.linear(part, weight) for part, weight in zip(x.split(counts), weights.unbind(), strict=True)]
-    )
+    return torch.cat([F.linear(part, weight) for part, weight in zip(x.split(counts), weights.unbind(), strict=True)])
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
@@ -117,9 +113,7 @@ def swiglu(gate_and_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def choose_experts(
-    probabilities: Tensor, model: Architecture, chosen: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def choose_experts(probabilities: Tensor, model: Architecture, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each token's experts, unless they are given, and their weights."""
     if chosen is None:
         chosen = probabilities.topk(model.top_k, dim=-1).indices

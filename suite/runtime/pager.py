@@ -18,9 +18,7 @@ class Part:
     Contents that are not `kept` are dropped instead of copied. `constant` ones are copied to the host once.
     """
 
-    def __init__(
-        self, name: str, tensors: Iterable[Tensor], *, paged: bool, kept: bool, constant: bool
-    ) -> None:
+    def __init__(self, name: str, tensors: Iterable[Tensor], *, paged: bool, kept: bool, constant: bool) -> None:
         self.name, self.paged, self.kept, self.constant = name, paged, kept, constant
         self.resident = True
         self.saved = False  # the host copy is current
@@ -64,9 +62,7 @@ class Pager:
         if part.kept and not part.saved:
             if not part.host:
                 starts = range(0, part.size, self._bucket)
-                part.host = [
-                    self._device.host_buffer(min(self._bucket, part.size - start)) for start in starts
-                ]
+                part.host = [self._device.host_buffer(min(self._bucket, part.size - start)) for start in starts]
             with self._device.on_stream(self._stream):
                 for block, host in self._pairs(part):
                     host.copy_(block, non_blocking=True)

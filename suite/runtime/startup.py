@@ -34,9 +34,7 @@ class Startup:
     def _gpu(self, worker: Worker, probed: Probed, any_gpu: bool) -> int | None:
         config, launcher, hello = self._config, self._workers.launcher, worker.hello.result()
         expected = launcher.job_id is not None and worker.pool.slurm.gpu_type != "none"
-        if config.runtime.device == "cpu" or (
-            config.runtime.device == "auto" and not any_gpu and not expected
-        ):
+        if config.runtime.device == "cpu" or (config.runtime.device == "auto" and not any_gpu and not expected):
             return None
         index = launcher.first_gpu(worker.pool, hello.node) + hello.local_rank
         if index < probed.gpus:

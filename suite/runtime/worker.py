@@ -38,9 +38,7 @@ def main() -> NoReturn:
     connection = socket.create_connection((ticket.address, ticket.port), timeout=60)
     address = connection.getsockname()[0]
     _set_environment(address)
-    commands = (
-        messages.Probe | messages.Join | messages.Load | messages.Publish | messages.Generate | messages.Save
-    )
+    commands = messages.Probe | messages.Join | messages.Load | messages.Publish | messages.Generate | messages.Save
     forward = messages.Forward[AnyLoss]
     channel = Channel(connection, bytes.fromhex(ticket.secret), accepting=False, receives=commands | forward)
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()

@@ -125,9 +125,7 @@ class Workers:
         worker, failure = self._faults[0]
         assert failure
         raise (
-            ConfigError(failure.text)
-            if failure.users_fault
-            else RunError(f"{worker} failed:\n{failure.text.rstrip()}")
+            ConfigError(failure.text) if failure.users_fault else RunError(f"{worker} failed:\n{failure.text.rstrip()}")
         )
 
     def _obituary(self, worker: Worker) -> str:

@@ -19,9 +19,7 @@ def printable(text: str) -> str:
 
 
 def summary(row: Row, prefix: str = "") -> str:
-    return "  ".join(
-        f"{name} {row[prefix + name]:.4g}" for name in _HEADLINE if row.get(prefix + name) is not None
-    )
+    return "  ".join(f"{name} {row[prefix + name]:.4g}" for name in _HEADLINE if row.get(prefix + name) is not None)
 
 
 class Display:
@@ -62,9 +60,7 @@ class Display:
         self._pace += (row["step_time"] - self._pace) * (0.3 if self._pace else 1)
         left = f"{timedelta(seconds=round(self._pace * (self._total - row['step'])))} left"
         headline = "reward" if "reward" in row else "loss"
-        self._bar.update(
-            self._task, completed=row["step"], description=f"{summary({headline: row[headline]})}  {left}"
-        )
+        self._bar.update(self._task, completed=row["step"], description=f"{summary({headline: row[headline]})}  {left}")
         if logged:
             line = f"step {row['step']}/{self._total}  {summary(row)}  {row['step_time']:.1f} s  {left}"
             self.record(line) if self._console.is_terminal else self.say(line)

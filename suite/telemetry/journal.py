@@ -29,9 +29,7 @@ class Journal:
     def __iter__(self) -> Iterator[Row]:
         if self._path.exists():
             with self._path.open(encoding="utf-8") as file:
-                yield from (
-                    json.loads(line) for line in file if line.endswith("}\n")
-                )  # a kill can cut the last
+                yield from (json.loads(line) for line in file if line.endswith("}\n"))  # a kill can cut the last
 
     def append(self, rows: Iterable[Row]) -> None:
         with self._path.open("a", encoding="utf-8") as file:
@@ -45,9 +43,7 @@ class Journal:
         dropped = set(without)
         if self._path.exists():
             self.rewrite(
-                {key: row[key] for key in row if key not in dropped}
-                for row in self
-                if row["step"] <= step > 0
+                {key: row[key] for key in row if key not in dropped} for row in self if row["step"] <= step > 0
             )
 
     def amend(self, values: Row, having: str = "step") -> None:

@@ -28,9 +28,7 @@ def combine(parts: Iterable[Metrics]) -> Metrics:
         before = combined.get(name)
         if isinstance(value, Mean):
             combined[name] = (
-                Mean(before.total + value.total, before.size + value.size)
-                if isinstance(before, Mean)
-                else value
+                Mean(before.total + value.total, before.size + value.size) if isinstance(before, Mean) else value
             )
         else:
             combined[name] = value if before is None or isinstance(before, Mean) else before + value

@@ -32,14 +32,10 @@ def export(checkpoint: Path, description: Description, folder: Path) -> None:
     describe_model(folder, source, description)
 
 
-def _merged(
-    base: WeightFiles, adapter: WeightFiles, shapes: Shapes, scale: float
-) -> Iterator[tuple[str, int, Tensor]]:
+def _merged(base: WeightFiles, adapter: WeightFiles, shapes: Shapes, scale: float) -> Iterator[tuple[str, int, Tensor]]:
     for name, shape in shapes.items():
         weight = (adapter if name in adapter else base).read(name)
         down, up = adapter_names(name.removesuffix(".weight"))
         if down in adapter:
-            weight = torch.addmm(
-                weight.float(), adapter.read(up).float(), adapter.read(down).float(), alpha=scale
-            )
+            weight = torch.addmm(weight.float(), adapter.read(up).float(), adapter.read(down).float(), alpha=scale)
         yield name, 0, weight.view(shape[0], -1)

@@ -51,16 +51,12 @@ class WeightFiles:
                     f"{self.folder}: {name} {problem}, but config.json asks for {list(shape)}. "
                     "The weights are incomplete or belong to another model."
                 )
-        return sorted(
-            name for name in self._slices.keys() - {*shapes, LM_HEAD} if not name.endswith("inv_freq")
-        )
+        return sorted(name for name in self._slices.keys() - {*shapes, LM_HEAD} if not name.endswith("inv_freq"))
 
     def check_tied(self) -> None:
         """transformers would use a stored head that differs from the embedding, whatever config.json says."""
         if LM_HEAD in self and not torch.equal(self._slices[LM_HEAD][:256], self._slices[EMBEDDING][:256]):
-            problem = (
-                f"{self.folder}: `tie_word_embeddings` is true, but {LM_HEAD} differs from the embedding"
-            )
+            problem = f"{self.folder}: `tie_word_embeddings` is true, but {LM_HEAD} differs from the embedding"
             raise ConfigError(f"{problem}. Set it to false in config.json.")
 
     def read(self, name: str) -> Tensor:

@@ -20,9 +20,7 @@ class Piece:
     columns: range
     tensor: Tensor
     start: int = 0
-    duplicate: bool = (
-        False  # another tensor- or pipeline-parallel rank holds the same rectangle, and speaks for it
-    )
+    duplicate: bool = False  # another tensor- or pipeline-parallel rank holds the same rectangle, and speaks for it
     replica: int = 0  # this rank's place among the data-parallel ranks that hold it
 
     @property
@@ -31,11 +29,7 @@ class Piece:
 
     def within(self, like: Tensor) -> Tensor:
         """The same elements of a tensor that is shaped like `tensor`, such as its gradient."""
-        return (
-            like.detach()
-            .view(-1)[self.start : self.start + self.size]
-            .view(len(self.rows), len(self.columns))
-        )
+        return like.detach().view(-1)[self.start : self.start + self.size].view(len(self.rows), len(self.columns))
 
     @property
     def data(self) -> Tensor:

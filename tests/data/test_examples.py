@@ -5,9 +5,7 @@ import pytest
 
 from suite.errors import ConfigError
 
-SYSTEM = (
-    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
-)
+SYSTEM = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
 PROMPT = SYSTEM + "<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -117,9 +115,7 @@ def test_prompts_keep_their_form_and_their_other_columns(model, load):
 
 @pytest.mark.parametrize("max_length", [2, 3, 5, 6, 64])
 def test_a_split_document_scores_every_token_but_the_first_once(model, load, max_length):
-    pieces = [
-        e.group.branches[0] for e in load([{"text": " one two three four"}], "text", "base", max_length).train
-    ]
+    pieces = [e.group.branches[0] for e in load([{"text": " one two three four"}], "text", "base", max_length).train]
     assert max(len(piece.tokens) for piece in pieces) == min(max_length, 6)
     assert not any(piece.scored[0] for piece in pieces)
     targets = np.concatenate([piece.tokens[piece.scored] for piece in pieces])
@@ -161,9 +157,7 @@ def test_every_pair_form_shares_the_prompt_and_scores_both_answers(model, load, 
 
 def test_a_pair_scores_its_last_round_and_carries_its_margin(model, load):
     row = {"messages": [user("a"), assistant("b"), user("c"), assistant("d")], "rejected_response": "e"}
-    data = load(
-        [row | {"margin": "0,5"}, row | {"rejected_response": "d"}, row | {"margin": "1,234"}], "pair"
-    )
+    data = load([row | {"margin": "0,5"}, row | {"rejected_response": "d"}, row | {"margin": "1,234"}], "pair")
     (example,) = data.train
     assert texts(model(), example.group)[1:] == ["d<|im_end|>", "e<|im_end|>"]
     assert example.labels == [0.5]
@@ -176,9 +170,7 @@ def test_two_whole_texts_share_their_opening_words(model, load):
 
 
 def test_verdicts(model, load):
-    rows = [
-        {"prompt": "one", "completion": "two", "label": label} for label in (True, 0, "FALSE", "1", 2, None)
-    ]
+    rows = [{"prompt": "one", "completion": "two", "label": label} for label in (True, 0, "FALSE", "1", 2, None)]
     data = load(rows, "verdict")
     assert [example.labels for example in data.train] == [[1.0], [0.0], [0.0], [1.0]]
     assert texts(model(), data.train[0].group) == [PROMPT, "two<|im_end|>"]
@@ -223,9 +215,7 @@ def test_embedding_tokens_are_those_of_sentence_transformers(model, load, tmp_pa
     row = {"sentence1": sentences[0], "sentence2": sentences[1], "score": 0.25}
     (example,) = load([row], "embedding", "llama3", 12, truncation_strategy="right").train
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    LlamaModel(LlamaConfig(vocab_size=400, max_position_embeddings=12, **sizes)).save_pretrained(
-        tmp_path / "m"
-    )
+    LlamaModel(LlamaConfig(vocab_size=400, max_position_embeddings=12, **sizes)).save_pretrained(tmp_path / "m")
     model("llama3").tokenizer().save(tmp_path / "m", chat_template=False)
     theirs = SentenceTransformer(str(tmp_path / "m"), device="cpu", local_files_only=True)
     expected = [theirs.preprocess([text])["input_ids"][0].tolist() for text in sentences]
@@ -237,9 +227,7 @@ RANKED = {"instruction": "i", "query": "q", "pos": ["one", "two"], "neg": ["thre
 
 
 def test_reranker_text_and_labels(model, load):
-    data = load(
-        [RANKED, {"query": "q", "document": "d", "label": 0}], "reranker", "base", max_negative_samples=2
-    )
+    data = load([RANKED, {"query": "q", "document": "d", "label": 0}], "reranker", "base", max_negative_samples=2)
     prefix = "<s><Instruct>: i\n<Query>: q\n<Document>:"
     assert texts(model("base"), data.train[0].group) == [prefix, " one", " three", " three four"]
     assert [example.labels for example in data.train] == [[1.0, 0.0, 0.0], [0.0]]
@@ -251,9 +239,7 @@ def test_a_generative_reranker_ends_with_the_generation_prompt_even_when_cut(mod
     ending = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
     group = load([RANKED], "generative_reranker", "qwen3").train[0].group
     prefix, *documents = texts(model("qwen3"), group)
-    assert prefix.endswith(
-        '"yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: i\n<Query>: q\n<Document>:'
-    )
+    assert prefix.endswith('"yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: i\n<Query>: q\n<Document>:')
     assert documents == [f" {text}{ending}" for text in ("one", "three", "three four", "no")]
     limit = len(group.prefix) + len(group.branches[0].tokens)
     cut = load([RANKED], "generative_reranker", "qwen3", limit, truncation_strategy="right").train[0].group

@@ -57,9 +57,7 @@ def test_trained_text_runs_from_each_header_through_its_stop_token(model, family
 @pytest.mark.parametrize("family", ["qwen2_5", "llama3", "llama3_1", "mistral", "smollm2"])
 def test_masks_equal_those_of_trls_annotated_templates(model, family):
     model, messages = model(family), chat("one", "two three", "what is it?", "four", system="Hello")
-    theirs = model.hf.apply_chat_template(
-        messages, chat_template=model.trl_template, return_assistant_tokens_mask=True
-    )
+    theirs = model.hf.apply_chat_template(messages, chat_template=model.trl_template, return_assistant_tokens_mask=True)
     ids, mask = theirs["input_ids"], theirs["assistant_masks"]
     # TRL also trains the line break that follows a stop token.
     mask = [bool(m) and ids[i - 1] != model.hf.eos_token_id for i, m in enumerate(mask)]
@@ -175,9 +173,7 @@ def test_there_is_exactly_one_bos(model, load, kind, family, prompt, keys):
 
 
 def test_raw_text_trains_the_answer_and_eos_only(model, load):
-    (branch,) = (
-        load([{"prompt": " one two", "completion": " three four"}], family="base").train[0].group.branches
-    )
+    (branch,) = load([{"prompt": " one two", "completion": " three four"}], family="base").train[0].group.branches
     pieces = [model("base").text([token]) for token in branch.tokens]
     assert pieces == ["<s>", " one", " two", " three", " four", "</s>"]
     assert branch.scored.tolist() == [False, False, False, True, True, True]

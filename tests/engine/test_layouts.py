@@ -33,9 +33,7 @@ TABLE = {
 }
 QUICK = {("one", "llama"), ("dp2", "qwen3")}
 CASES = [
-    pytest.param(
-        settings, family, id=f"{name}-{family}", marks=[] if (name, family) in QUICK else pytest.mark.slow
-    )
+    pytest.param(settings, family, id=f"{name}-{family}", marks=[] if (name, family) in QUICK else pytest.mark.slow)
     for name, (settings, families) in TABLE.items()
     for family in families
 ]
@@ -49,8 +47,6 @@ def test_training_equals_transformers(tmp_path, tiny_model, settings, family, re
     reference = parity.assert_matches(trace)
 
     ids = torch.arange(3, 30)[None]
-    torch.testing.assert_close(
-        parity.load(trace.checkpoint)(ids).logits, reference(ids).logits, atol=1e-3, rtol=0
-    )
+    torch.testing.assert_close(parity.load(trace.checkpoint)(ids).logits, reference(ids).logits, atol=1e-3, rtol=0)
     if recipe == "grpo":
         assert max(trace.column("logprob_gap")) < 1e-4

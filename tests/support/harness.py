@@ -1,5 +1,6 @@
 """Whole runs through the real controller and workers, with a record of what was trained on."""
 
+import contextlib
 import functools
 import json
 import multiprocessing
@@ -29,7 +30,7 @@ DEFAULTS = dict(
     max_tokens_per_microbatch=48, weight_bucket_mb=0.01, offload_bucket_mb=0.03, stall_timeout=120,
 )  # fmt: skip
 GRPO = dict(
-    recipe="grpo", reward_funcs=["tests.support.tiny:varied"], reward_workers=0, global_batch_size=16,
+    recipe="grpo", reward_funcs=[f"{ROOT}/tests/support/reward.py:varied"], reward_workers=0, global_batch_size=16,
     num_generations=4, max_completion_length=10, temperature=0.7, beta=0.1, log_completions=True,
 )  # fmt: skip
 
@@ -45,12 +46,7 @@ def write_config(folder, model, **settings):
     """A config for a tiny model. Rows are generated unless `dataset` is given."""
     folder.mkdir(parents=True, exist_ok=True)
     recipe = settings.get("recipe", "sft")
-    values = (
-        DEFAULTS
-        | (GRPO if recipe == "grpo" else {})
-        | {"model": model, "output_dir": folder / "run"}
-        | settings
-    )
+    values = DEFAULTS | (GRPO if recipe == "grpo" else {}) | {"model": model, "output_dir": folder / "run"} | settings
     if "dataset" not in values:
         values["dataset"] = tiny.write_rows(folder / "rows.jsonl", recipe)
     (folder / "config.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(values, default=str))))
@@ -100,20 +96,24 @@ def train(folder, model, strict=False, tensors=True, **settings):
             trace.steps.append((groups, *targets, None)[:2])
         return original(policy, groups, loss, *targets)
 
-    spy = json.dumps({"folder": str(folder), "strict": strict, "tensors": tensors})
-    on_gpu = device.visible_gpus() > 0  # CUDA does not survive a fork
-    launcher = (
-        LocalLauncher(config.pools, [sys.executable, "-m", "tests.support.spy"])
-        if on_gpu
-        else _Forking(config.pools)
-    )
     with (
-        mock.patch.dict(os.environ, HETSUITE_SPY=spy),
+        forking_launcher(config, folder, strict, tensors) as launcher,
         mock.patch.object(Policy, "train_step", recorded),
         mock.patch("suite.recipes.loop.draw_curves"),
     ):
         trace.checkpoint = controller.train(config, launcher)
     return trace
+
+
+@contextlib.contextmanager
+def forking_launcher(config, folder, strict=False, tensors=False):
+    with mock.patch.dict(
+        os.environ, HETSUITE_SPY=json.dumps({"folder": str(folder), "strict": strict, "tensors": tensors})
+    ):
+        if device.visible_gpus():  # CUDA does not survive a fork
+            yield LocalLauncher(config.pools, [sys.executable, "-m", "tests.support.spy"])
+        else:
+            yield _Forking(config.pools)
 
 
 class _Forking(LocalLauncher):
@@ -122,9 +122,7 @@ class _Forking(LocalLauncher):
     def start(self, pool, ticket):
         tickets = (msgspec.structs.replace(ticket, rank=rank) for rank in range(pool.gpus))
         environments = ({**os.environ, TICKET: msgspec.json.encode(each).decode()} for each in tickets)
-        return [
-            _Child(_server().Process(target=_forked, args=(environment,))) for environment in environments
-        ]
+        return [_Child(_server().Process(target=_forked, args=(environment,))) for environment in environments]
 
 
 class _Child:
@@ -146,7 +144,5 @@ def _forked(environment):
 def _server():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["tests.support.spy", "suite.engine.role", "suite.losses.catalogue", __name__]
-    )
+    context.set_forkserver_preload(["tests.support.spy", "suite.engine.role", "suite.losses.catalogue", __name__])
     return context

@@ -8,7 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.support import harness, tiny
+from tests.support import harness, reward
+
+FLOAT32 = {"loss": 1e-5, "norm": 1e-4, "gradient": 1e-5, "weight": 1e-4}
+# What bfloat16 may differ by from float32, after one step. Experts that swap on a near tie account for most.
+BFLOAT16 = {"loss": 0.02, "relative gradient": 0.2}
 
 
 def load(folder, kind=transformers.AutoModelForCausalLM):
@@ -31,9 +35,7 @@ def sequences(groups):
 
 def logprobs(model, groups, temperature=1.0):
     return [
-        (model(ids[None]).logits[0, :-1] / temperature)
-        .log_softmax(-1)
-        .gather(1, ids[1:, None])[scored[1:], 0]
+        (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1).gather(1, ids[1:, None])[scored[1:], 0]
         for ids, scored in sequences(groups)
     ]
 
@@ -44,16 +46,12 @@ def sft_loss(model, start, trace, step):
 
 def grpo_loss(model, start, trace, step):
     groups, temperature = trace.steps[step - 1][0], trace.config.sampling.temperature
-    rewards = torch.tensor(
-        [tiny.varied([branch.tokens.tolist() for branch in group.branches]) for group in groups]
-    )
+    rewards = torch.tensor([reward.varied([branch.tokens.tolist() for branch in group.branches]) for group in groups])
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
     with torch.no_grad():
         references = logprobs(start, groups, temperature)
     losses = []
-    for own, reference, advantage in zip(
-        logprobs(model, groups, temperature), references, advantages, strict=True
-    ):
+    for own, reference, advantage in zip(logprobs(model, groups, temperature), references, advantages, strict=True):
         kl = (reference - own).exp() - (reference - own) - 1
         losses.append((-(own - own.detach()).exp() * advantage + trace.config.algorithm.beta * kl).mean())
     return torch.stack(losses).mean()
@@ -68,9 +66,7 @@ def stored(model):
 
 def read_weights(folder):
     weights = {
-        name: tensor.clone()
-        for path in Path(folder).glob("*.safetensors")
-        for name, tensor in load_file(path).items()
+        name: tensor.clone() for path in Path(folder).glob("*.safetensors") for name, tensor in load_file(path).items()
     }
     names = {name: name.removeprefix("base_model.model.") for name in weights}
     return {
@@ -106,9 +102,7 @@ def with_adapters(model, config, task="CAUSAL_LM"):
 def compare(trace, loss_function=None, model=None):
     """The largest absolute errors in loss, gradient norm, gradients and final weights, and the trained reference."""
     config = trace.config
-    loss_function = (
-        loss_function or {"sft": sft_loss, "pretrain": sft_loss, "grpo": grpo_loss}[config.algorithm.recipe]
-    )
+    loss_function = loss_function or {"sft": sft_loss, "pretrain": sft_loss, "grpo": grpo_loss}[config.algorithm.recipe]
     model = model or load(config.model.model)
     start = copy.deepcopy(model)
     if config.lora.enabled:
@@ -120,9 +114,7 @@ def compare(trace, loss_function=None, model=None):
     ]
     optimizer = torch.optim.AdamW(groups, lr=harness.LR, betas=(0.9, 0.95), eps=harness.EPS)
     errors = dict.fromkeys(("loss", "norm", "gradient", "relative gradient"), 0.0)
-    for step, (got_loss, got_norm) in enumerate(
-        zip(trace.column("loss"), trace.column("grad_norm"), strict=True), 1
-    ):
+    for step, (got_loss, got_norm) in enumerate(zip(trace.column("loss"), trace.column("grad_norm"), strict=True), 1):
         optimizer.zero_grad()
         loss = loss_function(model, start, trace, step)
         loss.backward()
@@ -142,8 +134,7 @@ def compare(trace, loss_function=None, model=None):
 
 def assert_matches(trace, loss_function=None, model=None):
     errors, model = compare(trace, loss_function, model)
-    limits = {"loss": 1e-5, "norm": 1e-4, "gradient": 1e-5, "weight": 1e-4}
-    assert all(errors[name] < limit for name, limit in limits.items()), errors
+    assert all(errors[name] < limit for name, limit in FLOAT32.items()), errors
     return model
 
 
@@ -151,8 +142,7 @@ def largest_difference(got, want):
     assert got.keys() == want.keys()
     assert all(got[name].numel() == want[name].numel() for name in want)
     return max(
-        (got[name].flatten().float() - want[name].flatten()).abs().nan_to_num(torch.inf).max().item()
-        for name in want
+        (got[name].flatten().float() - want[name].flatten()).abs().nan_to_num(torch.inf).max().item() for name in want
     )
 
 
@@ -165,9 +155,7 @@ def _stored_gradients(model):
 
 def _gradient_differences(rectangles, wanted):
     """Every copy on every rank is compared, and together they must cover every element."""
-    covered = {
-        name: torch.zeros(len(tensor), tensor[0].numel(), dtype=torch.bool) for name, tensor in wanted.items()
-    }
+    covered = {name: torch.zeros(len(tensor), tensor[0].numel(), dtype=torch.bool) for name, tensor in wanted.items()}
     differences = []
     for name, row, column, values in rectangles:
         place, known = (

@@ -94,9 +94,7 @@ class _Spy:
         for piece in trainer.model.pieces if self.tensors else ():
             if span := spans.get(piece.tensor):
                 gradient = torch.full((piece.tensor.numel(),), torch.nan)
-                gradient[span.start : span.stop] = piece.tensor.main_grad.view(-1)[
-                    span.start : span.stop
-                ].cpu()
+                gradient[span.start : span.stop] = piece.tensor.main_grad.view(-1)[span.start : span.stop].cpu()
                 found.append((piece.name, piece.rows.start, piece.columns.start, piece.within(gradient)))
         torch.save(found, self.folder / f"gradients-{step}-{self.name}.pt")
         return self._noting("update")

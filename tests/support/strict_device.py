@@ -327,8 +327,7 @@ class _Ops(TorchDispatchMode):
             if any(_side(x) is HOST for x in _tensors(args[1])):
                 syncs["to_device"] += 1
             elif any(x.dtype == torch.bool for x in _tensors(args[1])):
-                if name == "index" or args[2].numel() > 1:  # x[mask] = scalar is a masked_fill
-                    syncs["nonzero"] += 1
+                syncs["nonzero"] += name == "index" or args[2].numel() > 1  # x[mask] = scalar is a masked_fill
         elif name in ("_local_scalar_dense", "is_nonzero"):
             syncs["item"] += 1
         elif SYNC_TAGS.intersection(func.tags) and kwargs.get("output_size") is None:

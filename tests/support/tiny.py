@@ -34,11 +34,9 @@ FAMILIES = {
 
 
 def tokenizer():
-    """One token per character, except that "ab" is also a token: decoding and encoding again can change ids."""
+    """One token per character, and a token "ab" that encoding never gives: tokenising a sample again can change it."""
     pieces = ["<pad>", "<|im_start|>", "<|im_end|>", *string.printable[:95], "\n", "ab", "<unk>"]
-    backend = Tokenizer(
-        models.BPE({piece: i for i, piece in enumerate(pieces)}, [("a", "b")], unk_token="<unk>")
-    )
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], unk_token="<unk>"))
     backend.decoder = decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", eos_token="<|im_end|>", unk_token="<unk>",
@@ -72,9 +70,7 @@ def write_rows(path, recipe, count=16, seed=0):
     rng = random.Random(seed)
 
     def text(most=12):
-        return "".join(
-            rng.choices(string.ascii_lowercase + string.digits, k=rng.choice([1, 2, most // 2, most]))
-        )
+        return "".join(rng.choices(string.ascii_lowercase + string.digits, k=rng.choice([1, 2, most // 2, most])))
 
     def chat(turns):
         return [{"role": ("user", "assistant")[turn % 2], "content": text()} for turn in range(turns)]
@@ -103,8 +99,3 @@ def write_rows(path, recipe, count=16, seed=0):
     }
     path.write_text("".join(json.dumps(forms[recipe]()) + "\n" for _ in range(count)))
     return path
-
-
-def varied(completion_ids, **_):
-    """A reward that differs within almost every group."""
-    return [sum(ids) % 7 / 7 for ids in completion_ids]

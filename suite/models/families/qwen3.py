@@ -1,8 +1,8 @@
 """Qwen3: queries and keys are normalised per head."""
 
 from suite.models.architecture import Architecture
-from suite.models.fields import Fields, decoder, require
 from suite.models.families.qwen2 import windows
+from suite.models.fields import Fields, decoder, require
 
 
 def read(fields: Fields) -> Architecture:

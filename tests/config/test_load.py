@@ -1,0 +1,139 @@
+import pytest
+
+from suite.config.config import Config
+from suite.config.load import load_config
+from suite.errors import ConfigError
+
+SFT = "model: org/name\ndataset: rows.jsonl\n"
+GRPO = SFT + "recipe: grpo\nreward_funcs: accuracy\n"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(text, *overrides):
+        (tmp_path / "run.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
+        return load_config(tmp_path / "run.yaml", overrides)
+
+    return load
+
+
+@pytest.mark.parametrize("text", ["1e-5", "1E-5", "1.0e-5", "0.00001", "'1e-5'", ".1e-4"])
+def test_an_exponent_is_a_number(load, text):
+    assert load(f"{SFT}lr: {text}").optimizer.lr == load(SFT, f"lr={text}").optimizer.lr == 1e-5
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("12:00:00", "12:00:00"),
+        ("30:00", "00:30:00"),
+        ("04:00:00", "04:00:00"),
+        ("90", "01:30:00"),
+        ("2-3:30", "51:30:00"),
+    ],
+)
+def test_a_time_means_what_it_means_to_slurm(load, text, limit):
+    for config in (
+        load(f"{SFT}slurm: {{time: {text}}}"),
+        load(f"{SFT}slurm:\n  time: '{text}'"),
+        load(SFT, f"slurm.time={text}"),
+    ):
+        assert config.pools[0].slurm.time == limit
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_reads_the_same(load, encoding):
+    text = f"\n{GRPO}system: Sei höflich\n\n"
+    assert load(text.replace("\n", "\r\n").encode(encoding)) == load(text)
+
+
+def test_blocks_override_shared_keys_and_null_unsets(load):
+    config = load(
+        f"{GRPO}lr: 1\nbeta: null\ntemperature: 0.5\nslurm: {{account: 42, partition: a}}\n"
+        "train: {gpus: 2, lr: 0.5}\nrollout: {gpus: 4, temperature: 0.7, slurm: {partition: b}}",
+        "train.gpus=8",
+    )
+    assert (config.optimizer.lr, config.algorithm.beta, config.sampling.temperature) == (0.5, 0.04, 0.7)
+    assert [(pool.roles, pool.gpus, pool.slurm.account, pool.slurm.partition) for pool in config.pools] == [
+        (("train",), 8, "42", "a"),
+        (("rollout",), 4, "42", "b"),
+    ]
+    assert Config.model_validate_json(config.model_dump_json()) == config
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "train: {gpus: 2}",
+        "gpus: 2\nrollout: {temperature: 1}",
+        "train: {gpus: 2}\nrollout: {gpus: 2}\ncolocate_groups: [[rollout, train]]",
+        "rollout: {gpus: 2}\ncolocate_groups: [[train, rollout]]",
+    ],
+)
+def test_ways_to_share_a_pool(load, text):
+    assert [(pool.roles, pool.gpus) for pool in load(GRPO + text).pools] == [(("train", "rollout"), 2)]
+
+
+def test_ms_swifts_spellings(load):
+    config = load(
+        f"{SFT}rlhf_type: dpo\ntrain_type: lora\nuse_vllm: false\npadding_free: true\nattention_backend: flash"
+    )
+    assert (config.algorithm.recipe, config.lora.enabled, config.optimizer.lr) == ("dpo", True, 1e-4)
+    assert len(config.notices) == 1 and "attention_backend, padding_free" in config.notices[0]
+
+
+def test_paths_start_at_the_current_folder(load, tmp_path):
+    config = load(GRPO.replace("accuracy", "[mine.py:f, pkg.module:g]"))
+    assert config.rewards.reward_funcs == (f"{tmp_path}/mine.py:f", "pkg.module:g")
+    assert config.run.output_dir == tmp_path / "runs" / "run"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (GRPO + "learning_rate: 1", r"run.yaml:5: unknown key `learning_rate`.*Did you mean `lr`"),
+        (GRPO + "rolout: {gpus: 1}", "unknown role `rolout`.*Did you mean `rollout`"),
+        (GRPO + "teacher: {gpus: 1}", "has no teacher role"),
+        (GRPO + "colocate_groups: [[train, critic]]", "unknown role 'critic'"),
+        (GRPO + "colocate_groups: [[train]]", "fewer than two roles"),
+        (GRPO + "colocate_groups: [train, rollout]", "list of lists"),
+        (GRPO + "colocate_groups: [[train, rollout], [rollout, train]]", "names rollout twice"),
+        (
+            GRPO + "colocate_groups: [[train, rollout]]\ntrain: {gpus: 2}\nrollout: {gpus: 1}",
+            "gpus is 2 and rollout.gpus is 1",
+        ),
+        (GRPO + "colocate_groups: [[train, rollout]]\ngpus: 0", "`gpus: 0` leaves the train role no device"),
+        (GRPO + "train: {gpus: 4, nnodes: 3}", "do not divide over `nnodes: 3`"),
+        (GRPO + "train: {slurm: {time: 5}}\nrollout: {slurm: {time: 6}}", "different `slurm.time`"),
+        (GRPO + "global_batch_size: 12", "run.yaml:5: `global_batch_size: 12`.*multiple of 8"),
+        (SFT + "gpus: 4\nmicro_batch_size: 8", "4 data-parallel ranks times `micro_batch_size: 8`"),
+        (GRPO + "num_generations: 1", "`num_generations: 1` cannot be used.*2 or more"),
+        (GRPO + "temperature: 0", "`temperature: 0` cannot be used.*above 0"),
+        (GRPO + "rollout: {lr: 1}", "Move it to the top level"),
+        (GRPO + "reward_weights: [1, 2]", "2 values for 1 `reward_funcs`"),
+        (GRPO + "mcore_model: x", "`mcore_model: x` is not supported"),
+        (GRPO + "train: 4", "must be a block"),
+        (GRPO + "partition: a", "belongs in a slurm block"),
+        (GRPO + "slurm: {partiton: a}", "unknown key `slurm.partiton`.*`partition`"),
+        (GRPO + "slurm: {account: 'a; b'}", "`slurm.account: a; b` cannot be used"),
+        (GRPO + "slurm: {time: soon}", "write it as 12:00:00"),
+        (GRPO + "train_iters: true", "not true or false"),
+        (GRPO + "lr: nan", "finite"),
+        (GRPO + "lr: 1\nlr: 2", "run.yaml:6: `lr` is also set at .*run.yaml:5"),
+        (SFT + "reward_funcs: accuracy", "a key of grpo, but the recipe is sft"),
+        (SFT + "recipe: gpro", "Did you mean"),
+        (SFT + "\tlr: 1", "run.yaml:3: not valid YAML"),
+        (SFT + "x: &a [*a]", "nests deeper"),
+        (SFT + "x: " + "[" * 5000, "nests deeper"),
+        (SFT + "x: !!python/name:os.getcwd", "not valid YAML"),
+        ("dataset: rows.jsonl", "`model` is missing"),
+        ("", "is empty"),
+        (b"model: caf\xe9", "run.yaml:1: this is not UTF-8"),
+    ],
+    ids=lambda value: str(value).splitlines()[-1][:40] if value else "empty",
+)
+def test_refusals_name_the_cause(load, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text)

@@ -1,0 +1,153 @@
+"""Runs on the real Slurm of slurm/test-cluster. Its GPUs are scheduled but fake, so the workers use CPUs."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+
+import pytest
+
+from tests.support.commands import alive, has_stepped, hetsuite, start, until, workers_of
+from tests.support.harness import ROOT, read_lines, train, write_config
+
+pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.xdist_group("slurm")]
+
+RUN = dict(recipe="grpo", device="cpu", reward_workers=None)
+APART = dict(
+    slurm={"time": "12:00:00"},
+    train={
+        "gpus": 2,
+        "nnodes": 2,
+        "slurm": {"partition": "train", "gpu_type": "h100", "cpus_per_gpu": 3, "mem": "3G"},
+    },
+    rollout={"gpus": 2, "slurm": {"partition": "infer", "gpu_type": "a100", "cpus_per_gpu": 1, "mem": "2G"}},
+)
+SMALL = dict(train={"gpus": 1, "slurm": {"partition": "train"}}, rollout={"gpus": 1, "slurm": {"partition": "infer"}})
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    search = os.environ["PATH"] + ":/usr/sbin"
+    missing = [name for name in ("slurmctld", "slurmd", "munged") if not shutil.which(name, path=search)]
+    if missing or os.geteuid():
+        reason = f"the test cluster needs {', '.join(missing) or 'root'}"
+        (pytest.fail if os.environ.get("HETSUITE_REQUIRE_SLURM") else pytest.skip)(reason)
+    script = ROOT / "slurm" / "test-cluster"
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        subprocess.run([script, "up", folder], check=True)
+        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        yield
+        subprocess.run([script, "down", folder], check=True)
+
+
+@pytest.fixture(scope="module")
+def local_completions(tmp_path_factory, tiny_model):
+    return train(tmp_path_factory.mktemp("local"), tiny_model(), recipe="grpo").completions
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def assert_queue_empties():
+    until(lambda: not slurm("squeue", "--noheader"), 30)
+
+
+def test_submit_runs_a_heterogeneous_job(tmp_path, tiny_model, local_completions):
+    folder = tmp_path / "it's a $HOME; folder"
+    stale = dict(SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID="1", SLURM_JOB_ID="7", SBATCH_PARTITION="urgent")
+    done = hetsuite("submit", write_config(folder, tiny_model(), **RUN, **APART), "--wait", env=os.environ | stale)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "step 2/2" in done.stdout
+
+    first, second = slurm("scontrol", "--details", "show", "job", done.stdout.split()[0]).split("\nJobId=")
+    for text in (
+        "Partition=train",
+        "TimeLimit=12:00:00",
+        "Nodes=n[1-2] CPU_IDs=0-4 Mem=3072 GRES=gpu:h100:1",
+    ):
+        assert text in first  # three CPUs for the worker and two for the controller
+    for text in ("Partition=infer", "TimeLimit=12:00:00", "CPU_IDs=0-1 Mem=2048 GRES=gpu:a100:2"):
+        assert text in second
+    assert "JobState=COMPLETED" in first
+    assert read_lines(folder / "run" / "completions.jsonl") == local_completions
+    assert_queue_empties()
+
+
+@pytest.mark.parametrize(
+    ("allocation", "placement"),
+    [
+        ("-p train -N1 --gres=gpu:1 : -p infer -N1 --gres=gpu:1", SMALL),
+        ("-p train -N1 --gres=gpu:2", SMALL),
+        (
+            "-p train -N1 --gres=gpu:1",
+            SMALL | {"rollout": {"gpus": 1}, "colocate_groups": [["train", "rollout"]]},
+        ),
+    ],
+    ids=["two-components", "one-component", "colocated"],
+)
+def test_run_inside_salloc(tmp_path, tiny_model, local_completions, allocation, placement):
+    config = write_config(tmp_path, tiny_model(), **RUN, **placement)
+    done = hetsuite("run", config, before=["salloc", *allocation.split()])
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert read_lines(tmp_path / "run" / "completions.jsonl") == local_completions
+
+
+def test_pools_in_one_component_take_different_gpus(tmp_path, tiny_model):
+    from launchers.srun import SrunLauncher
+    from suite.config.load import load_config
+    from suite.errors import ConfigError
+
+    granted = subprocess.run(["salloc", "--no-shell", "-N2", "--gres=gpu:3"], capture_output=True, text=True)
+    job = re.search(r"allocation (\d+)", granted.stderr)[1]
+    try:
+        path = write_config(tmp_path, tiny_model(), recipe="grpo", train={"gpus": 4}, rollout={"gpus": 2})
+        config = load_config(path)
+        launcher = SrunLauncher(config, job)
+        assert [launcher.first_gpu(pool, node) for pool in config.pools for node in ("n1", "n2")] == [
+            0,
+            0,
+            2,
+            2,
+        ]
+        with pytest.raises(ConfigError, match="rollout pool needs 3 GPUs.* 1 on n1, 1 on n2"):
+            SrunLauncher(load_config(path, ["rollout.gpus=3"]), job)
+    finally:
+        slurm("scancel", job)
+
+
+def test_auto_never_falls_back_to_the_cpu(tmp_path, tiny_model):
+    done = hetsuite("submit", write_config(tmp_path, tiny_model()), "--wait")
+    assert done.returncode == 2
+    assert "sees 0 GPUs" in done.stdout and "device: cpu" in done.stdout
+
+
+def test_an_impossible_request_is_refused(tmp_path, tiny_model):
+    done = hetsuite("submit", write_config(tmp_path, tiny_model(), slurm={"partition": "nowhere"}))
+    assert done.returncode == 2
+    assert "invalid partition" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("ending", ["worker killed", "ctrl-c", "scancel"])
+def test_the_job_ends_whole(tmp_path, tiny_model, ending):
+    placement = (
+        SMALL | {"rollout": {"gpus": 2, "slurm": {"partition": "infer"}}} if ending == "worker killed" else SMALL
+    )
+    waiting = start("submit", write_config(tmp_path, tiny_model(), train_iters=10_000, **RUN, **placement), "--wait")
+    job = waiting.stdout.readline().strip()
+    until(lambda: has_stepped(tmp_path / "run"))
+    workers = workers_of(tmp_path / "run")
+    if ending == "worker killed":
+        assert workers["rollout", 1].environ()["CUDA_VISIBLE_DEVICES"] == "0,1"  # it sees its node's GPUs
+        workers["rollout", 1].kill()
+    elif ending == "ctrl-c":
+        waiting.send_signal(signal.SIGINT)
+    else:
+        slurm("scancel", job)
+    output = waiting.communicate(timeout=30)[0]
+    assert waiting.returncode == (130 if ending == "ctrl-c" else 1), output
+    assert ending != "worker killed" or "rollout rank 1 (node n" in output
+    assert_queue_empties()
+    until(lambda: not alive(workers.values()), 15)

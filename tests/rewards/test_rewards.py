@@ -1,0 +1,129 @@
+import json
+
+import numpy as np
+import pytest
+
+from suite.config.sections import RewardSettings
+from suite.data.batch import Example, Group
+from suite.errors import ConfigError, RunError
+from suite.rewards.builtin import accuracy
+from suite.rewards.plugins import check_reward
+from suite.rewards.scoring import Rewards
+from tests.support.harness import ROOT
+
+GSM8K = ROOT.parent / "shared" / "data" / "gsm8k" / "test.jsonl"
+PLUGIN = """
+import os, time
+
+def length(prompts, completions, completion_ids, level, log_metric, **_):
+    print("printing is harmless")
+    assert completions == ["x", [{"role": "assistant", "content": "yy"}], "z"] and prompts[0] == "text"
+    assert level == [1, None, 3]
+    log_metric("seen", 3)
+    return [len(ids) for ids in completion_ids[:2]] + [None]
+
+async def later(completions):
+    return [None, 10, None]
+
+def raises(level, **_): return [1 / (each or 0) for each in level]
+def short(**_): return [1.0]
+def nothing(**_): pass
+def nan(**_): return [0, 0, float("nan")]
+def text(**_): return ["1", 0, 0]
+def hangs(**_): time.sleep(600)
+def exits(**_): os._exit(7)
+"""
+NOTHING = Group(np.zeros(0), [])
+EXAMPLES = [
+    Example("rows.jsonl:1", NOTHING, prompt="text", columns={"level": 1}),
+    Example("rows.jsonl:2", NOTHING, prompt=[{"role": "user", "content": "chat"}]),
+    Example("rows.jsonl:3", NOTHING, prompt="text", columns={"level": 3}),
+]
+
+
+def score(folder, *names, source=PLUGIN, **settings):
+    (folder / "my rewards.py").write_text(source)
+    specs = [f"{folder}/my rewards.py:{name}" for name in names]
+    for spec in specs:
+        check_reward(spec)
+    with Rewards(RewardSettings(reward_funcs=specs, **settings), lambda: None) as rewards:
+        return rewards.score(EXAMPLES, ["x", "yy", "z"], [[5], [6, 6], [7]])
+
+
+@pytest.mark.parametrize("workers", [None, 0, 1])
+def test_rewards_are_called_as_trl_calls_them_and_none_leaves_a_completion_out(tmp_path, workers):
+    scores = score(tmp_path, "length", "later", reward_weights=[1, 0.5], reward_workers=workers)
+    np.testing.assert_equal(scores.total, [1, 7, np.nan])
+    assert scores.metrics == {
+        "reward": (8, 2),
+        "unscored_share": (1, 3),
+        "rewards/length": (3, 2),
+        "rewards/length/seen": (9, 3),
+        "rewards/later": (10, 1),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("raises", "(?s)raises raised an error on the row rows.jsonl:2.*ZeroDivisionError"),
+        ("short", "short returned 1 values for 3 completions"),
+        ("nothing", "nothing returned None for 3 completions"),
+        ("nan", "nan returned nan for the row rows.jsonl:3"),
+        ("text", "text returned '1' for the row rows.jsonl:1"),
+        ("exits", "exits died with status 7"),
+        ("hangs", "hangs was still scoring the rows rows.jsonl:1.*reward_timeout"),
+    ],
+)
+def test_a_faulty_reward_is_named_with_its_row(tmp_path, name, message):
+    with pytest.raises(RunError, match=message):
+        score(tmp_path, name, reward_timeout=1 if name == "hangs" else 100)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def rewards(): ...", "has no function reward. It has: rewards"),
+        ("def reward(:", "not valid Python"),
+        ("\nimport not_installed\ndef reward(): ...", "ModuleNotFoundError at line 2"),
+        ("reward = 3", "is not a function"),
+    ],
+)
+def test_a_reward_that_cannot_load_is_a_config_error(tmp_path, source, message):
+    with pytest.raises(ConfigError, match=message):
+        score(tmp_path, "reward", source=source)
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "right"),
+    [
+        ("So she sold 72 clips.", "48+24 = <<48+24=72>>72\n#### 72", 1),
+        ("72 at first, then 73", "#### 72", 0),
+        ("It costs $1,080.00.", "#### 1080", 1),
+        ("1080", "#### 1,080", 1),
+        ("#### 5\nafter 3 steps", 5, 1),
+        ("### Step 2\n#### Result\nShe has 5.", 5, 1),
+        ("\\boxed{\\frac{1}{2}} of 8", "0.5", 1),
+        ("<answer>-3</answer> 4", "-3", 1),
+        ("It is 10-3", "-3", 0),
+        ("It is -3", "3", 0),
+        ("about .5", "0.50", 1),
+        ("<think>7</think>No idea.", "7", 0),
+        ("<answer> paris </answer>", "Paris", 1),
+        ("", "0", 0),
+        ("0", 0, 1),
+        ("9" * 5000, "9", 0),
+        ("4", None, None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_accuracy(reply, answer, right):
+    assert accuracy([reply], answer=[answer]) == accuracy([[{"content": reply}]], solution=[answer]) == [right]
+
+
+@pytest.mark.skipif(not GSM8K.exists(), reason="GSM8K is not beside the checkout")
+def test_accuracy_reads_every_gsm8k_answer():
+    answers = [json.loads(line)["answer"] for line in GSM8K.read_text().splitlines()]
+    finals = [int(answer.rpartition("#### ")[2].replace(",", "")) for answer in answers]
+    assert set(accuracy([f"The answer is {final}." for final in finals], answer=answers)) == {1}
+    assert set(accuracy([f"The answer is {final + 1}." for final in finals], answer=answers)) == {0}

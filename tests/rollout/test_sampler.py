@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+
+from suite.config.sections import SamplingSettings
+from suite.data.batch import Branch, Group
+from suite.models.families import read_architecture
+from suite.rollout.network import Network
+from suite.rollout.sampler import Sampler
+from suite.runtime.device import Device
+from suite.runtime.messages import Generate, Request
+from tests.support import parity, tiny
+
+STOPS = list(range(2, 14))
+PROMPTS = [np.arange(20, 20 + size, dtype=np.int32) for size in (9, 1, 14)]
+REQUESTS = [
+    Request(prompt, list(samples))
+    for prompt, samples in zip(PROMPTS, (range(5), range(5, 7), range(7, 12)), strict=True)
+]
+
+
+def make_sampler(folder, seed=0, **settings):
+    network = Network(read_architecture(folder), None, torch.float32, Device(torch.device("cpu"), gpu=False))
+    for name, weight in parity.read_weights(folder).items():
+        network.pieces.write(name, 0, weight.view(len(weight), -1))
+    return Sampler(
+        network, SamplingSettings(**{"temperature": 0.6, "max_completion_length": 12} | settings), STOPS, seed
+    )
+
+
+def tokens(sampler, requests=REQUESTS, stream=(0, 1)):
+    return [
+        each.tokens.tolist()
+        for sampled in sampler.generate(Generate(0, stream, requests))
+        for each in sampled.completions
+    ]
+
+
+@pytest.mark.parametrize(("family", "settings"), [*((family, {}) for family in tiny.FAMILIES), ("llama", {"top_k": 2})])
+def test_log_probabilities_are_those_of_transformers_full_softmax(tiny_model, family, settings):
+    results = make_sampler(tiny_model(family), **settings).generate(Generate(0, (0, 1), REQUESTS))
+    completions = [each for sampled in results for each in sampled.completions]
+    groups = [
+        Group(prompt, [Branch(each.tokens, np.ones(len(each.tokens), bool)) for each in sampled.completions])
+        for prompt, sampled in zip(PROMPTS, results, strict=True)
+    ]
+    for each, want in zip(completions, parity.logprobs(parity.load(tiny_model(family)), groups, 0.6), strict=True):
+        np.testing.assert_allclose(each.logprobs, want.detach(), atol=2e-5)
+        assert not set(each.tokens[:-1]) & set(STOPS)
+        assert each.truncated == (each.tokens[-1] not in STOPS) and (len(each.tokens) == 12 or not each.truncated)
+    assert len({len(each.tokens) for each in completions}) > 1, "some samples must leave the batch early"
+
+
+def test_a_sample_depends_on_seed_stream_and_index_but_not_on_its_batch(tiny_model):
+    together = tokens(make_sampler(tiny_model()))
+    alone = [Request(request.prompt, [index]) for request in REQUESTS for index in request.samples]
+    assert tokens(make_sampler(tiny_model(), max_cache_tokens=1), alone) == together
+    assert len(set(map(tuple, together))) == len(together)
+    assert together != tokens(make_sampler(tiny_model()), stream=(0, 2))
+    assert together != tokens(make_sampler(tiny_model(), seed=1))
+
+
+def test_a_prompt_is_computed_once_and_finished_samples_leave(tiny_model, monkeypatch):
+    sampler, computed = make_sampler(tiny_model()), []
+    hidden = sampler.network.hidden
+    monkeypatch.setattr(sampler.network, "hidden", lambda ids, *rest: computed.append(len(ids)) or hidden(ids, *rest))
+    lengths = list(map(len, tokens(sampler)))
+    assert computed == [24, *(sum(length > place for length in lengths) for place in range(1, max(lengths)))]
+    cache = sampler._memory.data_ptr()
+    assert tokens(sampler) and sampler._memory.data_ptr() == cache
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 3}, {"top_p": 0.5}, {"top_k": 8, "top_p": 0.7}])
+def test_tokens_follow_transformers_distribution(tiny_model, settings):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    logits = parity.load(tiny_model())(torch.from_numpy(PROMPTS[0]).long()[None]).logits[:, -1].detach() / 0.6
+    logits = TopPLogitsWarper(settings.get("top_p", 1.0))(
+        None, TopKLogitsWarper(settings.get("top_k", 999))(None, logits)
+    )
+    want, count = logits.softmax(-1)[0].numpy(), 3000
+    drawn = tokens(
+        make_sampler(tiny_model(), max_completion_length=1, **settings),
+        [Request(PROMPTS[0], list(range(count)))],
+    )
+    shares = np.bincount(np.ravel(drawn), minlength=len(want)) / count
+    assert (np.abs(shares - want) <= 4.5 * np.sqrt(want / count)).all()

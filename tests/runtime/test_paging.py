@@ -1,0 +1,73 @@
+"""Under the strict check, `live` counts every byte on the device, whoever holds it."""
+
+import pytest
+
+from suite.models.families import read_architecture
+from tests.support import parity
+from tests.support.harness import train
+
+POLICY, SAMPLER = {"weights", "frozen weights"}, {"sampler weights", "sampler frozen weights"}
+OPTIMIZER = {"main weights", "optimizer state"}
+NEEDS = {
+    "generate": SAMPLER,
+    "after generate": SAMPLER,
+    "after reference": {"reference weights"},
+    "backward": POLICY | {"gradients"},
+    "update": POLICY | {"gradients"} | OPTIMIZER,
+    "after publish": POLICY | SAMPLER,
+    "after save": OPTIMIZER,
+}
+SMALL_TENSORS = 4000  # bytes: RoPE's frequencies, and a step counter per parameter
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(sleep_level=1),
+        pytest.param(dict(sleep_level=2, torch_dtype="bfloat16"), marks=pytest.mark.slow),
+        pytest.param(dict(sleep_level=1, tuner_type="lora"), marks=pytest.mark.slow),
+        pytest.param(dict(sleep_level=2, tuner_type="lora"), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_parts_not_in_use_leave_the_device_and_the_result_is_unchanged(tmp_path, tiny_model, settings):
+    common = settings | dict(recipe="grpo", train_iters=3, save_steps=1, split_dataset_ratio=0.2)
+    paged = train(tmp_path / "paged", tiny_model(), True, offload_model=True, offload_optimizer=True, **common)
+    resident = train(tmp_path / "resident", tiny_model(), **common | dict(sleep_level=0))
+
+    assert paged.completions == resident.completions and paged.column("loss") == resident.column("loss")
+    assert parity.largest_difference(*(parity.read_weights(run.checkpoint) for run in (paged, resident))) == 0
+
+    needs = NEEDS | ({"after reference": POLICY} if "tuner_type" in settings else {})
+    events = [event for event in paged.events() if event["moment"] in needs]
+    assert {event["moment"] for event in events} == needs.keys()
+    for event in events:
+        assert {name for name, size in event["parts"].items() if size} <= needs[event["moment"]], event
+        assert 0 <= event["live"] - sum(event["parts"].values()) < SMALL_TENSORS, event
+
+    saves = [event["host"] for event in events if event["moment"] == "after save"]
+    assert saves[1] == saves[2], "host buffers are allocated once"
+    assert max(size for _, size in saves[2]) == 2**14  # offload_bucket_mb, rounded down to a power of two
+
+
+def test_the_parts_have_the_sizes_that_the_arithmetic_gives(tmp_path, tiny_model):
+    parts = train(tmp_path, tiny_model(), recipe="grpo", torch_dtype="bfloat16", train_iters=1).events()[-1]["parts"]
+    count = read_architecture(tiny_model()).parameters
+    widths = {
+        "weights": 2,
+        "gradients": 4,
+        "main weights": 4,
+        "optimizer state": 8,
+        "reference weights": 2,
+        "sampler weights": 2,
+    }
+    assert {name: size / count for name, size in parts.items() if size} == pytest.approx(widths, rel=0.02)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_step_at_learning_rate_zero_leaves_bfloat16_weights_alone(tmp_path, tiny_model, offload):
+    trace = train(
+        tmp_path, tiny_model(), torch_dtype="bfloat16", lr=0, offload_model=offload, offload_optimizer=offload
+    )
+    rounded = {name: weight.bfloat16().float() for name, weight in parity.read_weights(tiny_model()).items()}
+    assert parity.largest_difference(parity.read_weights(trace.checkpoint), rounded) == 0

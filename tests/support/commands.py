@@ -1,0 +1,60 @@
+"""The installed command, run as a user runs it."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+HETSUITE = str(Path(sys.executable).with_name("hetsuite"))
+
+
+def hetsuite(*arguments, cwd=None, before=(), env=None):
+    command = [*before, HETSUITE, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=280)
+
+
+def start(*arguments, before=()):
+    command = [*before, HETSUITE, *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    )
+
+
+def until(condition, seconds=150):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return result
+
+
+def has_stepped(run):
+    return (run / "logging.jsonl").exists() and "loss" in (run / "logging.jsonl").read_text()
+
+
+def workers_of(run):
+    """The live processes that were given a ticket to this run folder: workers by (pool, rank), and sruns."""
+    found = {}
+    for process in psutil.process_iter():
+        try:
+            environment = process.environ()
+            ticket = json.loads(environment.get("HETSUITE_WORKER", "{}"))
+            if ticket.get("logs") == str(run / "logs"):
+                rank = "srun" if process.name() == "srun" else int(environment.get("SLURM_PROCID", ticket["rank"]))
+                found[ticket["pool"], rank] = process
+        except psutil.Error:
+            continue
+    return found
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(running, processes))

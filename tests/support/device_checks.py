@@ -1,0 +1,171 @@
+"""The checks of tools/gpu_check. Each returns what it measured, or raises."""
+
+import argparse
+import contextlib
+import functools
+import io
+import json
+import os
+import statistics
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch
+
+from suite.models.families import read_architecture
+from suite.runtime import device
+from suite.weights.files import write_weights
+from tests.support import parity, tiny
+from tests.support.harness import layout, train
+
+GPUS = device.visible_gpus()
+RANKS = GPUS or 2
+PAGED = dict(offload_model=True, offload_optimizer=True, sleep_level=1)
+QWEN3_06B = dict(
+    model_type="qwen3", vocab_size=151936, hidden_size=1024, intermediate_size=3072, num_hidden_layers=28,
+    num_attention_heads=16, num_key_value_heads=8, head_dim=128, max_position_embeddings=40960,
+    rope_theta=1e6, tie_word_embeddings=True, eos_token_id=2,
+)  # fmt: skip
+SMALL = dict(vocab_size=512, hidden_size=64, intermediate_size=128, num_hidden_layers=2, head_dim=8)
+# Dense bfloat16 TFLOP/s from NVIDIA's data sheets; the first name that matches counts.
+PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def model(folder, family):
+    return tiny.save_model(folder / "model", family, head_dim=32)
+
+
+def exact(folder, family="qwen3", **settings):
+    trace = train(folder, model(folder, family), **settings)
+    errors, _ = parity.compare(trace)
+    errors["logprob_gap"] = max(trace.column("logprob_gap"), default=0)
+    assert all(errors[name] < limit for name, limit in (parity.FLOAT32 | {"logprob_gap": 1e-4}).items()), errors
+    return ", ".join(f"{name} {errors[name]:.0e}" for name in ("loss", "gradient", "weight", "logprob_gap"))
+
+
+def near(folder, family):
+    """GRPO, so that the sampler, the shared prefix and routing replay run on the 16-bit kernels too."""
+    trace = train(folder, model(folder, family), recipe="grpo", torch_dtype="bfloat16", train_iters=1)
+    errors, _ = parity.compare(trace)
+    errors["logprob_gap"] = trace.column("logprob_gap")[0]
+    limits = parity.BFLOAT16 | {"logprob_gap": 0.05}
+    assert all(errors[name] < limit for name, limit in limits.items()), errors
+    return ", ".join(f"{name} {errors[name]:.1e}" for name in limits)
+
+
+def large_model(folder):
+    """The shape of Qwen3-0.6B, with random weights."""
+    folder = folder / "model"
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(QWEN3_06B | ({} if GPUS else SMALL)))
+    shapes = read_architecture(folder).shapes()
+    weights = (
+        (name, 0, torch.randn(shape) * 0.02 if shape[1:] else torch.ones(*shape, 1)) for name, shape in shapes.items()
+    )
+    write_weights(folder, shapes, torch.bfloat16, weights)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+REAL = dict(
+    tensors=False,
+    torch_dtype=None,
+    no_save_optim=True,
+    lr=1e-6,
+    weight_bucket_mb=None,
+    offload_bucket_mb=None,
+    stall_timeout=600,
+)
+
+
+def memory(folder):
+    settings = dict(recipe="grpo", max_completion_length=32, max_tokens_per_microbatch=None, train_iters=3)
+    trace = train(folder, large_model(folder), **REAL | PAGED | settings)
+    events, lines = {event["moment"]: event for event in trace.events()}, []
+    for moment in ("generate", "after reference", "backward", "update", "after publish"):
+        held = {name: size for name, size in events[moment]["parts"].items() if size}
+        live = events[moment]["live"] or sum(held.values())
+        assert live - sum(held.values()) < 2**28, f"{moment}: {live} bytes are allocated, but the parts hold {held}"
+        lines.append(f"{moment}: {live / 2**30:.3f} GiB ({', '.join(held)})")
+    assert not events["generate"]["parts"]["weights"] and not events["backward"]["parts"]["sampler weights"]
+    lines += [f"peak {name}: {value:.2f}" for name, value in trace.rows[-1].items() if name.endswith("_gib")]
+    return "".join(f"\n    {line}" for line in lines)
+
+
+def throughput(folder):
+    source, length, rows = large_model(folder), 8192 if GPUS else 128, 4
+    (folder / "text.jsonl").write_text(f'{{"text": "{"x" * (length - 1)}"}}\n' * rows)
+    settings = dict(
+        recipe="pretrain",
+        dataset=folder / "text.jsonl",
+        global_batch_size=rows,
+        max_tokens_per_microbatch=length,
+        train_iters=6,
+    )
+    trace = train(folder, source, **REAL | settings)
+    speed = trace.column("tokens")[-1] / statistics.median(trace.column("step_time")[2:])
+    shape = read_architecture(source)
+    flops = speed * (
+        6 * shape.parameters + 6 * shape.layers * shape.heads * shape.head_dim * length
+    )  # causal attention
+    peak = GPUS and next((peak for name, peak in PEAKS.items() if name in torch.cuda.get_device_name()), None)
+    return f"{speed:,.0f} tokens/s at {length} tokens, {flops / 1e12:.3g} TFLOP/s, " + (
+        f"MFU {flops / peak / 1e12:.1%}" if peak else "peak unknown"
+    )
+
+
+def cases():
+    case = functools.partial
+    yield "parity", "sft", exact
+    yield "parity", "grpo, colocated and paged", case(exact, recipe="grpo", **PAGED)
+    for transport in ("auto", "gloo") if RANKS > 1 else ():
+        yield (
+            "apart",
+            f"transport {transport}",
+            case(exact, recipe="grpo", rollout={"gpus": 1}, transport=transport),
+        )
+    for family in tiny.FAMILIES:
+        yield "bfloat16", family, case(near, family=family)
+    overlap = dict(overlap_grad_reduce=True, overlap_param_gather=True)
+    for name, settings in {
+        "dp2": layout(dp=2, **overlap),
+        "tp2": layout(tp=2, sequence_parallel=True),
+        "pp2": layout(pp=2),
+        "interleaved pp2": layout(pp=2, vpp=2),
+        "cp2": layout(cp=2),
+        "ep2": layout(dp=2, ep=2, family="qwen3_moe"),
+        "tp2 pp2": layout(tp=2, pp=2, recompute_granularity="full"),
+        "tp2 pp2 dp2": layout(tp=2, pp=2, dp=2, **overlap),
+    }.items():
+        if settings["train"]["gpus"] <= RANKS:
+            yield "layouts", name, case(exact, recipe="grpo", **settings)
+    yield "memory", "per phase of paged GRPO", memory
+    yield "throughput", "pre-training", throughput
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="tools/gpu_check")
+    parser.add_argument("--only", nargs="+", choices=["parity", "apart", "bfloat16", "layouts", "memory", "throughput"])
+    only, failures = parser.parse_args().only, 0
+    print(
+        f"torch {torch.__version__}; " + (f"{GPUS} x {torch.cuda.get_device_name()}" if GPUS else "no GPU: CPU ranks")
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["HETSUITE_CACHE"] = scratch
+        for index, (group, name, check) in enumerate(cases()):
+            if only and group not in only:
+                continue
+            started = time.monotonic()
+            try:
+                with contextlib.redirect_stdout(io.StringIO()):
+                    verdict, text = "ok", check(Path(scratch) / str(index))
+            except Exception:
+                verdict, text, failures = "FAILED", "\n" + traceback.format_exc(), failures + 1
+            print(f"{verdict} {group}, {name} ({time.monotonic() - started:.0f} s): {text}", flush=True)
+    raise SystemExit(f"{failures} checks failed" if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import hetsuite
+from tests.support.harness import ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_gpu_check_passes_on_cpu(tmp_path):
+    done = subprocess.run([sys.executable, ROOT / "tools" / "gpu_check"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    passed = {line.split()[1].rstrip(",") for line in done.stdout.splitlines() if line.startswith("ok ")}
+    assert passed == {"parity", "apart", "bfloat16", "layouts", "memory", "throughput"}
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_the_examples(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    code = "from launchers import cli; print(cli.__file__); cli.main()"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    done = subprocess.run(
+        [sys.executable, "-c", code, "init", "quickstart"],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.startswith(str(tmp_path / "site")), done.stderr
+    assert (tmp_path / "arithmetic" / "reward.py").read_bytes() == (
+        ROOT / "configs" / "arithmetic" / "reward.py"
+    ).read_bytes()
+
+
+def test_the_docs_name_every_key_and_the_whole_api():
+    from suite.config import load, placement, recipes, slurm
+
+    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    kinds = [
+        *load.SHARED.values(),
+        *load.ONLINE.values(),
+        *recipes.RECIPES.values(),
+        placement.Hardware,
+        slurm.SlurmSettings,
+    ]
+    assert not [key for kind in kinds for key in kind.model_fields if f"`{key}`" not in docs]
+    assert not [name for name in hetsuite.__all__ if f"`hetsuite.{name}" not in docs]
