@@ -17,7 +17,9 @@ def transformers_loss(model, start, rows, config):
     return model(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss
 
 
-@pytest.mark.parametrize("settings", [*in_each_layout("pretrain"), case("lora-cp2", **layout(cp=2), **LORA)])
+@pytest.mark.parametrize(
+    "settings", [*in_each_layout("pretrain"), case("lora-cp2", strict=True, **layout(cp=2), **LORA)]
+)
 def test_pretraining_equals_transformers(tmp_path, tiny_model, settings):
     train_and_compare(tmp_path, tiny_model(**SMALL), ROWS, transformers_loss, recipe="pretrain", **settings)
 

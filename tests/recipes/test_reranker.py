@@ -64,9 +64,7 @@ class Encoder(CrossEncoder):
     def preprocess(self, pairs, **_):
         texts = [text(*pair) for pair in pairs]
         if self.generative:
-            chats = [
-                [{"role": "system", "content": SYSTEM}, {"role": "user", "content": each}] for each in texts
-            ]
+            chats = [[{"role": "system", "content": SYSTEM}, {"role": "user", "content": each}] for each in texts]
             texts = TOKENIZER.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
         return dict(TOKENIZER(texts, padding=True, return_tensors="pt"))
 
@@ -90,9 +88,7 @@ def reference(model, start, rows, config):
         )
         return losses.BinaryCrossEntropyLoss(encoder)([queries, documents], torch.tensor(labels))
     # ListNet's target is the softmax of the labels, which for these is all on the first document.
-    loss = losses.ListNetLoss(
-        encoder, lambda x: x / settings.listwise_reranker_temperature, mini_batch_size=-1
-    )
+    loss = losses.ListNetLoss(encoder, lambda x: x / settings.listwise_reranker_temperature, mini_batch_size=-1)
 
     def alone(row):
         lists = [[positive, *row["negatives"]] for positive in row["positives"]]
@@ -105,16 +101,14 @@ def reference(model, start, rows, config):
 CASES = [
     *in_each_layout("pointwise"),
     *in_each_layout("listwise", **LISTWISE),
-    case("lora-cp2", **layout(cp=2), **LORA, **LISTWISE),
+    case("lora-cp2", strict=True, **layout(cp=2), **LORA, **LISTWISE),
 ]
 
 
 @pytest.mark.parametrize("settings", CASES)
 def test_reranker_equals_sentence_transformers(tmp_path, tiny_model, settings):
     source = tiny_model(**SMALL)
-    train_and_compare(
-        tmp_path, source, ROWS, reference, classifier(source), recipe="reranker", **SETTINGS, **settings
-    )
+    train_and_compare(tmp_path, source, ROWS, reference, classifier(source), recipe="reranker", **SETTINGS, **settings)
 
 
 @pytest.mark.parametrize("settings", CASES)
@@ -154,9 +148,9 @@ def test_a_tie_counts_against_the_relevant_document():
     assert ranked(([0.0], [0.0, 0.0]))[1] == pytest.approx({"mrr": 1 / 3, "ndcg": 1 / 2})
 
 
-@pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
-def test_the_export_gives_the_trainers_scores_and_metrics(tmp_path, tiny_model, lora):
-    source, file, scores = tiny_model("qwen2", **SMALL), write(tmp_path / "rows.jsonl", ROWS[:3]), []
+@pytest.mark.parametrize(("family", "lora"), [("qwen2", {}), ("qwen2", LORA), ("mixtral", {})])
+def test_the_export_gives_the_trainers_scores_and_metrics(tmp_path, tiny_model, family, lora):
+    source, file, scores = tiny_model(family, **SMALL), write(tmp_path / "rows.jsonl", ROWS[:3]), []
     step = Policy.train_step
 
     def reading(policy, groups, loss, targets):
