@@ -27,7 +27,7 @@ Overrides = Annotated[
 ]
 
 
-def checked(path: Path, overrides: list[str] | None) -> tuple["Config", "Architecture"]:
+def checked(path: Path, overrides: list[str] | None) -> tuple["Config", dict[str, "Architecture"]]:
     from suite.config.preflight import load_checked
 
     return load_checked(path, overrides or [])

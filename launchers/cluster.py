@@ -57,6 +57,8 @@ class Node:
 def job_components(job_id: str) -> list[list[Node]]:
     components: dict[int, list[Node]] = {}
     for record in re.split(r"^(?=JobId=)", ask("scontrol", "--details", "show", "job", job_id), flags=re.MULTILINE)[1:]:
+        if not re.search(rf"\b(Het)?JobId={re.escape(job_id)}\b", record.partition("\n")[0].partition("JobName=")[0]):
+            continue  # another task of the same job array
         offset = re.search(r"\bHetJobOffset=(\d+)", record)
         nodes = components[int(offset[1]) if offset else 0] = []
         for names, cpu_ids, gres in re.findall(

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from launchers import cluster
 from suite.config.config import Config
-from suite.config.parallel import nodes_for
 from suite.config.placement import Pool
 from suite.errors import ConfigError
 
@@ -40,7 +39,7 @@ def _component(config: Config, pool: Pool, ask_cluster: bool) -> Component:
     if shape and (no_gpus or not shape.gpus):
         shape = None
     most = slurm.gpus_per_node or (shape.gpus if shape else pool.gpus if pool.nnodes else _ASSUMED_GPUS_PER_NODE)
-    nodes = next((count for count in nodes_for(pool, config.layout) if pool.gpus // count <= most), None)
+    nodes = next((count for count in config.node_counts(pool) if pool.gpus // count <= most), None)
     if nodes is None:
         problem = f"the {pool.gpus} GPUs of the {pool.name} pool do not fit nodes of {most} GPUs"
         raise ConfigError(

@@ -3,11 +3,13 @@
 import math
 import shlex
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from launchers.job import Component, batch_script, components
 from suite.config.config import Config
 from suite.config.parallel import stage_layers
+from suite.config.sections import Layout
 from suite.config.slurm import SlurmSettings
 from suite.data.check import count_rows
 from suite.errors import ConfigError
@@ -15,7 +17,8 @@ from suite.models.adapters import choose_adapters
 from suite.models.architecture import Architecture
 
 
-def make_plan(config: Config, model: Architecture) -> dict[str, Any]:
+def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]:
+    model = models["policy"]
     for_slurm = any(pool.slurm != SlurmSettings() for pool in config.pools)
     job, layout, notices = components(config, ask_cluster=for_slurm), config.layout, list(config.notices)
     command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(config.run.output_dir / "slurm")])
@@ -27,12 +30,8 @@ def make_plan(config: Config, model: Architecture) -> dict[str, Any]:
     return {
         "recipe": config.algorithm.recipe,
         "model": {"name": config.model.model, "family": model.family, "parameters": model.parameters},
-        "pools": [_pool(config, model, component) for component in job],
-        "layout": {
-            **{name: getattr(layout, name) for name in ("tp", "pp", "vpp", "cp", "ep")},
-            "dp": config.dp,
-            "layers_per_stage": stage_layers(layout, model.layers),
-        },
+        "pools": [_pool(config, models, component) for component in job],
+        "layers_per_stage": stage_layers(layout, model.layers),
         "batch": _batch(config),
         "output_dir": str(config.run.output_dir),
         "notices": notices,
@@ -40,12 +39,13 @@ def make_plan(config: Config, model: Architecture) -> dict[str, Any]:
     }
 
 
-def _pool(config: Config, model: Architecture, component: Component) -> dict[str, Any]:
-    pool = component.pool
-    sizes = {name: size for role in pool.roles for name, size in _resident_bytes(config, model, role).items()}
+def _pool(config: Config, models: dict[str, Architecture], component: Component) -> dict[str, Any]:
+    pool, layout = component.pool, config.pool_layout(component.pool)
+    sizes = {name: size for role in pool.roles for name, size in _resident_bytes(config, models, role).items()}
     return {
         "roles": list(pool.roles),
         "gpus": pool.gpus,
+        "layout": layout and _sizes(layout, pool.gpus),
         "nnodes": component.nodes,
         "partition": pool.slurm.partition,
         "gpu_type": pool.slurm.gpu_type,
@@ -55,21 +55,28 @@ def _pool(config: Config, model: Architecture, component: Component) -> dict[str
     }
 
 
-def _resident_bytes(config: Config, model: Architecture, role: str) -> dict[str, float]:
+def _sizes(layout: Layout, gpus: int) -> dict[str, int]:
+    return {name: getattr(layout, name) for name in ("tp", "pp", "vpp", "cp", "ep")} | {"dp": layout.dp(gpus)}
+
+
+def _resident_bytes(config: Config, models: dict[str, Architecture], role: str) -> dict[str, float]:
     """The mean over a pool's GPUs, without activations."""
     dtype = config.model.torch_dtype or ("float32" if config.runtime.device == "cpu" else "bfloat16")
-    width, layout = 4 if dtype == "float32" else 2, config.layout
+    width, layout, sizes = 4 if dtype == "float32" else 2, config.layout_of(role), dict[str, float]()
     if role == "rollout":
-        return {"sampler weights": width * model.parameters}
-    in_experts = 3 * model.layers * model.experts * model.ffn * model.hidden
-    held = ((model.parameters - in_experts) / layout.tp + in_experts / layout.ep) / layout.pp
-    trained, trained_here = float(model.parameters), held
-    if adapters := choose_adapters(config.lora, model):
-        trained = sum(map(math.prod, adapters.shapes().values()))
-        trained_here = trained / layout.pp
-    optimizer = (8 if width == 4 else 12) * trained / config.pool("train").gpus
-    sizes = {"weights": width * held, "gradients": 4 * trained_here, "optimizer": optimizer}
-    return sizes | ({"reference": width * held} if config.reference_model else {})
+        return {"sampler": width * models["policy"].parameters}
+    for name, model in models.items():
+        if (name in config.algorithm.teachers) != (role == "teacher"):
+            continue
+        in_experts = 3 * model.layers * model.experts * model.ffn * model.hidden
+        held = ((model.parameters - in_experts) / layout.tp + in_experts / layout.ep) / layout.pp
+        sizes[name] = width * held
+        if name in ("policy", "critic"):
+            adapters = choose_adapters(config.lora, model)
+            trained = sum(map(math.prod, adapters.shapes().values())) if adapters else model.parameters
+            sizes[f"{name} gradients"] = 4 * (trained / layout.pp if adapters else held)
+            sizes[f"{name} optimizer"] = (8 if width == 4 else 12) * trained / config.pool("train").gpus
+    return sizes
 
 
 def _batch(config: Config) -> dict[str, Any]:
@@ -84,7 +91,7 @@ def _batch(config: Config) -> dict[str, Any]:
             "total_rows": order.total_rows,
             "epochs": round(order.total_rows / order.rows, 2),
         }
-    if config.algorithm.online:
+    if config.algorithm.rewarded:
         batch |= {
             "prompts_per_step": config.rows_per_step,
             "completions_per_step": config.batch.global_batch_size,
@@ -95,57 +102,41 @@ def _batch(config: Config) -> dict[str, Any]:
 
 
 def describe(plan: dict[str, Any]) -> str:
-    model, layout, batch = plan["model"], plan["layout"], plan["batch"]
-    lines = [
-        f"{plan['recipe']} on {model['name']} ({model['family']}, {model['parameters'] / 1e6:,.0f}M parameters)",
-        "",
-        "Pools",
-    ]
+    model = plan["model"]
+    lines = [f"{plan['recipe']} on {model['name']} ({model['family']}, {model['parameters'] / 1e6:,.0f}M parameters)"]
     for pool in plan["pools"]:
-        request = ", ".join(f"{key} {pool[key]}" for key in ("gpus", "nnodes", "partition", "gpu_type") if pool[key])
-        memory = ", ".join(f"{name} {size:g}" for name, size in pool["gib_per_gpu"].items())
-        lines += [
-            f"  {' + '.join(pool['roles'])}: {request}",
-            f"    GiB per GPU, before paging and activations: {memory}",
-        ]
-    sizes = " x ".join(f"{name.upper()} {layout[name]}" for name in ("tp", "pp", "cp", "dp"))
-    lines += [
-        "",
-        "Layout of the train role",
-        f"  {sizes}" + f", experts over {layout['ep']} GPUs" * (layout["ep"] > 1),
-    ]
-    lines += [f"  layers per stage: {layout['layers_per_stage']}"] * (layout["pp"] > 1)
-    lines += [
-        "",
-        "Batches",
-        *(f"  {line}" for line in _describe_batch(batch)),
-        "",
-        f"Run folder: {plan['output_dir']}",
-    ]
+        lines += ["", f"Pool: {' + '.join(pool['roles'])}", *_indented(_describe_pool(pool))]
+        if "train" in pool["roles"] and plan["layers_per_stage"][1:]:
+            lines.append(f"  layers per stage: {plan['layers_per_stage']}")
+    lines += ["", "Batches", *_indented(_describe_batch(plan["batch"])), "", f"Run folder: {plan['output_dir']}"]
     lines += [f"Note: {notice}" for notice in plan["notices"]]
     return "\n".join([*lines, "", "Batch script of `hetsuite submit`", plan["batch_script"] or "none"])
 
 
-def _describe_batch(batch: dict[str, Any]) -> list[str]:
-    rows, online = batch["rows_per_step"], "completions_per_step" in batch
-    if online:
-        completions = batch["completions_per_step"]
-        lines = [f"each step: {rows} prompts x {completions // rows} generations = {completions} completions"]
+def _indented(lines: Iterator[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _describe_pool(pool: dict[str, Any]) -> Iterator[str]:
+    yield ", ".join(f"{key} {pool[key]}" for key in ("gpus", "nnodes", "partition", "gpu_type") if pool[key])
+    if layout := pool["layout"]:
+        sizes = " x ".join(f"{name.upper()} {layout[name]}" for name in ("tp", "pp", "cp", "dp"))
+        yield sizes + f", experts over {layout['ep']} GPUs" * (layout["ep"] > 1)
+    memory = ", ".join(f"{name} {size:g}" for name, size in pool["gib_per_gpu"].items())
+    yield f"GiB per GPU, before paging and activations: {memory}"
+
+
+def _describe_batch(batch: dict[str, Any]) -> Iterator[str]:
+    rows, completions = batch["rows_per_step"], batch.get("completions_per_step")
+    if completions:
+        yield f"each step: {rows} prompts x {completions // rows} generations = {completions} completions"
     else:
-        lines = [f"each step: {rows} rows"]
+        yield f"each step: {rows} rows"
     if "rows" not in batch:
-        return (
-            [*lines, f"at most {batch['steps']} steps"]
-            if batch["steps"]
-            else [*lines, "the steps follow from the rows: `hetsuite data` counts them"]
-        )
-    total = (
-        f"{batch['total_rows']} prompts, {batch['total_completions']} completions"
-        if online
-        else f"{batch['total_rows']} rows"
+        yield f"at most {batch['steps']} steps" if batch["steps"] else "`hetsuite data` counts the rows"
+        return
+    yield f"data: {batch['rows']} training rows and {batch['validation_rows']} validation rows, before any is dropped"
+    total = f"{batch['total_rows']} " + (
+        f"prompts, {batch['total_completions']} completions" if completions else "rows"
     )
-    return [
-        *lines,
-        f"data: {batch['rows']} training rows and {batch['validation_rows']} validation rows, before any is dropped",
-        f"in all: {batch['steps']} steps, {total}, {batch['epochs']:g} epochs",
-    ]
+    yield f"in all: {batch['steps']} steps, {total}, {batch['epochs']:g} epochs"

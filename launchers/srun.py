@@ -9,7 +9,6 @@ from launchers import cluster
 from launchers.cluster import Node
 from launchers.local import WORKER, spawn
 from suite.config.config import Config
-from suite.config.parallel import nodes_for
 from suite.config.placement import Pool
 from suite.errors import ConfigError
 from suite.runtime.launcher import Process, Ticket
@@ -37,10 +36,18 @@ class SrunLauncher:
         for index, pool in enumerate(config.pools):
             nodes = _choose_nodes(config, pool, components[index % len(components)], taken)
             per_node = pool.gpus // len(nodes)
+            if _needs_gpus(config, pool) and (
+                few := [node for node in nodes if node.cpus < taken[node.name] + per_node]
+            ):
+                problem = f"job {job_id} has {few[0].cpus} CPUs on {few[0].name}, fewer than its workers there"
+                raise ConfigError(f"{config.name}: {problem}. Allocate with --cpus-per-gpu=4 or more.")
             self._first_gpus |= {(pool.name, node.name): taken[node.name] for node in nodes}
             taken.update({node.name: per_node for node in nodes})
             self._threads[pool.name] = min(node.cpus for node in nodes) // per_node
+            visible = min(node.gpus for node in nodes)
             self._options[pool.name] = [
+                # Left out, it would be the job's request, which may be per task or for all nodes together.
+                *([f"--gres=gpu:{visible}"] if visible else []),
                 *([f"--het-group={index}"] if len(components) > 1 else []),
                 f"--nodelist={','.join(node.name for node in nodes)}",
                 *(f"--nodes={len(nodes)}", f"--ntasks={pool.gpus}", f"--ntasks-per-node={per_node}"),
@@ -48,7 +55,7 @@ class SrunLauncher:
         self.address = _address_towards([node for nodes in components for node in nodes])
 
     def start(self, pool: Pool, ticket: Ticket) -> list[Process]:
-        # With no --cpus-per-task and no GPU option, the step sees all that the job holds on its nodes.
+        # With no --cpus-per-task, the step may use all the CPUs that the job holds on its nodes.
         sharing = "--overlap", "--overcommit", "--cpu-bind=none", "--distribution=block"
         command = [
             "srun",
@@ -65,13 +72,17 @@ class SrunLauncher:
         return self._first_gpus[pool.name, node]
 
 
+def _needs_gpus(config: Config, pool: Pool) -> bool:
+    return config.runtime.device != "cpu" and pool.slurm.gpu_type != "none"
+
+
 def _choose_nodes(config: Config, pool: Pool, nodes: Sequence[Node], taken: collections.Counter[str]) -> list[Node]:
     """The fewest nodes that can each give the pool the same number of free GPUs."""
-    needs_gpus = config.runtime.device != "cpu" and pool.slurm.gpu_type != "none"
     ranked = sorted(nodes, key=lambda node: taken[node.name] - node.gpus)
-    for count in nodes_for(pool, config.layout):
+    for count in config.node_counts(pool):
         chosen = ranked[:count]
-        if len(chosen) == count and (not needs_gpus or chosen[-1].gpus - taken[chosen[-1].name] >= pool.gpus // count):
+        room = min(node.gpus for node in chosen) - max(taken[node.name] for node in chosen)
+        if len(chosen) == count and (room >= pool.gpus // count or not _needs_gpus(config, pool)):
             return chosen
     free = ", ".join(f"{max(0, node.gpus - taken[node.name])} on {node.name}" for node in nodes)
     wanted = f"{pool.gpus} GPUs" + (f" on {pool.nnodes} nodes" if pool.nnodes else ", equally many on each node")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from suite.config.config import Config
+from suite.config.online import GkdSettings
 from suite.data.order import Order
 from suite.errors import ConfigError
 from suite.inputs import Inputs, head_notices, read_inputs
@@ -15,7 +16,7 @@ from suite.recipes.checkpoints import Checkpoint, Checkpoints, Saver
 from suite.recipes.experiment import check_same, experiment
 from suite.rewards.scoring import Rewards
 from suite.runtime.launcher import Launcher
-from suite.runtime.messages import Load
+from suite.runtime.messages import Load, SendHead
 from suite.runtime.startup import Startup
 from suite.runtime.workers import Workers
 from suite.telemetry.display import Display
@@ -64,9 +65,11 @@ def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs
         display = stack.enter_context(Display(logs / "controller.log"))
         workers = stack.enter_context(Workers(config.pools, launcher, logs))
         startup = Startup(config, workers)
-        rewards = stack.enter_context(Rewards(config.rewards, workers.check)) if config.rewards else None
+        rewards = None
+        if config.rewards and config.sampling:
+            rewards = stack.enter_context(Rewards(config.rewards, config.sampling.max_completion_length, workers.check))
         inputs = read_inputs(config)
-        new_head = [] if resumed else head_notices(config, inputs.model)
+        new_head = [] if resumed else head_notices(config, inputs.models["policy"])
         for notice in (*config.notices, *inputs.data.notices, *new_head):
             display.say(f"Note: {notice}")
         on_gpu = startup.join()
@@ -94,7 +97,7 @@ def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs
             inputs.max_length,
         )
         run = _load(config, workers, inputs, rewards, resumed)
-        yield run, inputs, Saver(config, inputs.model, description, identity), display
+        yield run, inputs, Saver(config, inputs.models["policy"], description, identity), display
 
 
 def make_folder(config: Config) -> Path:
@@ -113,20 +116,35 @@ def make_folder(config: Config) -> Path:
 def _load(
     config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, resumed: Checkpoint | None
 ) -> "Run":
-    steps = _order(config, len(inputs.data.train), resumed).steps
-    reference = str(inputs.reference) if inputs.reference else None
-    checkpoint = str(resumed.path) if resumed else None
-    command = Load(str(inputs.model), reference, checkpoint, steps, inputs.tokenizer.stop_tokens)
+    models, limit = {name: str(folder) for name, folder in inputs.models.items()}, config.runtime.startup_timeout
+    steps, checkpoint = _order(config, len(inputs.data.train), resumed).steps, str(resumed.path) if resumed else None
+    command = Load(models, inputs.vocab, checkpoint, steps, inputs.tokenizer.stop_tokens)
     sent = [workers.send(worker, command) for worker in workers.all]
 
+    from suite.recipes.reward_model import RewardModel
     from suite.recipes.rollouts import Samplers
     from suite.recipes.run import Run
     from suite.recipes.verbs import Policy, Scorer
 
-    workers.wait(sent, "load", config.runtime.startup_timeout, "startup_timeout")
-    policy = Policy(config, workers, "policy", version=resumed.progress.step if resumed else 0)
-    samplers = Samplers(config, workers) if config.algorithm.online else None
-    return Run(policy, Scorer(config, workers, "reference"), inputs.tokenizer, (), samplers, rewards)
+    workers.wait(sent, "load", limit, "startup_timeout")
+    samplers = {"policy": Samplers(config, workers)} if config.algorithm.samples else {}
+    if isinstance(config.algorithm, GkdSettings):
+        sent = [workers.send(worker, SendHead()) for worker in workers.of("train", "teacher")]
+        workers.wait(sent, "load", limit, "startup_timeout")
+        samplers["teacher"] = Samplers(config, workers, "teacher")
+    if rewards and inputs.reward_tokenizer:
+        rewards.model = RewardModel(Scorer(config, workers, "reward"), inputs.reward_tokenizer)
+    done = resumed.progress.step if resumed else 0
+    return Run(
+        policy=Policy(config, workers, "policy", done),
+        critic=Policy(config, workers, "critic", done),
+        reference=Scorer(config, workers, "reference"),
+        teacher=Scorer(config, workers, "teacher"),
+        tokenizer=inputs.tokenizer,
+        rows=inputs.data.train,
+        samplers=samplers,
+        reward_functions=rewards,
+    )
 
 
 def _order(config: Config, rows: int, resumed: Checkpoint | None) -> Order:

@@ -8,6 +8,7 @@ import pytest
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    TRL_EXPERIMENTAL_SILENCE="1",
     WANDB_MODE="offline",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",

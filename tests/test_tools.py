@@ -38,13 +38,13 @@ def test_the_wheel_holds_the_examples(tmp_path):
 
 
 def test_the_docs_name_every_key_and_the_whole_api():
-    from suite.config import load, placement, recipes, slurm
+    from suite.config import load, online, placement, slurm
 
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     kinds = [
         *load.SHARED.values(),
         *load.ONLINE.values(),
-        *recipes.RECIPES.values(),
+        *online.RECIPES.values(),
         placement.Hardware,
         slurm.SlurmSettings,
     ]

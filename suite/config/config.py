@@ -3,8 +3,9 @@
 from typing import Any
 
 from suite.config.data import DataSettings
+from suite.config.online import Algorithm, PpoSettings
+from suite.config.parallel import nodes_for
 from suite.config.placement import Pool
-from suite.config.recipes import Algorithm
 from suite.config.sections import (
     BatchSettings,
     Layout,
@@ -16,6 +17,7 @@ from suite.config.sections import (
     RunSettings,
     RuntimeSettings,
     SamplingSettings,
+    TeacherSettings,
 )
 from suite.config.settings import Settings
 from suite.data.order import Order
@@ -38,9 +40,24 @@ class Config(Settings):
     paging: PagingSettings
     sampling: SamplingSettings | None = None
     rewards: RewardSettings | None = None
+    teacher: TeacherSettings | None = None
 
     def pool(self, role: str) -> Pool:
         return next(pool for pool in self.pools if role in pool.roles)
+
+    def layout_of(self, role: str) -> Layout:
+        """Megatron's groups are global, so a teacher in the train pool has the trainer's layout."""
+        return self.teacher if self.teacher and self.pool(role).name != "train" else self.layout
+
+    def pool_layout(self, pool: Pool) -> Layout | None:
+        """None for a pool that only samples."""
+        return None if pool.roles == ("rollout",) else self.layout_of(pool.name)
+
+    def node_counts(self, pool: Pool) -> list[int]:
+        return nodes_for(pool, layout.tp if (layout := self.pool_layout(pool)) else 1)
+
+    def inference_budget(self, role: str) -> int | None:
+        return (self.teacher if self.teacher and role == "teacher" else self.batch).max_tokens_per_inference_batch
 
     @property
     def dp(self) -> int:
@@ -58,13 +75,21 @@ class Config(Settings):
         return getattr(self.algorithm, "ref_model", None) or (None if self.lora.enabled else self.model.model)
 
     @property
+    def models(self) -> dict[str, str]:
+        """Every model that the run loads, by its part."""
+        models = {"policy": self.model.model} | self.algorithm.teachers
+        if isinstance(self.algorithm, PpoSettings):
+            models["critic"] = self.algorithm.critic_model or self.model.model
+        return models | ({"reference": self.reference_model} if self.reference_model else {})
+
+    @property
     def best_metric(self) -> str:
         return (self.run.metric_for_best_model or self.algorithm.best_metric).removeprefix("eval_")
 
     @property
     def higher_is_better(self) -> bool:
         chosen = self.run.greater_is_better
-        return self.best_metric not in ("loss", "kl", "truncated_share") if chosen is None else chosen
+        return self.best_metric not in ("loss", "kl", "divergence", "truncated_share") if chosen is None else chosen
 
     def order(self, rows: int) -> Order:
         seed = self.run.seed if self.data.dataset_shuffle else None
@@ -74,9 +99,11 @@ class Config(Settings):
         """Every key with its value, in the shape of a config file."""
         values: dict[str, Any] = {}
         for _, section in self:
-            if isinstance(section, Settings):
+            if isinstance(section, Settings) and section is not self.teacher:
                 values |= section.model_dump(mode="json")
         values["colocate_groups"] = [list(pool.roles) for pool in self.pools if len(pool.roles) > 1]
         for pool in self.pools:
             values |= {role: pool.model_dump(mode="json", exclude={"roles"}) for role in pool.roles}
+        if self.teacher:
+            values["teacher"] |= self.teacher.model_dump(mode="json")
         return values

@@ -9,10 +9,12 @@ from pydantic import ValidationError
 
 from suite.config import sections, swift
 from suite.config.config import Config
+from suite.config.consistency import check_together
 from suite.config.data import DataSettings
 from suite.config.document import Document, Key, read_document
+from suite.config.online import RECIPES
 from suite.config.placement import ROLES, Hardware, place
-from suite.config.recipes import RECIPES
+from suite.config.recipes import RecipeSettings
 from suite.config.settings import Settings
 from suite.config.slurm import SlurmSettings
 
@@ -34,6 +36,10 @@ ONLINE: dict[str, type[Settings]] = {
     "rewards": sections.RewardSettings,
 }
 HARDWARE = ("gpus", "nnodes", "slurm")
+_ROLE_KEYS = {
+    "rollout": ("sleep_level", *sections.SamplingSettings.model_fields),
+    "teacher": ("teacher_model", "reward_model", "offload_teacher_model", *sections.TeacherSettings.model_fields),
+}
 
 
 class Entry(NamedTuple):
@@ -52,35 +58,44 @@ def from_document(document: Document) -> Config:
     top = _entries(document, (), document.values)
     blocks = {role: _entries(document, (role,), top.pop(role).value) for role in ROLES if role in top}
     top.pop("colocate_groups", None)
-    recipe = _recipe(document, top | blocks.get("train", {}))
-    kinds = SHARED | {"algorithm": RECIPES[recipe]} | (ONLINE if RECIPES[recipe].online else {})
-    roles = ["train", "rollout"] if RECIPES[recipe].online else ["train"]
-    for role in blocks.keys() - roles:
-        raise document.error((role,), f"recipe {recipe} has no {role} role. Remove the block, or change `recipe`.")
-
+    train, rollout, teacher = (blocks.get(role, {}) for role in ROLES)
+    recipe = _recipe(document, top | train)
+    kinds = _kinds(RECIPES[recipe])
     known = {key for kind in kinds.values() for key in kind.model_fields} | set(HARDWARE)
+    for role, key in (("rollout", "temperature"), ("teacher", "reward_model" if recipe == "ppo" else "teacher_model")):
+        if role in blocks and key not in known:
+            raise document.error((role,), f"recipe {recipe} has no {role} role. Remove the block, or change `recipe`.")
+        if role == "teacher" and "model" in teacher:
+            teacher[key] = teacher.pop("model")
     ignored = sorted({name for block in (top, *blocks.values()) for name in _foreign(document, block, known, recipe)})
-    for name, entry in blocks.get("rollout", {}).items():
-        if name in known and name not in (*HARDWARE, "sleep_level", *sections.SamplingSettings.model_fields):
-            raise document.error(entry.key, f"`{name}` is not the rollout role's to set. Move it to the top level.")
+    for role, own in _ROLE_KEYS.items():
+        for name in (blocks.get(role, {}).keys() & known) - {*HARDWARE, *own}:
+            raise document.error((role, name), f"`{name}` is not the {role} role's to set. Move it to the top level.")
 
-    entries = _defaults(document, top | blocks.get("train", {})) | top
-    entries |= blocks.get("train", {}) | blocks.get("rollout", {}) | {"recipe": Entry((), recipe)}
+    shared = {name: entry for name, entry in teacher.items() if name not in sections.TeacherSettings.model_fields}
+    entries = _defaults(document, top | train) | top | train | rollout | shared | {"recipe": Entry((), recipe)}
+    built: dict[str, Any] = {name: _build(document, kind, entries) for name, kind in kinds.items()}
+    algorithm: RecipeSettings = built["algorithm"]
+    roles = ["train", *["rollout"] * algorithm.samples, *["teacher"] * bool(algorithm.teachers)]
+    if "teacher" in blocks and "teacher" not in roles:
+        raise document.error(("teacher",), "the teacher block names no model. Add `model` to it, or remove it.")
+    hardware = {role: _build(document, Hardware, top | blocks.get(role, {})) for role in roles}
     config = Config(
         name=document.name,
         notices=(f"These keys tune ms-swift and have no effect here: {', '.join(ignored)}.",) if ignored else (),
-        pools=place(
-            document,
-            {role: _build(document, Hardware, top | blocks.get(role, {})) for role in roles},
-            {role: _slurm(document, top, blocks.get(role, {})) for role in roles},
-        ),
-        **{name: _build(document, kind, entries) for name, kind in kinds.items()},
+        pools=place(document, hardware, {role: _slurm(document, top, blocks.get(role, {})) for role in roles}),
+        teacher=_build(document, sections.TeacherSettings, top | teacher) if algorithm.teachers else None,
+        **built,
     )
-    if config.sampling and config.sampling.truncates:
-        notice = "With `top_p` or `top_k`, samples come from a narrower distribution than the one the trainer scores."
-        config = config.model_copy(update={"notices": (*config.notices, notice)})
-    _check_batch(document, config, entries.get("global_batch_size", Entry((), None)).key)
-    return config
+    return check_together(document, config, {name: entry.key for name, entry in entries.items()})
+
+
+def _kinds(recipe: type[RecipeSettings]) -> dict[str, type[Settings]]:
+    """The groups of keys that a recipe takes, by their field in Config."""
+    online = {
+        name: ONLINE[name] for name, taken in (("sampling", recipe.online), ("rewards", recipe.rewarded)) if taken
+    }
+    return SHARED | {"algorithm": recipe} | online
 
 
 def _entries(document: Document, block: Key, values: Any) -> Entries:
@@ -123,7 +138,7 @@ def _foreign(document: Document, entries: Entries, known: set[str], recipe: str)
         users = [
             other
             for other, kind in RECIPES.items()
-            if any(name in group.model_fields for group in (kind, *(ONLINE.values() if kind.online else ())))
+            if any(name in group.model_fields for group in _kinds(kind).values())
         ]
         if name in swift.WITHOUT_EFFECT:
             yield name
@@ -172,20 +187,6 @@ def _explain(document: Document, error: Mapping[str, Any], entries: Entries) -> 
         return document.error((), f"`{name}` is missing. Add it; `hetsuite init` lists examples.")
     key, value = entries[name]
     return document.error(key, f"`{'.'.join(key)}: {_show(value)}` cannot be used: {reason}.")
-
-
-def _check_batch(document: Document, config: Config, key: Key) -> None:
-    size, per_row = config.batch.global_batch_size, config.algorithm.samples_per_row
-    dp, micro = max(config.dp, 1), config.batch.micro_batch_size
-    if size % per_row:
-        problem = f"counts completions, so it must divide by `num_generations: {per_row}`"
-        multiple = per_row
-    elif size % (dp * (micro or 1)):
-        problem = f"must divide by the {dp} data-parallel ranks" + f" times `micro_batch_size: {micro}`" * bool(micro)
-        multiple = dp * (micro or 1)
-    else:
-        return
-    raise document.error(key, f"`global_batch_size: {size}` {problem}. Use a multiple of {multiple}.")
 
 
 def _suggest(name: str, choices: Iterable[str]) -> str:

@@ -111,9 +111,11 @@ def _nearest(layout: Layout, model: Architecture, gpus: int, per_node: int) -> L
     return next(candidate for candidate in candidates if not _problem(candidate, model, gpus, per_node))
 
 
-def nodes_for(pool: Pool, layout: Layout) -> list[int]:
-    """The numbers of nodes that a pool can be spread over evenly, fewest first. A TP group stays on one node."""
-    together = layout.tp if "train" in pool.roles else 1
+def nodes_for(pool: Pool, together: int) -> list[int]:
+    """The numbers of nodes that a pool can be spread over evenly, fewest first.
+
+    `together` ranks, a tensor-parallel group, stay on one node.
+    """
     return [
         count
         for count in ([pool.nnodes] if pool.nnodes else range(1, pool.gpus + 1))

@@ -1,6 +1,6 @@
 """Which roles share which GPUs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from suite.config.document import Document
@@ -32,7 +32,7 @@ class Pool(Settings):
 
 def place(document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[str, SlurmSettings]) -> tuple[Pool, ...]:
     """The pools of the roles in `hardware`, the train pool first."""
-    groups = _colocate_groups(document, list(hardware))
+    groups = [kept for group in _colocate_groups(document) if (kept := [role for role in group if role in hardware])]
     grouped = {role for group in groups for role in group}
     groups += [[role] for role in hardware if role not in grouped]
     train = next(group for group in groups if "train" in group)
@@ -52,7 +52,7 @@ def _own_keys(document: Document, role: str) -> set[str]:
     return {key for key, value in (document.values.get(role) or {}).items() if value is not None}
 
 
-def _colocate_groups(document: Document, needed: Sequence[str]) -> list[list[str]]:
+def _colocate_groups(document: Document) -> list[list[str]]:
     groups = document.values.get("colocate_groups") or []
 
     def refuse(problem: str) -> Exception:
@@ -65,8 +65,6 @@ def _colocate_groups(document: Document, needed: Sequence[str]) -> list[list[str
         for role in group:
             if role not in ROLES:
                 raise refuse(f"names the unknown role {role!r}. The roles are {', '.join(ROLES)}.")
-            if role not in needed:
-                raise refuse(f"names {role}, which this recipe does not use. Remove it.")
             if role in seen:
                 raise refuse(f"names {role} twice. A role can be in one group only.")
             seen.add(role)

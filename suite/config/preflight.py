@@ -1,12 +1,12 @@
 """The checks that need files beyond the config: quick ones, made before anything starts or queues."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from suite.config.config import Config
 from suite.config.load import load_config
 from suite.config.parallel import check_layout, nodes_for
-from suite.config.sections import Layout
 from suite.data.check import check_sources
 from suite.errors import ConfigError
 from suite.models.adapters import choose_adapters
@@ -15,32 +15,77 @@ from suite.models.families import read_architecture
 from suite.models.hub import config_folder
 from suite.rewards.plugins import check_reward
 
+_KEYS = {"reference": "ref_model", "critic": "critic_model", "teacher": "teacher_model", "reward": "reward_model"}
 
-def load_checked(path: Path, overrides: Sequence[str]) -> tuple[Config, Architecture]:
+
+def load_checked(path: Path, overrides: Sequence[str]) -> tuple[Config, dict[str, Architecture]]:
     config = load_config(path, overrides)
-    return config, preflight(config)
-
-
-def preflight(config: Config) -> Architecture:
-    """Return the policy's architecture."""
     try:
-        check_sources(config.data, config.algorithm.rows)
-        for spec in config.rewards.reward_funcs if config.rewards else ():
-            check_reward(spec)
-        model = read_architecture(config_folder(config.model.model))
-        choose_adapters(config.lora, model)
-        _check_model(config, model)
-        if config.reference_model:
-            reference = read_architecture(config_folder(config.reference_model))
-            _check_model(config, reference)
-            if reference.vocab != model.vocab:
-                problem = f"`ref_model` has {reference.vocab} tokens and `model` has {model.vocab}"
-                raise ConfigError(f"{problem}. Choose a reference with the same vocabulary.")
+        return config, _preflight(config)
     except ConfigError as error:
         raise ConfigError(f"{config.name}: {error}") from None
-    return model
 
 
-def _check_model(config: Config, model: Architecture) -> None:
-    pool = config.pool("train")
-    check_layout(config.layout, model, pool.gpus, pool.gpus // nodes_for(pool, Layout())[0])
+def _preflight(config: Config) -> dict[str, Architecture]:
+    """Return the architecture of each of the run's models."""
+    check_sources(config.data, config.algorithm.rows)
+    for spec in config.rewards.reward_funcs if config.rewards else ():
+        check_reward(spec)
+    folders = {name: config_folder(source) for name, source in config.models.items()}
+    models = {name: read_architecture(folder) for name, folder in folders.items()}
+    for name, model in models.items():
+        _check_model(config, name, model)
+        if name != "reward":
+            check_same_tokenizer(folders["policy"], folders[name], name)
+    if "reference" in models and models["reference"].vocab != models["policy"].vocab:
+        sizes = f"`ref_model` has {models['reference'].vocab} tokens and `model` has {models['policy'].vocab}"
+        raise ConfigError(f"{sizes}. Choose a reference with the same vocabulary.")
+    shared = min(models[name].vocab for name in ("policy", "teacher") if name in models)
+    for name, role in (("policy", "train"), ("teacher", "teacher")):
+        if name in models and -(-models[name].vocab // (tp := config.layout_of(role).tp)) * (tp - 1) >= shared:
+            raise ConfigError(
+                f"a {role} rank would hold none of the {shared} tokens. Lower `tensor_model_parallel_size`."
+            )
+    return models
+
+
+def _check_model(config: Config, name: str, model: Architecture) -> None:
+    role = "teacher" if name in config.algorithm.teachers else "train"
+    pool, layout = config.pool(role), config.layout_of(role)
+    if name in ("policy", "critic"):
+        choose_adapters(config.lora, model)
+    if name == "policy":
+        return check_layout(layout, model, pool.gpus, pool.gpus // nodes_for(pool, 1)[0])
+    try:
+        check_layout(layout.for_another(model.experts > 0), model, pool.gpus, pool.gpus // nodes_for(pool, 1)[0])
+    except ConfigError as error:
+        whose = "has the trainer's layout" if pool.name == "train" else "takes its layout from the teacher block"
+        raise ConfigError(f"`{_KEYS[name]}` {whose}, where {error}") from None
+
+
+def check_same_tokenizer(policy: Path, other: Path, name: str) -> None:
+    """Where both have a tokenizer.json, every id that both use must stand for the same text."""
+    files = [folder / "tokenizer.json" for folder in (policy, other)]
+    if policy == other or not all(file.exists() for file in files):
+        return
+    ours, theirs = map(_tokens, files)
+    if differing := [token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]]:
+        token = min(differing)
+        problem = (
+            f"`{_KEYS[name]}` has another tokenizer than `model`: id {token} is {theirs[token]!r}, not {ours[token]!r}"
+        )
+        raise ConfigError(f"{problem}. Choose a model that shares it.")
+
+
+def _tokens(file: Path) -> dict[int, str]:
+    try:
+        fields = json.loads(file.read_bytes())
+        vocab = fields["model"]["vocab"]
+        texts = (
+            {id_: text for text, id_ in vocab.items()}
+            if isinstance(vocab, dict)
+            else {i: e[0] for i, e in enumerate(vocab)}
+        )
+        return texts | {token["id"]: token["content"] for token in fields.get("added_tokens", ())}
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"{file} is damaged ({error!r}). Download the model again.") from None

@@ -1,10 +1,10 @@
-"""One settings class per algorithm: its own keys, and what it needs from the rest of the suite."""
+"""One settings class per algorithm, with what it needs from the rest of the suite. `online` holds the others."""
 
-from typing import Annotated, ClassVar, Literal, Self, get_args
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from suite.config.sections import model_source
+from suite.config.sections import ModelName
 from suite.config.settings import NonNegative, Positive, Settings
 from suite.data.batch import RowKind
 from suite.models.architecture import Head
@@ -13,7 +13,8 @@ from suite.models.architecture import Head
 class RecipeSettings(Settings):
     rows: ClassVar[RowKind]
     head: ClassVar[Head] = "lm"
-    online: ClassVar[bool] = False  # it samples and rewards completions
+    online: ClassVar[bool] = False  # it takes the sampling keys
+    rewarded: ClassVar[bool] = False  # it takes the reward keys
     best_metric: ClassVar[str] = "loss"
 
     @property
@@ -22,19 +23,29 @@ class RecipeSettings(Settings):
         return 1
 
     @property
+    def steps_per_batch(self) -> int:
+        """How many steps train on what is sampled at once. Checkpoints fall between such runs of steps."""
+        return 1
+
+    @property
     def uses_reference(self) -> bool:
         return False
+
+    @property
+    def samples(self) -> bool:
+        """Whether it needs the rollout role."""
+        return self.online
+
+    @property
+    def teachers(self) -> dict[str, str]:
+        """The models that the teacher role serves: `teacher`, `reward`, or both."""
+        return {}
 
 
 class ReferenceSettings(RecipeSettings):
     """A recipe that compares the policy with a frozen model, by default the one it started from."""
 
-    ref_model: str | None = None
-
-    @field_validator("ref_model")
-    @classmethod
-    def _locate(cls, name: str | None) -> str | None:
-        return name and model_source(name)
+    ref_model: ModelName | None = None
 
     @property
     def uses_reference(self) -> bool:
@@ -122,35 +133,7 @@ class RewardModelSettings(RecipeSettings):
     center_rewards_coefficient: NonNegative = 0.0
 
 
-class GrpoSettings(ReferenceSettings):
-    recipe: Literal["grpo"] = "grpo"
-    rows = "prompt"
-    online = True
-    best_metric = "reward"
-
-    num_generations: int = 8
-    loss_type: Literal["grpo"] = "grpo"
-    beta: NonNegative = 0.04
-    epsilon: Positive = 0.2
-    epsilon_high: Positive | None = None
-
-    @field_validator("num_generations")
-    @classmethod
-    def _comparable(cls, size: int) -> int:
-        if size < 2:
-            raise ValueError("GRPO compares the completions of one prompt, so it needs 2 or more. 8 is usual")
-        return size
-
-    @property
-    def samples_per_row(self) -> int:
-        return self.num_generations
-
-    @property
-    def uses_reference(self) -> bool:
-        return self.beta > 0
-
-
-Algorithm = (
+Offline = (
     SftSettings
     | PretrainSettings
     | EmbeddingSettings
@@ -159,7 +142,4 @@ Algorithm = (
     | DpoSettings
     | KtoSettings
     | RewardModelSettings
-    | GrpoSettings
 )
-
-RECIPES: dict[str, type[RecipeSettings]] = {kind.model_fields["recipe"].default: kind for kind in get_args(Algorithm)}

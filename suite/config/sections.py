@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from suite.config.settings import (
     Count,
@@ -44,8 +44,12 @@ class RuntimeSettings(Settings):
     save_timeout: Positive = 3600
     weight_bucket_mb: Positive = 256
 
+    @property
+    def weight_bucket_bytes(self) -> int:
+        return int(self.weight_bucket_mb * 2**20)
 
-def model_source(name: str) -> str:
+
+def _model_source(name: str) -> str:
     """A folder as an absolute path; a hub name as it is."""
     folder = Path(name).expanduser()
     if not name.strip():
@@ -53,13 +57,14 @@ def model_source(name: str) -> str:
     return str(folder.absolute()) if folder.exists() or name.startswith((".", "~")) else name
 
 
+ModelName = Annotated[str, AfterValidator(_model_source)]
+
+
 class ModelSettings(Settings):
-    model: str
+    model: ModelName
     torch_dtype: Literal["bfloat16", "float32"] | None = None
     trust_remote_code: bool = False
     moe_aux_loss_coeff: NonNegative = 0.0
-
-    _locate = field_validator("model")(model_source)
 
 
 class Layout(Settings):
@@ -102,6 +107,17 @@ class Layout(Settings):
     def dp(self, gpus: int) -> int:
         return gpus // (self.tp * self.pp * self.cp)
 
+    def for_another(self, has_experts: bool) -> Self:
+        """The same groups of ranks for a further model, which may be dense and have another depth."""
+        ends = dict.fromkeys(("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"))
+        return self.model_copy(update=ends | {"expert_model_parallel_size": self.ep if has_experts else 1})
+
+
+class TeacherSettings(Layout):
+    """What the teacher block can set for the role's models. They split their layers evenly."""
+
+    max_tokens_per_inference_batch: Count | None = None
+
 
 class BatchSettings(Settings):
     global_batch_size: Count = 16
@@ -137,6 +153,14 @@ class OptimizerSettings(Settings):
             raise ValueError("`lr_decay_style: WSD` needs `lr_wsd_decay_iters`, the length of the decay")
         return self
 
+    def scaled_to(self, lr: float | None) -> Self:
+        """The same schedule with another peak."""
+        if lr is None:
+            return self
+        factor = lr / self.lr if self.lr else 0
+        rates = {"lr": lr, "min_lr": self.min_lr * factor, "lr_warmup_init": self.lr_warmup_init * factor}
+        return self.model_copy(update=rates)
+
 
 class LoraSettings(Settings):
     tuner_type: Literal["full", "lora"] = "full"
@@ -170,13 +194,14 @@ class PagingSettings(Settings):
 
     offload_model: bool | None = None
     offload_optimizer: bool | None = None
+    offload_teacher_model: bool | None = None
     sleep_level: Annotated[int, Field(ge=0, le=2)] | None = None
     offload_bucket_mb: Positive = 256
 
     def resolve(self, colocated: bool, gpu: bool) -> Self:
         """With the defaults filled in. A sampler that has its own GPUs never sleeps."""
         on = colocated and gpu
-        defaults = {"offload_model": on, "offload_optimizer": on, "sleep_level": int(on)}
+        defaults = {"offload_model": on, "offload_optimizer": on, "offload_teacher_model": on, "sleep_level": int(on)}
         chosen = defaults | self.model_dump(exclude_none=True)
         return self.model_copy(update=chosen if colocated else chosen | {"sleep_level": 0})
 
@@ -186,7 +211,7 @@ class SamplingSettings(Settings):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = -1
     max_completion_length: Count = 512
-    max_cache_tokens: Count = 262_144
+    max_cache_tokens: Count | None = None
     moe_routing_replay: bool = True
 
     @field_validator("temperature")
@@ -202,10 +227,20 @@ class SamplingSettings(Settings):
 
 
 class RewardSettings(Settings):
-    reward_funcs: Annotated[OneOrMore[str], Field(min_length=1)]
+    reward_funcs: OneOrMore[str] = ()
     reward_weights: OneOrMore[float] | None = None
     reward_workers: Natural | None = None
     reward_timeout: Positive = 300
+
+    repetition_n_grams: Count = 3
+    repetition_max_penalty: Annotated[float, Field(le=0)] = -1.0
+    soft_max_length: Count | None = None
+    soft_cache_length: Count | None = None
+    cosine_max_len: Count | None = None
+    cosine_min_len_value_wrong: float = -0.5
+    cosine_max_len_value_wrong: float = 0.0
+    cosine_min_len_value_correct: float = 1.0
+    cosine_max_len_value_correct: float = 0.5
 
     @field_validator("reward_funcs")
     @classmethod
@@ -216,9 +251,8 @@ class RewardSettings(Settings):
 
         return tuple(map(locate, specs))
 
-    @model_validator(mode="after")
-    def _one_weight_each(self) -> Self:
-        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs):
-            counts = f"{len(self.reward_weights)} values for {len(self.reward_funcs)} `reward_funcs`"
-            raise ValueError(f"`reward_weights` has {counts}. Give one each")
-        return self
+    def builtin_options(self, max_completion_length: int) -> dict[str, Any]:
+        """The settings of the built-in rewards, with the defaults that follow from the completions' length."""
+        longest = self.soft_max_length or max_completion_length
+        defaults = {"soft_max_length": longest, "soft_cache_length": max(1, longest // 5)}
+        return defaults | {"cosine_max_len": max_completion_length} | self.model_dump(exclude_none=True)

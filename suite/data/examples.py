@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -86,15 +86,15 @@ class ExampleMaker:
             sides = [self._masker.raw(text, scored_from=start) for text in texts]
         else:
             sides = [self._masker.chat(chat, notes) for chat in (pair.chosen, pair.rejected)]
-        ending = self._to_score if self.kind == "reward_pair" else _to_last_stop
+        ending = partial(up_to_score, tokenizer=self.tokenizer) if self.kind == "reward_pair" else _to_last_stop
         chosen, rejected = self._fit([ending(side) for side in sides], notes)
         if np.array_equal(chosen.tokens, rejected.tokens):
             raise RowError("its chosen and rejected answers are the same")
-        return Example("", _share_prefix([chosen, rejected]), [pair.margin])
+        return Example("", share_prefix([chosen, rejected]), [pair.margin])
 
     def _verdict(self, row: Verdict, notes: list[str]) -> Example:
         answer = self._fit([_to_last_stop(self._masker.chat(row.chat, notes))], notes)
-        return Example("", _share_prefix(answer), [float(row.desirable)])
+        return Example("", share_prefix(answer), [float(row.desirable)])
 
     def _embedding(self, row: Retrieval, notes: list[str]) -> Example:
         (positive,) = _first(row.positives, 1, "only its first positive is used", notes)
@@ -121,19 +121,14 @@ class ExampleMaker:
             for document in positives + negatives
         ]
         if self.kind == "reranker":
-            branches = [self._to_score(self._framed(text)) for text in texts]
+            branches = [up_to_score(self._framed(text), self.tokenizer) for text in texts]
             ending = len(self.tokenizer.closing)
         else:
             branches, ending = [self._question(text) for text in texts], self._question_ending
         fitted = self._fit(branches, notes, ending)
         if len(fitted) > 1 and len({branch.tokens.tobytes() for branch in fitted}) == 1:
             raise too_long(self.max_length, "nothing is left to tell its documents apart")
-        return Example("", _share_prefix(fitted), [label] * len(positives) + [0.0] * len(negatives))
-
-    def _to_score(self, branch: Branch) -> Branch:
-        """End where transformers' classifiers read the score: at the last token that is not the pad token."""
-        real = np.flatnonzero(branch.tokens != self.tokenizer.classifier_pad_token_id)
-        return _without(branch, int(real.max(initial=0)) + 1, len(branch.tokens))
+        return Example("", share_prefix(fitted), [label] * len(positives) + [0.0] * len(negatives))
 
     def _framed(self, text: str) -> Branch:
         self._masker.refuse_huge(text)
@@ -191,7 +186,13 @@ def _to_last_stop(branch: Branch) -> Branch:
     return _without(branch, int(np.flatnonzero(branch.scored)[-1]) + 1, len(branch.tokens))
 
 
-def _share_prefix(branches: list[Branch]) -> Group:
+def up_to_score(branch: Branch, tokenizer: Tokenizer) -> Branch:
+    """End where transformers' classifiers read the score: at the last token that is not the pad token."""
+    real = np.flatnonzero(branch.tokens != tokenizer.classifier_pad_token_id)
+    return _without(branch, int(real.max(initial=0)) + 1, len(branch.tokens))
+
+
+def share_prefix(branches: list[Branch]) -> Group:
     """Move the unscored tokens that all branches start with to the prefix, leaving each at least one."""
     length = min(len(branch.tokens) for branch in branches) - 1
     first = branches[0].tokens

@@ -60,8 +60,10 @@ class Decoder(GPTModel):
         )
 
 
-def build_chunks(model: Architecture, head: Head, layout: Layout, dtype: torch.dtype, device: Device) -> list[Decoder]:
-    """The weights are left uninitialised."""
+def build_chunks(
+    model: Architecture, head: Head, layout: Layout, dtype: torch.dtype, device: Device, vocab: int
+) -> list[Decoder]:
+    """The weights are left uninitialised. Softmaxes cover the first `vocab` tokens."""
     config = _config(model, layout, dtype)
     counts = stage_layers(layout, model.layers)
     chunks = []
@@ -81,7 +83,7 @@ def build_chunks(model: Architecture, head: Head, layout: Layout, dtype: torch.d
         if chunk.post_process:
             score = nn.Parameter(torch.empty(1, model.hidden, dtype=dtype))
             weight = {"lm": chunk.output_layer.weight, "score": score, "embedding": None}[head]
-            chunk.output_layer = OutputHead(weight, model.vocab, device.head_chunk, config.sequence_parallel)
+            chunk.output_layer = OutputHead(weight, vocab, device.head_chunk, config.sequence_parallel)
         for layer in chunk.decoder.layers if model.experts else ():
             layer.register_forward_pre_hook(_show_row_to_router, with_kwargs=True)
         chunks.append(chunk.to(device.handle))

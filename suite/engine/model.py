@@ -33,6 +33,7 @@ class Model:
         layout: Layout,
         dtype: torch.dtype,
         device: Device,
+        vocab: int,
         adapters: Adapters | None = None,
         frozen: bool = False,
     ) -> None:
@@ -44,7 +45,7 @@ class Model:
             device,
         )
         self.adapters = adapters
-        self.chunks = build_chunks(architecture, head, layout, dtype, device)
+        self.chunks = build_chunks(architecture, head, layout, dtype, device, vocab)
         self.config = self.chunks[0].config
         self.frequencies = torch.tensor(architecture.rope_frequencies, device=device.handle)
         self.loras = list(self._attach(adapters)) if adapters else []
@@ -63,8 +64,10 @@ class Model:
     def parameters(self) -> list[Tensor]:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
 
-    def load(self, folder: Path, seed: int = 0, adapter_folder: Path | None = None) -> None:
-        """Read this rank's slices. Adapters, and a score head that the files lack, start from `seed`."""
+    def load(
+        self, folder: Path, seed: int = 0, zeroed: tuple[str, ...] = (), adapter_folder: Path | None = None
+    ) -> None:
+        """Read this rank's slices. Adapters, and a score head that the files lack, start from `seed` or are `zeroed`."""
         files = WeightFiles(weight_files(folder))
         stored = {name: shape for name, shape in self.base_shapes.items() if name != SCORE_HEAD or name in files}
         if unused := files.check(stored):
@@ -72,7 +75,7 @@ class Model:
         if self.architecture.tied and self.head == "lm":
             files.check_tied()
         files.load(piece for piece in self.pieces if piece.name in stored)
-        for name in {piece.name for piece in self.pieces} - stored.keys():
+        for name in {piece.name for piece in self.pieces} - stored.keys() - set(zeroed):
             self.pieces.write(name, 0, initial_weight(name, self.shapes[name], seed))
         if adapter_folder:
             files = WeightFiles([adapter_folder / ADAPTER_FILE])

@@ -22,7 +22,10 @@ from suite.weights.pieces import Piece, matrix_shape
 def save(trainer: Trainer, folder: Path) -> None:
     # The default is a queue served by a spawned process, which would outlive a killed worker.
     filesystem_async._results_queue = queue.Queue()
-    dist_checkpointing.save(_state(trainer, _update_count(trainer)), folder)
+    state = _state(trainer, _update_count(trainer))
+    for sharded in state.values():  # Megatron's own copies would be pinned, and stay in torch's cache for good
+        sharded.data = sharded.data.cpu()
+    dist_checkpointing.save(state, folder)
 
 
 def load(trainer: Trainer, folder: Path) -> None:

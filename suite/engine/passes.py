@@ -1,6 +1,7 @@
 """Running microbatches through Megatron's schedules, and the one adapter between them and a pure loss."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,34 @@ from suite.engine.row import Row
 from suite.losses.loss import Outputs
 from suite.runtime import heartbeat
 from suite.runtime.messages import Forward, Forwarded
+from suite.runtime.pager import Part
+from suite.weights.pieces import Pieces
 
 
-def run_pass(model: Model, command: Forward[Any], wrapped: Sequence[Any] = (), balance: float = 0.0) -> Forwarded:
+@dataclass
+class Lessons:
+    """What passes from the teacher to the student. The states wait in host memory, by their sequence's place."""
+
+    states: dict[int, Tensor] = field(default_factory=dict)
+    head: Tensor | None = None  # on the student's last stage
+    pieces: Pieces = field(default_factory=lambda: Pieces([]))
+    parts: list[Part] = field(default_factory=list)
+
+
+def run_pass(
+    model: Model,
+    command: Forward[Any],
+    lessons: Lessons | None = None,
+    wrapped: Sequence[Any] = (),
+    balance: float = 0.0,
+) -> Forwarded:
     """Forward only; or also backward, given the chunks `wrapped` in DDP and the auxiliary loss's coefficient."""
     training = bool(wrapped)
     for chunk in model.chunks:
         chunk.train(training)
     for lora in model.loras:
-        lora.enabled = command.model == "policy"
-    work = _Pass(model, command, balance)
+        lora.enabled = command.model != "reference"
+    work = _Pass(model, command, lessons or Lessons(), balance)
     chunks = list(wrapped or model.chunks)
     with torch.set_grad_enabled(training):
         results = get_forward_backward_func()(
@@ -40,8 +59,10 @@ def run_pass(model: Model, command: Forward[Any], wrapped: Sequence[Any] = (), b
 
 
 class _Pass:
-    def __init__(self, model: Model, command: Forward[Any], balance: float) -> None:
-        self.model, self.command = model, command
+    def __init__(self, model: Model, command: Forward[Any], lessons: Lessons, balance: float) -> None:
+        self.model, self.command, self.lessons = model, command, lessons
+        # Only the last stage has results, and one of its ranks speaks for the others.
+        self.speaks = not (mpu.get_tensor_model_parallel_rank() or mpu.get_context_parallel_rank())
         multiple = model.layout.cp * (model.layout.tp if model.config.sequence_parallel else 1)
         self.batches = [lay_out(share.groups, command.reading.readout, multiple) for share in command.microbatches]
         self.balance_weight = balance / command.step_tokens
@@ -53,11 +74,24 @@ class _Pass:
         parallel = model.config.sequence_parallel
         row = Row(self.batches[index], model.device, model.frequencies, model.dtype, parallel, self.balance_weight)
         self.balance_losses.append(row.balance_losses)
+        if self.lessons.head is not None and getattr(chunk, "module", chunk).post_process:
+            row.teacher = self._teacher_states(index, row, self.lessons.head), self.lessons.head
         return chunk(row, self.command.reading), lambda values: self._finish(values, index)
+
+    def _teacher_states(self, index: int, row: Row, head: Tensor) -> Tensor:
+        states = [self.lessons.states.pop(place) for place in self.command.microbatches[index].places]
+        if not states:
+            return head.new_zeros(0, head.size(1))
+        return torch.cat(states)[torch.from_numpy(row.own_outputs)].to(head.device, non_blocking=True)
 
     def _finish(self, values: Tensor, index: int) -> tuple[Tensor, int, Any]:
         """The loss is already divided by the whole step's denominator, so Megatron's token count goes unused."""
         command, batch, device = self.command, self.batches[index], self.model.device
+        if command.reading.kind == "hidden":
+            if self.speaks and len(batch.lengths):
+                states = values.cpu().split(batch.lengths.tolist())
+                self.lessons.states |= zip(command.microbatches[index].places, states, strict=True)
+            return values.new_zeros(()), 0, values.new_zeros(0, dtype=torch.float32)
         if command.loss is None:
             return values.new_zeros(()), 0, values if command.reading.kind == "embedding" else values[:, 0]
         if not len(batch.lengths):
@@ -75,12 +109,11 @@ class _Pass:
             sequence=put(np.repeat(np.arange(len(batch.lengths)), batch.lengths)),
             group=put(np.repeat(np.arange(len(batch.group_sizes)), batch.group_sizes)),
             groups=len(batch.group_sizes),
+            logprobs=values[:, 1] if self.command.reading.labels else None,
         )
 
     def collect(self, results: list[Any]) -> Forwarded:
-        """Only the last stage has results, and one of its ranks speaks for the others."""
-        if mpu.get_tensor_model_parallel_rank() or mpu.get_context_parallel_rank():
-            results = []
+        results = results if self.speaks else []
         if self.command.loss is None:
             return Forwarded(outputs=[values.cpu().numpy() for values in results])
         results += [{"aux_loss": (loss, 0)} for losses in self.balance_losses for loss in losses.values()]

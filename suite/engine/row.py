@@ -22,6 +22,10 @@ class Row(PackedSeqParams):
     between the layers' tensor-parallel blocks.
     """
 
+    teacher: tuple[
+        torch.Tensor, torch.Tensor
+    ]  # for a divergence: its hidden states at this rank's outputs, and its head
+
     def __init__(
         self,
         batch: Microbatch,
@@ -39,6 +43,7 @@ class Row(PackedSeqParams):
 
         outputs = np.flatnonzero((batch.reads >= mine.start) & (batch.reads < mine.stop))
         self.output_count = len(batch.reads)
+        self.own_outputs = outputs
         self.outputs = device.put(outputs)  # the ones that this rank computes
         self.reads = device.put(batch.reads[outputs] - mine.start)
         self.labels = device.put(batch.labels[outputs])

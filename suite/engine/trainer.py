@@ -20,7 +20,7 @@ from torch import Tensor
 
 from suite.config.sections import OptimizerSettings
 from suite.engine.model import Model
-from suite.engine.passes import run_pass
+from suite.engine.passes import Lessons, run_pass
 from suite.runtime.messages import Forward, Forwarded
 
 
@@ -69,7 +69,7 @@ class Trainer:
     def moments(self) -> list[Tensor]:
         return [shard.state[name] for shard in self.shards for name in ("exp_avg", "exp_avg_sq")]
 
-    def backward(self, command: Forward[Any]) -> Forwarded:
+    def backward(self, command: Forward[Any], lessons: Lessons | None) -> Forwarded:
         """Leave the step's gradients, summed over all ranks, in the buffers."""
         if self.model.adapters and self.model.adapters.dropout:
             replica = mpu.get_data_parallel_rank(with_context_parallel=True)
@@ -78,7 +78,7 @@ class Trainer:
         self._optimizer.zero_grad()
         for ddp in self._ddp:
             ddp.zero_grad_buffer()
-        return run_pass(self.model, command, self._ddp, self._balance)
+        return run_pass(self.model, command, lessons, self._ddp, self._balance)
 
     @torch.no_grad()
     def update(self, step: int) -> tuple[float, float]:

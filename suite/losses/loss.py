@@ -18,17 +18,22 @@ Sums = dict[str, tuple["Tensor", float]]
 class Reading(Struct, frozen=True):
     """What the model's head computes.
 
-    logprobs: at each scored token, its log-probability. The others read a sequence's last token:
-    score, the score head; embedding, the unit hidden state; contrast, the logit of tokens[0] less that of tokens[1].
+    At each scored token: `logprobs`, its log-probability; `values`, the score head; `hidden`, the last hidden state,
+    which stays with the worker; `divergence`, that from the teacher, and with `labels` also the log-probability.
+    At each sequence's last token: `score`, the score head; `embedding`, the unit hidden state; `contrast`, the logit
+    of tokens[0] less that of tokens[1].
     """
 
-    kind: Literal["logprobs", "score", "embedding", "contrast"] = "logprobs"
+    kind: Literal["logprobs", "values", "hidden", "divergence", "score", "embedding", "contrast"] = "logprobs"
     temperature: float = 1.0
     tokens: tuple[int, ...] = ()
+    beta: float = 0.0
+    top_k: int | None = None
+    labels: bool = False
 
     @property
     def readout(self) -> Readout:
-        return "scored" if self.kind == "logprobs" else "last"
+        return "last" if self.kind in ("score", "embedding", "contrast") else "scored"
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Outputs:
     sequence: "Tensor"  # [outputs]: whose each is
     group: "Tensor"  # [sequences]: which group each is in
     groups: int
+    logprobs: "Tensor | None" = None  # beside a divergence
 
     def per_sequence(self, values: "Tensor") -> "Tensor":
         """Sum [outputs] to [sequences]."""

@@ -1,12 +1,12 @@
-"""The clipped policy-gradient objective of GRPO."""
+"""The clipped policy-gradient objective of the GRPO family and of PPO, and PPO's value loss."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-from suite.data.batch import Group, branches
+from suite.data.batch import Group, branches, scored_tokens
 from suite.losses.loss import Loss, Outputs, Reading, Sums
 
 T = TypeVar("T")
@@ -14,48 +14,97 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class PolicyTargets(Generic[T]):
-    advantages: T  # per sequence
-    sampler: T  # the rest are log-probabilities, per token
-    reference: T | None = None
+    """All per token, and log-probabilities apart from the advantages."""
+
+    advantages: T
+    sampler: T
     old: T | None = None  # None when the batch is on-policy: the old policy is then the current one
+    reference: T | None = None
+    teacher: T | None = None
 
 
-class ClippedPolicyLoss(Loss, frozen=True):
-    """A mean over each completion's tokens, then over the completions."""
-
+class ClippedPolicyLoss(Loss, frozen=True, kw_only=True):
     targets: ClassVar[Any] = PolicyTargets
 
     temperature: float
-    beta: float
-    epsilon_low: float
-    epsilon_high: float
+    low: float  # the bounds of the ratio to the old policy
+    high: float
+    beta: float = 0.0
+    teacher_weight: float = 0.0
+    cispo: bool = False  # cap the ratio as a weight, instead of cutting off the gradient beyond the bounds
+    level: Literal["token", "sequence"] = "token"
+    correction: str | None = None  # for the sampler's log-probabilities: token or sequence, _truncate or _mask
+    correction_limit: float = 2.0
+    tokens: float | None = None  # what the sum over tokens is divided by; None: a mean per completion, then over them
 
     @property
     def reading(self) -> Reading:
         return Reading(temperature=self.temperature)
 
     def denominator(self, groups: list[Group]) -> float:
-        return len(branches(groups))
+        return len(branches(groups)) if self.tokens is None else max(self.tokens, 1)
 
     def __call__(self, outputs: Outputs, targets: PolicyTargets[Tensor]) -> tuple[Tensor, Sums]:
-        logprobs, count = outputs.values, len(outputs.values)
-        advantages = targets.advantages[outputs.sequence]
-        ratio = (logprobs - (logprobs.detach() if targets.old is None else targets.old)).exp()
-        plain, clipped = (
-            ratio * advantages,
-            ratio.clamp(1 - self.epsilon_low, 1 + self.epsilon_high) * advantages,
-        )
-        losses = -torch.minimum(plain, clipped)
+        logprobs, advantages = outputs.values, targets.advantages
+        old = logprobs.detach() if targets.old is None else targets.old
         assert outputs.entropy is not None
-        metrics: Sums = {
-            "entropy": (outputs.entropy.sum(), count),
-            "clip_fraction": ((clipped < plain).sum(), count),
-            "logprob_gap": ((logprobs - targets.sampler).abs().sum(), count),
-            "kl": (logprobs.new_zeros(()), 0),  # a mean of nothing, unless there is a reference
-        }
+        metrics = {"entropy": outputs.entropy, "logprob_gap": (old - targets.sampler).abs()}
+        if targets.teacher is not None:
+            metrics["teacher_kl"] = old - targets.teacher
+            advantages = advantages - self.teacher_weight * metrics["teacher_kl"]
+
+        ratio = _ratio(logprobs - old, outputs, self.level)
+        if self.cispo:
+            losses = -ratio.detach().clamp(max=self.high) * advantages * logprobs
+            metrics["clip_fraction"] = ratio > self.high
+        else:
+            plain, clipped = ratio * advantages, ratio.clamp(self.low, self.high) * advantages
+            losses, metrics["clip_fraction"] = -torch.minimum(plain, clipped), clipped < plain
+        if self.correction:
+            level, _, beyond = self.correction.partition("_")
+            weights, limit = _ratio(old - targets.sampler, outputs, level), self.correction_limit
+            losses = losses * (weights.clamp(max=limit) if beyond == "truncate" else weights.where(weights <= limit, 0))
         if targets.reference is not None:
             gap = (targets.reference - logprobs).clamp(max=20)  # beyond this, exp would swamp the step
-            kl = gap.expm1() - gap  # Schulman's k3 estimate
-            losses = losses + self.beta * kl
-            metrics["kl"] = kl.sum(), count
-        return (losses / outputs.lengths[outputs.sequence]).sum(), metrics
+            metrics["kl"] = gap.expm1() - gap  # Schulman's k3 estimate
+            losses = losses + self.beta * metrics["kl"]
+        if self.tokens is None:
+            losses = losses / outputs.lengths[outputs.sequence]
+        sums: Sums = {"kl": (logprobs.new_zeros(()), 0)}  # a mean of nothing, unless there is a reference
+        return losses.sum(), sums | {name: (values.sum(), len(values)) for name, values in metrics.items()}
+
+
+def _ratio(log_ratios: Tensor, outputs: Outputs, level: str) -> Tensor:
+    """Per token: its own ratio, or the geometric mean of its sequence's."""
+    if level == "sequence":
+        log_ratios = (outputs.per_sequence(log_ratios) / outputs.lengths.clamp(min=1))[outputs.sequence]
+    return log_ratios.exp()
+
+
+@dataclass(frozen=True)
+class ValueTargets(Generic[T]):
+    returns: T  # per token
+    old: T
+
+
+class ClippedValueLoss(Loss, frozen=True):
+    """Half the squared error, or that of the value held within `clip` of the old one if that is larger."""
+
+    targets: ClassVar[Any] = ValueTargets
+
+    clip: float
+    weight: float
+
+    @property
+    def reading(self) -> Reading:
+        return Reading("values")
+
+    def denominator(self, groups: list[Group]) -> float:
+        return max(scored_tokens(groups), 1)
+
+    def __call__(self, outputs: Outputs, targets: ValueTargets[Tensor]) -> tuple[Tensor, Sums]:
+        values = outputs.values
+        held = values.clamp(targets.old - self.clip, targets.old + self.clip)
+        plain, clipped = (values - targets.returns).square(), (held - targets.returns).square()
+        metrics: Sums = {"clip_fraction": ((clipped > plain).sum(), len(values))}
+        return self.weight / 2 * torch.maximum(plain, clipped).sum(), metrics

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from suite.recipes import dpo, embedding, grpo, kto, reranker, rm, sft
+from suite.recipes import dpo, embedding, gkd, grpo, kto, ppo, reranker, rm, sft
 from suite.recipes.run import Run
 from suite.telemetry.metrics import Metrics
 
@@ -19,6 +19,8 @@ TRAIN: dict[str, Recipe] = {
     "kto": kto.kto,
     "rm": rm.rm,
     "grpo": grpo.grpo,
+    "ppo": ppo.ppo,
+    "gkd": gkd.gkd,
 }
 # Most recipes validate by running their own page on the validation rows, with updates off.
-VALIDATE: dict[str, Recipe] = TRAIN | {"embedding": embedding.validate, "grpo": grpo.validate}
+VALIDATE: dict[str, Recipe] = TRAIN | {"embedding": embedding.validate, "grpo": grpo.validate, "ppo": grpo.validate}

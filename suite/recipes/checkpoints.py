@@ -17,7 +17,7 @@ from suite.errors import ConfigError
 from suite.models.adapters import choose_adapters
 from suite.models.families import read_architecture
 from suite.runtime.messages import Save
-from suite.weights.folder import OPTIMIZER, RECORD, Description, describe_adapter, describe_model
+from suite.weights.folder import CRITIC, OPTIMIZER, RECORD, Description, describe_adapter, describe_model
 
 if TYPE_CHECKING:
     from suite.recipes.run import Run
@@ -122,8 +122,8 @@ class Saver:
             shutil.rmtree(stale)
         with _atomically(path) as draft:
             command = Save(str(draft), optimizer=not config.run.no_save_optim)
-            if command.optimizer:
-                (draft / OPTIMIZER).mkdir()
+            for learner in (draft, draft / CRITIC) if "critic" in config.models else (draft,):
+                (learner / OPTIMIZER if command.optimizer else learner).mkdir(parents=True, exist_ok=True)
             sent = [workers.send(worker, command) for worker in workers.of("train")]
             run.tokenizer.save(
                 draft,

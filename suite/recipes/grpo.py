@@ -1,46 +1,88 @@
-"""Group relative policy optimisation."""
+"""Group relative policy optimisation, and its family."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
-from suite.config.recipes import GrpoSettings
-from suite.data.batch import Array
+from suite.config.online import GrpoSettings, RewardedSettings
+from suite.data.batch import Array, Example, Group, branches, scored_tokens
 from suite.losses.policy import ClippedPolicyLoss, PolicyTargets
+from suite.recipes.advantages import group_advantages, varies
+from suite.recipes.rollouts import Rollout, sampled_logprobs
 from suite.recipes.run import Run
 from suite.telemetry.metrics import Mean, Metrics
 
 
 def grpo(run: Run, settings: GrpoSettings) -> Iterator[Metrics]:
     """Sample a group per prompt; move towards the better samples of each group."""
-    loss = ClippedPolicyLoss(
-        run.temperature, settings.beta, settings.epsilon, settings.epsilon_high or settings.epsilon
-    )
-    for samples in run.rollouts():
-        rewards = run.rewards(samples)
-        advantages = group_advantages(rewards.total, settings.num_generations)
-        targets = PolicyTargets(
-            advantages=list(advantages),
-            sampler=samples.logprobs,
-            reference=run.reference.logprobs(samples.groups, run.temperature) if settings.beta else None,
+    batches, size = iter(run.batches), settings.num_generations
+    while steps := list(itertools.islice(batches, settings.steps_per_generation)):
+        rollouts, rewards, sampling = _sample(run, settings, list(itertools.chain(*steps)))
+        groups = [r.group(not (settings.overlong_filter and c.truncated) for c in r.completions) for r in rollouts]
+        reference = run.reference.logprobs(groups, run.temperature) if settings.beta else None
+        teacher = run.teacher.logprobs(groups, run.temperature) if settings.teacher_model else None
+        old = (
+            run.policy.logprobs(groups, run.temperature) if steps[1:] or (reference and settings.kl_in_reward) else None
         )
-        extra: Metrics = {
-            "zero_advantage_share": Mean.of(advantages == 0),
-            "lag": run.policy.version - samples.version,
-        }
-        yield run.policy.train_step(samples.groups, loss, targets) | rewards.metrics | samples.metrics | extra
+        if old and reference and settings.kl_in_reward:
+            drift = np.array([(own - other).sum() for own, other in zip(old, reference, strict=True)])
+            rewards = rewards - settings.beta * drift.reshape(-1, size)
+        advantages = group_advantages(rewards, settings.advantage_estimator, settings.scale_rewards).flatten()
+        per_token = [
+            np.full(tail.scored.sum(), value) for tail, value in zip(branches(groups), advantages, strict=True)
+        ]
+        columns = per_token, sampled_logprobs(rollouts, groups), old, reference, teacher
+
+        for start, stop in itertools.pairwise(np.cumsum([0, *map(len, steps)])):
+            mine = slice(start * size, stop * size)
+            loss = _loss(run, settings, groups[start:stop], scored_tokens(groups) / len(steps))
+            lag = run.policy.version - rollouts[0].version
+            metrics = run.policy.train_step(groups[start:stop], loss, PolicyTargets(*(c and c[mine] for c in columns)))
+            yield metrics | sampling | {"zero_advantage_share": Mean.of(advantages[mine] == 0), "lag": lag}
 
 
-def validate(run: Run, settings: GrpoSettings) -> Iterator[Metrics]:
-    for samples in run.rollouts():
-        yield run.rewards(samples).metrics | samples.metrics
+def validate(run: Run, settings: RewardedSettings) -> Iterator[Metrics]:
+    """A completion passes when its first reward is above 0."""
+    for examples in run.batches:
+        _, scores, metrics = run.sample_and_reward(examples)
+        passed = scores.first.reshape(len(examples), -1) > 0
+        yield metrics | {"pass@1": Mean.of(passed.mean(1)), f"pass@{settings.num_generations}": Mean.of(passed.any(1))}
 
 
-def group_advantages(rewards: Array, group_size: int) -> Array:
-    """Each reward's z-score in its group. NaN marks an unscored completion: it is left out, and gets 0."""
-    advantages = np.zeros(len(rewards))
-    for group, out in zip(rewards.reshape(-1, group_size), advantages.reshape(-1, group_size), strict=True):
-        known = ~np.isnan(group)
-        if len(np.unique(group[known])) > 1:  # equal rewards get exactly 0, whatever their mean rounds to
-            out[known] = (group[known] - group[known].mean()) / (group[known].std(ddof=1) + 1e-4)
-    return advantages
+def _sample(run: Run, settings: GrpoSettings, examples: list[Example]) -> tuple[list[Rollout], Array, Metrics]:
+    """With `dynamic_sample`, groups of equal rewards make way for those of other prompts. The metrics are the first
+    draw's, which no such choice has biased."""
+    rollouts, scores, metrics = run.sample_and_reward(examples)
+    rewards = scores.total.reshape(len(examples), -1).copy()
+    for attempt in range(1, 1 + settings.max_resample_times * settings.dynamic_sample):
+        if not (flat := [index for index, group in enumerate(rewards) if not varies(group)]):
+            break
+        others = [run.rows[int(row)] for row in run.random(attempt).randint(len(run.rows), size=len(examples))]
+        fresh, scores, _ = run.sample_and_reward(others, attempt)
+        useful = (pair for pair in zip(fresh, scores.total.reshape(len(others), -1), strict=True) if varies(pair[1]))
+        for index, (rollout, group) in zip(flat, useful, strict=False):
+            rollouts[index], rewards[index] = rollout, group
+    return rollouts, rewards, metrics
+
+
+def _loss(run: Run, settings: GrpoSettings, groups: list[Group], mean_step_tokens: float) -> ClippedPolicyLoss:
+    assert run.policy.config.sampling
+    tokens = {
+        "grpo": None,
+        "bnpo": scored_tokens(groups),
+        "dr_grpo": len(branches(groups)) * run.policy.config.sampling.max_completion_length,
+    }
+    cispo, high = settings.loss_type == "cispo", settings.epsilon_high or settings.epsilon
+    return ClippedPolicyLoss(
+        temperature=run.temperature,
+        low=1 - settings.epsilon,
+        high=high if cispo else 1 + high,
+        beta=0 if settings.kl_in_reward else settings.beta,
+        teacher_weight=settings.teacher_kl_coef,
+        cispo=cispo,
+        level=settings.importance_sampling_level,
+        correction=settings.rollout_importance_sampling_mode,
+        correction_limit=settings.rollout_importance_sampling_threshold,
+        tokens=tokens.get(settings.loss_type, mean_step_tokens),
+    )

@@ -43,10 +43,14 @@ class Loop:
             self._validate(0, "Before training")
         self._display.begin_steps(done, last)
         recipe = catalogue.TRAIN[self._config.algorithm.recipe](self._run, self._config.algorithm)
+        due = False
         for step in range(done + 1, last + 1):
             started = time.perf_counter()
             row: Row = {"step": step, **numbers(next(recipe)), "step_time": time.perf_counter() - started}
-            saves = step == last or self._is_due(step, self._settings.save_steps)
+            # A save waits until what was sampled has been trained on, so that resuming repeats the run exactly.
+            due = due or self._is_due(step, self._settings.save_steps)
+            saves = step == last or (due and (step - done) % self._config.algorithm.steps_per_batch == 0)
+            due = due and not saves
             self._record(row, logged=saves or step == 1 or step % self._settings.logging_steps == 0)
             if step == last:
                 self._display.end_steps()

@@ -1,6 +1,8 @@
-"""Sampling from the policy, wherever the samplers are."""
+"""Sampling from the policy or the teacher, wherever the samplers are."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -13,63 +15,74 @@ from suite.telemetry.metrics import Mean, Metrics
 
 
 @dataclass(frozen=True)
-class Samples:
-    """The sampled token ids, unchanged, as a group per prompt."""
+class Rollout:
+    """One prompt's completions. Their token ids are the sampled ones, unchanged."""
 
-    examples: list[Example]
-    groups: list[Group]
+    example: Example
     completions: list[Completion]
+    prompt_experts: Array | None
     version: int  # of the weights that sampled them
-    metrics: Metrics
 
-    @property
-    def logprobs(self) -> list[Array]:
-        return [completion.logprobs for completion in self.completions]
+    def group(self, trained: Iterable[bool] | None = None) -> Group:
+        """`trained` can leave completions out of the loss."""
+        flags = [True] * len(self.completions) if trained is None else trained
+        tails = [
+            Branch(each.tokens, np.full(len(each.tokens), flag), each.experts)
+            for each, flag in zip(self.completions, flags, strict=True)
+        ]
+        return Group(self.example.group.prefix, tails, self.prompt_experts)
+
+
+def completions(rollouts: Iterable[Rollout]) -> list[Completion]:
+    return [completion for rollout in rollouts for completion in rollout.completions]
+
+
+def sampled_logprobs(rollouts: list[Rollout], groups: list[Group]) -> list[Array]:
+    """The sampler's log-probabilities of the tokens that `groups` score."""
+    tails = (branch for group in groups for branch in group.branches)
+    return [each.logprobs[branch.scored] for each, branch in zip(completions(rollouts), tails, strict=True)]
 
 
 class Samplers:
-    def __init__(self, config: Config, workers: Workers) -> None:
+    def __init__(self, config: Config, workers: Workers, model: Literal["policy", "teacher"] = "policy") -> None:
         self._workers, self._limit = workers, (config.runtime.stall_timeout, "stall_timeout")
-        self._forgetful = config.paging.sleep_level == 2 and config.pool("rollout").name == "train"
+        self._model, self._role = model, "rollout" if model == "policy" else "teacher"
+        self._count = config.algorithm.samples_per_row
+        self._forgetful = config.paging.sleep_level == 2 and len(config.pool(self._role).roles) > 1
         self._version: int | None = None  # nothing is assumed of the samplers before the first publish
 
-    def sample(self, examples: list[Example], count: int, version: int, stream: tuple[int, ...]) -> Samples:
-        """`count` completions of each example, from the weights that the trainer has now."""
-        self._publish(version)
-        workers, replicas = self._workers, self._workers.of("rollout")
+    def sample(self, examples: list[Example], version: int, stream: tuple[int, ...]) -> tuple[list[Rollout], Metrics]:
+        """From the weights that the trainer has now."""
+        if self._model == "policy":
+            self._publish(version)
+        workers, replicas, count = self._workers, self._workers.of(self._role), self._count
         shares = _deal([example.group.prefix for example in examples], count, len(replicas))
-        sent = [
-            workers.send(worker, Generate(version, stream, share))
-            for worker, share in zip(replicas, shares, strict=True)
-        ]
-        replies: list[Generated] = workers.wait(sent, "generate", *self._limit)
+        commands = [Generate(version, stream, share, self._model) for share in shares]
+        replies: list[Generated] = workers.wait(list(map(workers.send, replicas, commands)), "generate", *self._limit)
 
-        by_index: dict[int, Completion] = {}
+        sampled: dict[int, Completion] = {}
         routing: dict[int, Array | None] = {}
         for share, reply in zip(shares, replies, strict=True):
-            for request, sampled in zip(share, reply.results, strict=True):
-                by_index |= zip(request.samples, sampled.completions, strict=True)
-                routing[request.samples[0] // count] = sampled.prompt_experts
-        completions = [by_index[index] for index in range(len(by_index))]
-        tails = [Branch(each.tokens, np.ones(len(each.tokens), bool), each.experts) for each in completions]
-        groups = [
-            Group(example.group.prefix, tails[index * count : (index + 1) * count], routing[index])
+            for request, result in zip(share, reply.results, strict=True):
+                sampled |= zip(request.samples, result.completions, strict=True)
+                routing[request.samples[0] // count] = result.prompt_experts
+        rollouts = [
+            Rollout(example, [sampled[index * count + each] for each in range(count)], routing[index], version)
             for index, example in enumerate(examples)
         ]
         metrics: Metrics = {
-            "completion_length": Mean.of([len(completion.tokens) for completion in completions]),
-            "truncated_share": Mean.of([completion.truncated for completion in completions]),
+            "completion_length": Mean.of([len(completion.tokens) for completion in sampled.values()]),
+            "truncated_share": Mean.of([completion.truncated for completion in sampled.values()]),
         }
-        return Samples(examples, groups, completions, version, metrics | peak_memory("generate", replies))
+        return rollouts, metrics | peak_memory("generate", replies)
 
     def _publish(self, version: int) -> None:
         everything = self._version is None or self._forgetful
         if everything or version != self._version:
-            sent = [
-                self._workers.send(worker, Publish(version, everything))
-                for worker in self._workers.of("train", "rollout")
-            ]
-            self._workers.wait(sent, "publish", *self._limit)
+            workers, command = self._workers, Publish(version, everything)
+            workers.wait(
+                [workers.send(each, command) for each in workers.of("train", "rollout")], "publish", *self._limit
+            )
             self._version = version
 
 

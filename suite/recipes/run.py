@@ -1,51 +1,64 @@
 """All that a recipe sees of a run."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from suite.data.batch import Example
+from suite.data.dataset import Dataset
 from suite.data.tokenizer import Tokenizer
-from suite.recipes.rollouts import Samplers, Samples
+from suite.recipes.rollouts import Rollout, Samplers, completions
 from suite.recipes.verbs import Policy, Scorer
 from suite.rewards.scoring import Rewards, Scores
 from suite.telemetry.journal import Row
+from suite.telemetry.metrics import Metrics
 
 
 @dataclass
 class Run:
-    """A recipe yields one set of metrics for each of `batches` or `rollouts`."""
+    """A recipe yields one set of metrics for each of `batches`."""
 
     policy: Policy
+    critic: Policy
     reference: Scorer
+    teacher: Scorer
     tokenizer: Tokenizer
-    batches: Iterable[list[Example]]
-    samplers: Samplers | None = None
-    reward_functions: Rewards | None = None
-    completions: list[Row] = field(default_factory=list)  # those rewarded since the loop last took them
+    rows: Dataset  # all training rows
+    samplers: dict[str, Samplers]
+    reward_functions: Rewards | None
+    batches: Iterable[list[Example]] = ()
+    completions: list[Row] = field(default_factory=list)  # those sampled since the loop last took them
 
     @property
     def temperature(self) -> float:
         sampling = self.policy.config.sampling
         return sampling.temperature if sampling else 1.0
 
-    def rollouts(self) -> Iterator[Samples]:
-        assert self.samplers
-        policy = self.policy
-        for index, examples in enumerate(self.batches):
-            # Validation draws the same random numbers every time, so that only the model differs.
-            stream = (0, policy.version + 1) if policy.training else (1, index)
-            yield self.samplers.sample(examples, policy.config.algorithm.samples_per_row, policy.version, stream)
+    def random(self, purpose: int) -> np.random.RandomState:
+        """A generator that depends on the seed and the step alone."""
+        return np.random.RandomState([self.policy.config.run.seed, 2, self.policy.version + 1, purpose])
 
-    def rewards(self, samples: Samples) -> Scores:
-        assert self.reward_functions
-        examples = [
-            example for example, group in zip(samples.examples, samples.groups, strict=True) for _ in group.branches
-        ]
-        ids = [completion.tokens.tolist() for completion in samples.completions]
-        texts = self.tokenizer.decode(ids)
-        scores = self.reward_functions.score(examples, texts, ids)
+    def sample(self, examples: list[Example], model: str = "policy", attempt: int = 0) -> tuple[list[Rollout], Metrics]:
+        # Validation draws the same random numbers every time, so that only the model differs.
+        policy = self.policy
+        stream = (0, policy.version + 1, attempt) if policy.training else (1, len(self.completions))
+        rollouts, metrics = self.samplers[model].sample(examples, policy.version, stream)
+        prompts = [rollout.example.prompt for rollout in rollouts for _ in rollout.completions]
+        texts = self.tokenizer.decode([completion.tokens.tolist() for completion in completions(rollouts)])
         self.completions += [
-            {"prompt": example.prompt, "completion": text, "reward": None if reward != reward else reward}
-            for example, text, reward in zip(examples, texts, scores.total.tolist(), strict=True)
+            {"prompt": p, "completion": t, "reward": None} for p, t in zip(prompts, texts, strict=True)
         ]
-        return scores
+        return rollouts, metrics
+
+    def sample_and_reward(self, examples: list[Example], attempt: int = 0) -> tuple[list[Rollout], Scores, Metrics]:
+        assert self.reward_functions
+        rollouts, metrics = self.sample(examples, attempt=attempt)
+        ids = [completion.tokens.tolist() for completion in completions(rollouts)]
+        rows = self.completions[-len(ids) :]
+        repeated = [rollout.example for rollout in rollouts for _ in rollout.completions]
+        scores = self.reward_functions.score(repeated, [row["completion"] for row in rows], ids)
+        for row, reward in zip(rows, scores.total.tolist(), strict=True):
+            row["reward"] = None if math.isnan(reward) else reward
+        return rollouts, scores, scores.metrics | metrics

@@ -1,10 +1,11 @@
 """What a recipe can ask of a model. Packing, ranks and placement end here."""
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,35 +14,36 @@ from suite.config.config import Config
 from suite.data.batch import Array, Group, branches, scored_tokens
 from suite.data.packing import Bundle, Limits, pack
 from suite.losses.loss import Loss, NoTargets, Reading
-from suite.runtime.messages import Forward, Forwarded, Share
-from suite.runtime.workers import Workers
+from suite.runtime.messages import Deliver, Forward, Forwarded, Message, ModelName, Share, Transfer
+from suite.runtime.workers import Worker, Workers
 from suite.telemetry.metrics import Mean, Metrics, combine
+
+Packed = list[list[list[Bundle]]]  # for each data-parallel rank, its microbatches
+
+
+@dataclass(frozen=True)
+class TeacherStates:
+    """The teacher's last hidden states for a batch. They stay with the workers; this says which rank has each."""
+
+    holders: dict[int, int]
 
 
 @dataclass
 class Scorer:
-    """A model in the train pool, run without gradients."""
+    """A model that is run without gradients."""
 
     config: Config
     workers: Workers
-    name: Literal["policy", "reference"]
+    name: ModelName
 
     def read(self, groups: Sequence[Group], reading: Reading) -> list[Array]:
         """The head's outputs for each sequence."""
-        if self.name == "reference":  # it routes for itself
-            groups = [Group(group.prefix, [replace(b, experts=None) for b in group.branches]) for group in groups]
-        packed = self._pack(groups, training=False, whole_groups=False)
-        replies = self._forward(packed, Forward(self.name, [], reading), NoTargets())
         sizes = [int(branch.scored.sum()) if reading.readout == "scored" else 1 for branch in branches(groups)]
         outputs: dict[int, Array] = {}
-        for microbatches, reply in zip(packed, (reply for reply in replies if reply.outputs), strict=True):
-            for bundles, values in zip(microbatches, reply.outputs, strict=True):
-                places = _places(bundles)
-                outputs |= zip(
-                    places,
-                    np.split(values, np.cumsum([sizes[place] for place in places], dtype=int)),
-                    strict=False,
-                )
+        for _, microbatches, reply in self._infer(groups, reading):
+            for places, values in zip(microbatches, reply.outputs, strict=True):
+                ends = np.cumsum([sizes[place] for place in places], dtype=int)
+                outputs |= zip(places, np.split(values, ends), strict=False)
         return [outputs[place] for place in range(len(sizes))]
 
     def logprobs(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Array]:
@@ -50,53 +52,88 @@ class Scorer:
     def sequence_logprobs(self, groups: Sequence[Group]) -> Array:
         return np.array([values.sum(dtype=np.float64) for values in self.logprobs(groups)])
 
-    def _pack(self, groups: Sequence[Group], training: bool, whole_groups: bool) -> list[list[list[Bundle]]]:
-        batch, layout = self.config.batch, self.config.layout
-        budget = None if training else batch.max_tokens_per_inference_batch
+    def states(self, groups: Sequence[Group]) -> TeacherStates:
+        """Targets for a loss that reads the divergence from this model."""
+        found = self._infer(groups, Reading("hidden"))
+        return TeacherStates({place: rank for rank, batches, _ in found for places in batches for place in places})
+
+    @property
+    def _role(self) -> str:
+        return "teacher" if self.name in ("teacher", "reward") else "train"
+
+    def _infer(self, groups: Sequence[Group], reading: Reading) -> Iterator[tuple[int, list[list[int]], Forwarded]]:
+        """For each data-parallel rank: the worker that has its results, its microbatches' sequences, and the reply."""
+        packed = self._pack(groups, training=False, whole_groups=False)
+        replies = self._forward(packed, Forward(self.name, [], reading), NoTargets())
+        for index, own in enumerate(packed):
+            rank = self._last_stage(index)[0]
+            yield rank, [_places(bundles) for bundles in own], replies[rank]
+
+    def _pack(self, groups: Sequence[Group], training: bool, whole_groups: bool) -> Packed:
+        if self.name != "policy":  # the sampler's routing is the policy's alone
+            groups = [Group(group.prefix, [replace(b, experts=None) for b in group.branches]) for group in groups]
+        batch, layout = self.config.batch, self.config.layout_of(self._role)
+        budget = None if training else self.config.inference_budget(self._role)
         limits = Limits(
             tokens=budget or batch.max_tokens_per_microbatch,
             sequences=None if budget else batch.micro_batch_size,
-            ranks=self.config.dp,
+            ranks=layout.dp(self.config.pool(self._role).gpus),
             multiple=layout.pp,  # the interleaved schedule needs it, and fewer would leave stages idle
             whole_groups=whole_groups,
         )
         return pack(groups, limits)
 
-    def _forward(self, packed: list[list[list[Bundle]]], command: Forward[Any], targets: Any) -> list[Forwarded]:
+    def _last_stage(self, index: int) -> range:
+        """The ranks that run the head for one data-parallel rank. Megatron orders ranks as tp, cp, dp, pp."""
+        layout, gpus = self.config.layout_of(self._role), self.config.pool(self._role).gpus
+        first = gpus - gpus // layout.pp + index * layout.tp * layout.cp
+        return range(first, first + layout.tp * layout.cp)
+
+    def _forward(self, packed: Packed, command: Forward[Any], targets: Any) -> list[Forwarded]:
         commands = [replace(command, microbatches=[_share(bundles, targets) for bundles in own]) for own in packed]
-        inner = self.config.layout.tp * self.config.layout.cp  # Megatron orders ranks as tp, cp, dp, pp
-        replies = [
-            self.workers.send(worker, commands[worker.rank // inner % len(commands)])
-            for worker in self.workers.of("train")
-        ]
-        phase = "train" if command.step else self.name
+        width, workers = len(self._last_stage(0)), self.workers.of(self._role)
+        calls = [(worker, commands[worker.rank // width % len(commands)]) for worker in workers]
+        return self._call(calls, "train" if command.step else self.name)
+
+    def _call(self, calls: Sequence[tuple[Worker, Message]], phase: str) -> list[Any]:
+        replies = [self.workers.send(worker, command) for worker, command in calls]
         return self.workers.wait(replies, phase, self.config.runtime.stall_timeout, "stall_timeout")
 
 
 @dataclass
 class Policy(Scorer):
+    """A model that is trained: the policy, or the critic."""
+
     version: int = 0  # the steps taken
     training: bool = True  # off, `train_step` only measures: validation is the same recipe on other rows
 
-    def train_step(self, groups: list[Group], loss: Loss, targets: Any = NoTargets()) -> Metrics:  # noqa: B008
-        """One optimizer step on all the groups. Its metrics are those before the update."""
+    def train_step(self, groups: list[Group], loss: Loss, targets: Any = None, updates: int = 1) -> Metrics:
+        """One step: `updates` optimizer updates on all the groups, at one learning rate.
+
+        Its metrics are those before the first update, except that the clipped share is the last one's.
+        """
         packed = self._pack(groups, self.training, loss.whole_groups)
-        bundles = [bundle for own in packed for microbatch in own for bundle in microbatch]
-        unfed = len(branches(groups)) if loss.reading.readout == "scored" else 0
-        tokens, denominator = sum(bundle.tokens for bundle in bundles), loss.denominator(groups)
+        if isinstance(targets, TeacherStates):
+            self._deliver(targets, groups, packed)
+        if targets is None or isinstance(targets, TeacherStates):
+            targets = NoTargets()
+        tokens = sum(bundle.tokens for own in packed for microbatch in own for bundle in microbatch)
+        fed = tokens - len(branches(groups)) * (loss.reading.readout == "scored")
         step = self.version + 1 if self.training else None
-        replies = self._forward(
-            packed, Forward("policy", [], loss.reading, loss, denominator, step, tokens - unfed), targets
-        )
-        metrics = combine({name: Mean(*sums) for name, sums in reply.sums.items()} for reply in replies)
-        for name, size in (("loss", denominator), ("aux_loss", 1)):
-            if isinstance(mean := metrics.get(name), Mean):
-                metrics[name] = Mean(mean.total, size)
-        metrics["tokens"] = scored_tokens(groups) or tokens
-        if self.training:
-            self.version += 1
-            metrics |= {"grad_norm": replies[0].grad_norm, "lr": replies[0].lr}
-        return metrics | peak_memory("train", replies)
+        command = Forward(self.name, [], loss.reading, loss, loss.denominator(groups), step, fed)
+        results = [_metrics(self._forward(packed, command, targets), command) for _ in range(updates)]
+        self.version += self.training
+        last = {name: value for name, value in results[-1].items() if name == "clip_fraction"}
+        return results[0] | last | {"tokens": scored_tokens(groups) if loss.reading.readout == "scored" else tokens}
+
+    def _deliver(self, states: TeacherStates, groups: list[Group], packed: Packed) -> None:
+        sizes = [int(branch.scored.sum()) for branch in branches(groups)]
+        routes = collections.defaultdict(list)
+        for index, own in enumerate(packed):
+            for place, target in itertools.product(_places(list(itertools.chain(*own))), self._last_stage(index)):
+                routes[states.holders[place], target].append(place)
+        transfers = [Transfer(*ends, places, [sizes[place] for place in places]) for ends, places in routes.items()]
+        self._call([(worker, Deliver(transfers)) for worker in self.workers.of("train", "teacher")], "deliver")
 
 
 def peak_memory(phase: str, replies: Sequence[Any]) -> Metrics:
@@ -104,8 +141,18 @@ def peak_memory(phase: str, replies: Sequence[Any]) -> Metrics:
     return {f"{phase}_memory_gib": Mean(peak / 2**30, 1)} if peak else {}
 
 
+def _metrics(replies: list[Forwarded], command: Forward[Any]) -> Metrics:
+    metrics = combine({name: Mean(*sums) for name, sums in reply.sums.items()} for reply in replies)
+    for name, size in (("loss", command.denominator), ("aux_loss", 1)):
+        if isinstance(mean := metrics.get(name), Mean):
+            metrics[name] = Mean(mean.total, size)
+    if command.step:
+        metrics |= {"grad_norm": replies[0].grad_norm, "lr": replies[0].lr}
+    return metrics | peak_memory("train", replies)
+
+
 def _places(bundles: list[Bundle]) -> list[int]:
-    return list(itertools.chain.from_iterable(bundle.places for bundle in bundles))
+    return [place for bundle in bundles for place in bundle.places]
 
 
 def _share(bundles: list[Bundle], targets: Any) -> Share:
@@ -115,4 +162,4 @@ def _share(bundles: list[Bundle], targets: Any) -> Share:
         for field in dataclasses.fields(targets)
         if places and (entries := getattr(targets, field.name)) is not None
     }
-    return Share([bundle.group for bundle in bundles], arrays)
+    return Share([bundle.group for bundle in bundles], places, arrays)

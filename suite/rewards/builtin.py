@@ -1,53 +1,70 @@
-"""The rewards that `reward_funcs` can name without a file."""
+"""The rewards that `reward_funcs` can name without a file. Each first takes the settings of all of them."""
 
+import math
 import re
-from fractions import Fraction
+from collections.abc import Callable
 from typing import Any
+
+from suite.rewards.answers import is_right
 
 ANSWER_COLUMNS = ("solution", "answer", "ground_truth", "target", "response", "output")
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/[1-9]\d*)?")
-_MARKED = re.compile(r"####[ \t]*([-$.]*\d[^\n]*)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>((?s:.){0,500}?)</answer>")
+Options = dict[str, Any]
 
 
-def accuracy(completions: list[Any], **columns: Any) -> list[float | None]:
+def accuracy(_: Options, /, completions: list[Any], **columns: Any) -> list[float | None]:
     """1 where the final answer equals the row's, else 0; None for a row that has no answer."""
     present = [columns[name] for name in ANSWER_COLUMNS if name in columns]
     if not present:
         raise ValueError(f"the rows have no column with the right answer. Name it one of: {', '.join(ANSWER_COLUMNS)}")
-    answers = [
-        next((value for value in values if value not in (None, "")), None) for values in zip(*present, strict=True)
-    ]
-    texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
-    return [
-        None if answer is None else float(_is_right(text, str(answer)))
-        for text, answer in zip(texts, answers, strict=True)
-    ]
+    answers = [next((value for value in row if value not in (None, "")), None) for row in zip(*present, strict=True)]
+    pairs = zip(_texts(completions), answers, strict=True)
+    return [None if answer is None else float(is_right(text, str(answer))) for text, answer in pairs]
 
 
-def _is_right(reply: str, solution: str) -> bool:
-    answer = _plain(_marked(solution) or solution)
-    reply = reply.rpartition("</think>")[2]
-    marked = _marked(reply)
-    if not _NUMBER.fullmatch(answer):
-        return _plain(marked or reply).casefold() == answer.casefold()
-    numbers = _NUMBER.findall(_plain(marked or ""))[:1] or _NUMBER.findall(reply)[-1:]
-    return any(len(number) < 100 and _value(number) == _value(answer) for number in numbers)
+def think_then_answer(_: Options, /, completions: list[Any]) -> list[float]:
+    """1 for one <think> block followed by one <answer> block, and nothing else."""
+    inside = "(?:(?!</?(?:think|answer)>).)*+"
+    form = re.compile(rf"\s*<think>{inside}</think>\s*<answer>{inside}</answer>\s*", re.DOTALL)
+    return [float(bool(form.fullmatch(text))) for text in _texts(completions)]
 
 
-def _marked(text: str) -> str | None:
-    """The last answer given as GSM8K's `#### 72`, as \\boxed{72} or in <answer> tags."""
-    found = _MARKED.findall(text)
-    return "".join(found[-1]) if found else None
+def repetition(options: Options, /, completions: list[Any]) -> list[float]:
+    """The largest penalty, times the share of word n-grams that repeat an earlier one."""
+    rewards = []
+    for words in (text.lower().split() for text in _texts(completions)):
+        grams = list(zip(*(words[start:] for start in range(options["repetition_n_grams"])), strict=False))
+        rewards.append((1 - len(set(grams)) / len(grams)) * options["repetition_max_penalty"] if grams else 0.0)
+    return rewards
 
 
-def _plain(text: str) -> str:
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text).replace("{,}", ",")
-    return " ".join(text.replace("\\$", "").replace("$", "").split()).removesuffix(".")
+def soft_overlong(options: Options, /, completion_ids: list[list[int]]) -> list[float]:
+    """DAPO's penalty: it falls from 0 to -1 over the last `soft_cache_length` tokens before `soft_max_length`."""
+    room, slope = options["soft_max_length"] - options["soft_cache_length"], options["soft_cache_length"]
+    return [max(-1.0, min(0.0, (room - len(ids)) / slope)) for ids in completion_ids]
 
 
-def _value(number: str) -> Fraction:
-    return Fraction(number.replace(",", "").replace("$", ""))
+def cosine(
+    options: Options, /, completions: list[Any], completion_ids: list[list[int]], **columns: Any
+) -> list[float | None]:
+    """Along a cosine from the value for the shortest completion to that for the longest, for right and for wrong."""
+
+    def value(right: float, length: int) -> float:
+        short, long = (options[f"cosine_{end}_len_value_{'correct' if right else 'wrong'}"] for end in ("min", "max"))
+        return long + (short - long) * (1 + math.cos(math.pi * min(1, length / options["cosine_max_len"]))) / 2
+
+    verdicts = zip(accuracy(options, completions, **columns), completion_ids, strict=True)
+    return [None if right is None else value(right, len(ids)) for right, ids in verdicts]
 
 
-BUILT_IN = {"accuracy": accuracy}
+def _texts(completions: list[Any]) -> list[str]:
+    return [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
+
+
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    "accuracy": accuracy,
+    "format": think_then_answer,
+    "repetition": repetition,
+    "soft_overlong": soft_overlong,
+    "cosine": cosine,
+}

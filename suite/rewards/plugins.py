@@ -78,9 +78,11 @@ def _import(place: str) -> ModuleType:
     return module
 
 
-def call_reward(spec: str, keywords: Keywords, sources: list[str]) -> Result:
-    """`sources` names each completion's row."""
+def call_reward(spec: str, keywords: Keywords, sources: list[str], options: dict[str, Any]) -> Result:
+    """`sources` names each completion's row; `options` are the built-in rewards' settings."""
     function, logged = load_reward(spec), dict[str, float]()
+    if spec in BUILT_IN:
+        function = functools.partial(function, options)
     try:
         returned = _call(function, keywords, logged)
     except Exception as error:

@@ -33,8 +33,8 @@ class RewardProcess:
     def await_loading(self) -> None:
         self._exchange(None, ", ".join(self._specs))
 
-    def call(self, spec: str, keywords: Keywords, sources: list[str]) -> Result:
-        values, logged = self._exchange([spec, keywords, sources], spec)
+    def call(self, spec: str, keywords: Keywords, sources: list[str], options: dict[str, Any]) -> Result:
+        values, logged = self._exchange([spec, keywords, sources, options], spec)
         return values, logged
 
     def close(self) -> None:

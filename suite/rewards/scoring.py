@@ -20,13 +20,16 @@ from suite.telemetry.metrics import Mean, Metrics
 @dataclass(frozen=True)
 class Scores:
     total: Array  # per completion; NaN where every function returned None
+    first: Array  # the first reward alone, which says whether a completion passes
     metrics: Metrics
 
 
 class Rewards:
-    def __init__(self, settings: RewardSettings, watch: Callable[[], None]) -> None:
+    def __init__(self, settings: RewardSettings, max_completion_length: int, watch: Callable[[], None]) -> None:
         """`watch` is called while waiting, and raises if the run has failed elsewhere."""
         self._settings, self._specs, self._watch = settings, list(settings.reward_funcs), watch
+        self._options = settings.builtin_options(max_completion_length)
+        self.model: Callable[[list[Example], list[str]], Array] | None = None  # a reward model, once it is loaded
         names = [spec.rpartition(":")[2] for spec in self._specs]
         self._names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         self._lanes: list[tuple[RewardProcess, ThreadPoolExecutor]] = []
@@ -54,23 +57,27 @@ class Rewards:
     def score(self, examples: list[Example], texts: list[str], ids: list[list[int]]) -> Scores:
         """Each argument has an entry per completion."""
         results = self._call_all(_keywords(examples, texts, ids), [example.source for example in examples])
+        if self.model:
+            results.append((self.model(examples, texts).tolist(), {}))
+        if not results:  # the teacher alone guides the run
+            return Scores(np.zeros(len(texts)), np.zeros(len(texts)), {"reward": Mean(0, len(texts))})
         values = np.array([rewards for rewards, _ in results], np.float64)  # None becomes NaN
         weights = np.array(self._settings.reward_weights or [1.0] * len(values))
         unscored = np.isnan(values).all(axis=0)
         total = np.where(unscored, np.nan, np.nansum(values * weights[:, None], axis=0))
         metrics: Metrics = {"reward": Mean.of(total), "unscored_share": Mean.of(unscored)}
-        for name, row, (_, logged) in zip(self._names, values, results, strict=True):
+        for name, row, (_, logged) in zip([*self._names, "reward_model"], values, results, strict=False):
             metrics[f"rewards/{name}"] = Mean.of(row)
             metrics |= {f"rewards/{name}/{key}": Mean(value * len(row), len(row)) for key, value in logged.items()}
-        return Scores(total, metrics)
+        return Scores(total, values[0], metrics)
 
     def _call_all(self, keywords: Keywords, sources: list[str]) -> list[Result]:
         if not self._lanes:
-            return [call_reward(spec, keywords, sources) for spec in self._specs]
+            return [call_reward(spec, keywords, sources, self._options) for spec in self._specs]
         calls = []
         for index, spec in enumerate(self._specs):
             process, thread = self._lanes[index % len(self._lanes)]
-            calls.append(thread.submit(process.call, spec, keywords, sources))
+            calls.append(thread.submit(process.call, spec, keywords, sources, self._options))
         return self._wait(calls, f"scoring the rows {', '.join(list(dict.fromkeys(sources))[:4])}")
 
     def _wait(self, calls: list[Future[Any]], doing: str) -> list[Any]:

@@ -1,6 +1,7 @@
 """The KV cache of one wave of samples. A prompt's keys are stored, and read, once for all its completions."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from suite.data.batch import Array
 from suite.models.architecture import Architecture
 from suite.runtime.device import Device
+from suite.runtime.kernels import attention_scores
 
 
 def cached_tokens(prompt_lengths: list[int], samples: list[int], new_tokens: int) -> int:
@@ -71,12 +73,13 @@ class Cache:
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = self._own[layer, :, : len(q), :, : self._length]
         keys[:, :, -1], values[:, :, -1] = k, v
-        q = (q * self._model.head_dim**-0.5).unflatten(1, (self._model.kv_heads, -1))
+        q = q.unflatten(1, (self._model.kv_heads, -1))
         prompt_keys, prompt_values = self._prompts[layer]
-        scores = torch.cat([self._with_prompts(q, prompt_keys.mT), q @ keys.mT], dim=-1)
-        weights = scores.masked_fill_(self._masks[self._model.windows[layer]], -math.inf).softmax(-1)
+        scores = [self._with_prompts(attention_scores, q, prompt_keys.mT), attention_scores(q, keys.mT)]
+        scaled = torch.cat(scores, dim=-1).mul_(self._model.head_dim**-0.5)
+        weights = scaled.masked_fill_(self._masks[self._model.windows[layer]], -math.inf).softmax(-1).to(q.dtype)
         on_prompt, on_own = weights.split([prompt_keys.size(2), self._length], dim=-1)
-        return (self._with_prompts(on_prompt, prompt_values) + on_own @ values).flatten(1, 2)
+        return (self._with_prompts(torch.matmul, on_prompt, prompt_values) + on_own @ values).flatten(1, 2)
 
     def retire(self, finished: Array) -> Array:
         """Drop the rows marked as finished, moving the last ones into their places. Return the old row of each."""
@@ -93,9 +96,9 @@ class Cache:
         self._seats, self._prompt_lengths = self._seats[kept], self._prompt_lengths[kept]
         return rows
 
-    def _with_prompts(self, x: Tensor, matrices: Tensor) -> Tensor:
+    def _with_prompts(self, multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, matrices: Tensor) -> Tensor:
         """Multiply each row of [rows, kv_heads, queries, n] by its prompt's matrix in [prompts, kv_heads, n, m]."""
         seated = x.new_zeros(len(matrices) * self._seats_per_prompt, *x.shape[1:]).index_copy_(0, self._seats, x)
         together = seated.unflatten(0, (len(matrices), -1)).transpose(1, 2).flatten(2, 3)
-        product = (together @ matrices).unflatten(2, (self._seats_per_prompt, -1))
+        product = multiply(together, matrices).unflatten(2, (self._seats_per_prompt, -1))
         return product.transpose(1, 2).flatten(0, 1).index_select(0, self._seats)

@@ -43,7 +43,15 @@ class _Layer:
 
 
 class Network:
-    def __init__(self, model: Architecture, adapters: Adapters | None, dtype: torch.dtype, device: Device) -> None:
+    def __init__(
+        self,
+        model: Architecture,
+        adapters: Adapters | None,
+        dtype: torch.dtype,
+        device: Device,
+        vocab: int | None = None,
+    ) -> None:
+        """Only the first `vocab` tokens can be sampled."""
         self.model, self.dtype, self.device = model, dtype, device
         self.trained_shapes = adapters.shapes() if adapters else model.shapes()
         self.shapes = model.shapes() | self.trained_shapes
@@ -53,7 +61,7 @@ class Network:
         self._embedding = self._stack([EMBEDDING])
         self._layers = [self._layer(number) for number in range(model.layers)]
         self._final_norm = self._stack([FINAL_NORM])
-        self._head = self._embedding if model.tied else self._stack([LM_HEAD])
+        self._head = (self._embedding if model.tied else self._stack([LM_HEAD]))[:vocab]
         self.pieces = Pieces(self._pieces)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> tuple[Tensor, Tensor | None]:

@@ -1,4 +1,4 @@
-"""The rollout role on one worker: one replica of the sampler, and what it keeps while it sleeps."""
+"""A worker's replica of a sampler, and what it keeps while it sleeps."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,12 +7,14 @@ from suite.config.config import Config
 from suite.config.sections import PagingSettings
 from suite.models.adapters import choose_adapters
 from suite.models.families import read_architecture
+from suite.models.hub import weight_files
 from suite.rollout.network import Network
 from suite.rollout.sampler import Sampler
 from suite.runtime.device import Device
 from suite.runtime.kernels import check_kernels
 from suite.runtime.messages import Generate, Generated, Load
 from suite.runtime.pager import Pager, Part
+from suite.weights.files import WeightFiles
 from suite.weights.stream import Bucket, buckets
 
 
@@ -23,9 +25,9 @@ class RolloutRole:
         assert config.sampling
         self._device, self._pager, self._sleeps = device, pager, bool(paging.sleep_level)
         self.version: int | None = None  # of the weights; there are none before the first publish
-        model, dtype = read_architecture(Path(load.model)), device.dtype(config.model.torch_dtype)
+        model, dtype = read_architecture(Path(load.models["policy"])), device.dtype(config.model.torch_dtype)
         check_kernels(device, dtype, model)
-        self.network = network = Network(model, choose_adapters(config.lora, model), dtype, device)
+        self.network = network = Network(model, choose_adapters(config.lora, model), dtype, device, load.vocab)
         self.sampler = Sampler(network, config.sampling, load.stop_tokens, config.run.seed)
         self._trained, self._frozen = (
             pager.add(
@@ -53,9 +55,32 @@ class RolloutRole:
     def generate(self, command: Generate) -> Generated:
         if command.version != self.version or not all(part.resident or part.saved for part in self.weights()):
             raise RuntimeError(f"asked to sample with weights of version {command.version}, which were not published")
-        self._device.take_peak_memory()
         self._pager.need(*self.weights())
-        results = self.sampler.generate(command)
-        if self._sleeps:
-            self.sampler.drop_cache()
-        return Generated(results, self._device.take_peak_memory())
+        return _generate(self.sampler, command, keep_cache=not self._sleeps)
+
+
+class TeacherSampler:
+    """The whole teacher on this device, read from its files, for training on its samples."""
+
+    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
+        assert config.sampling
+        folder, self._pager = Path(load.models["teacher"]), pager
+        network = Network(read_architecture(folder), None, device.dtype(config.model.torch_dtype), device, load.vocab)
+        WeightFiles(weight_files(folder)).load(network.pieces)
+        settings = config.sampling.model_copy(update={"moe_routing_replay": False})
+        self._sampler = Sampler(network, settings, load.stop_tokens, config.run.seed)
+        tensors = [piece.tensor for piece in network.pieces]
+        self._weights = pager.add("teacher sampler", tensors, paged=bool(paging.offload_teacher_model), constant=True)
+        pager.need()
+
+    def generate(self, command: Generate) -> Generated:
+        self._pager.need(self._weights)
+        return _generate(self._sampler, command, keep_cache=False)
+
+
+def _generate(sampler: Sampler, command: Generate, keep_cache: bool) -> Generated:
+    sampler.network.device.take_peak_memory()
+    results = sampler.generate(command)
+    if not keep_cache:
+        sampler.drop_cache()
+    return Generated(results, sampler.network.device.take_peak_memory())

@@ -38,13 +38,21 @@ class Sampler:
     def _waves(self, requests: list[Request]) -> Iterator[list[Request]]:
         """As many requests at a time as fit the cache, and at least one."""
         wave: list[Request] = []
+        room = self._settings.max_cache_tokens or self._tokens_that_fit()
         for request in requests:
-            if wave and cached_tokens(*self._shape([*wave, request])) > self._settings.max_cache_tokens:
+            if wave and cached_tokens(*self._shape([*wave, request])) > room:
                 yield wave
                 wave = []
             wave.append(request)
         if wave:
             yield wave
+
+    def _tokens_that_fit(self) -> int:
+        """In half the free memory, the cache's own included. Prefill and the logits need some of the rest."""
+        network, held = self.network, 0 if self._memory is None else self._memory.nbytes
+        return (
+            (network.device.free_memory() + held) // 2 // (elements_per_token(network.model) * network.dtype.itemsize)
+        )
 
     def _shape(self, wave: list[Request]) -> tuple[list[int], list[int], int]:
         lengths, samples = (

@@ -82,6 +82,12 @@ class Device:
     def synchronize(self) -> None:
         self._module.synchronize()
 
+    def free_memory(self) -> int:
+        """Bytes that tensors could still take. A CPU counts as a device of constant size, so that runs repeat."""
+        if not self.gpu:
+            return 8 << 30
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
     def take_peak_memory(self) -> int:
         """The most bytes that tensors held on the GPU since the last call; 0 on a CPU."""
         if not self.gpu:

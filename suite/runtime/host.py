@@ -3,18 +3,20 @@
 import logging
 import os
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from suite.config.config import Config
-from suite.rollout.role import RolloutRole
-from suite.runtime import device, publish, rendezvous
-from suite.runtime.messages import Done, Forward, Generate, Join, Load, Message, Probe, Probed, Publish, Save
+from suite.config.online import GkdSettings
+from suite.rollout.role import RolloutRole, TeacherSampler
+from suite.runtime import device, messages, publish, rendezvous
+from suite.runtime.messages import Forward, Forwarded, Join, Load, Message, Probe, Probed, Publish
 from suite.runtime.pager import Pager
+from suite.runtime.teaching import Courier, first_train_rank
 
 if TYPE_CHECKING:
-    from suite.engine.role import TrainRole
+    from suite.engine.roles import TeacherRole, TrainRole
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +25,12 @@ class Host:
     def __init__(self, pool: str, rank: int, address: str) -> None:
         self._pool_name, self._rank, self._address = pool, rank, address
         self._store: dist.Store | None = None
-        self._link: rendezvous.Link | None = None
+        self._links: dict[str, rendezvous.Link] = {}
+        self._courier: Courier | None = None
+        self._samplers: dict[str, RolloutRole | TeacherSampler] = {}
         self.train: TrainRole | None = None
         self.rollout: RolloutRole | None = None
+        self.teacher: TeacherRole | None = None
 
     def handle(self, command: Message) -> Message:
         log.info("%s", type(command).__name__.lower())
@@ -36,31 +41,35 @@ class Host:
                 self._join(command)
             case Load():
                 self._load(command)
+            case messages.Generate() if command.model in self._samplers:
+                return self._samplers[command.model].generate(command)
+            case Forward():
+                return self._forward(command)
             case Publish():
                 self._publish(command)
-            case Generate() if self.rollout:
-                return self.rollout.generate(command)
-            case Forward() if self.train:
-                return self.train.forward(command)
-            case Save() if self.train:
+            case messages.SendHead() if self._courier:
+                self._courier.send_head(self.pager)
+            case messages.Deliver() if self._courier:
+                self._courier.deliver(command, self._rank)
+            case messages.Save() if self.train:
                 self.train.save(command)
             case _:
                 raise TypeError(f"the {self._pool_name} pool cannot {type(command).__name__}")
-        return Done()
+        self._device.synchronize()  # an idle worker must not be left inside a collective
+        return messages.Done()
 
     def _probe(self, command: Probe) -> Probed:
         self._config = config = Config.model_validate_json(command.config)
-        self._pool = config.pool(self._pool_name)
+        self._pool, runtime = config.pool(self._pool_name), config.runtime
+        self._layout = config.pool_layout(self._pool)
         # The controller's deadlines come first and say more; this one is a backstop.
-        runtime = config.runtime
-        self._timeout = timedelta(
-            seconds=60 + max(runtime.startup_timeout, runtime.stall_timeout, runtime.save_timeout)
-        )
-        if "train" in self._pool.roles and config.layout.tp > 1:
+        longest = max(runtime.startup_timeout, runtime.stall_timeout, runtime.save_timeout)
+        self._timeout = timedelta(seconds=60 + longest)
+        if self._layout and self._layout.tp > 1:
             # Megatron overlaps a tensor-parallel collective with a product only if both launch in order.
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         gpus = 0 if runtime.device == "cpu" else device.visible_gpus()
-        if "train" in self._pool.roles:
+        if self._layout:
             _import_engine(on_gpu=gpus > 0)
         store = None
         if (self._pool_name, self._rank) == ("train", 0):
@@ -69,48 +78,70 @@ class Host:
         return Probed(gpus, device.versions(gpus > 0), store)
 
     def _join(self, command: Join) -> None:
+        config, roles, rank = self._config, self._pool.roles, self._rank
         self._device = device.Device.select(command.gpu)
-        self.pager = Pager(self._device, int(self._config.paging.offload_bucket_mb * 2**20))
+        self.pager = Pager(self._device, int(config.paging.offload_bucket_mb * 2**20))
         store = self._store = self._store or dist.TCPStore(*command.store, is_master=False, timeout=self._timeout)
-        if "train" in self._pool.roles:
-            rendezvous.join_pool(store, self._pool_name, self._rank, self._pool.gpus, self._device, self._timeout)
-        if self._config.algorithm.online and (samplers := self._config.pool("rollout")).name != "train":
-            rank = self._rank + 1 if self._pool == samplers else 0
-            if rank or not self._rank:
-                staged = self._config.runtime.transport == "gloo"
-                self._link = rendezvous.Link(
-                    store, "weights", rank, samplers.gpus + 1, self._device, staged, self._timeout
-                )
+
+        def link(name: str, rank: int, size: int) -> None:
+            staged = config.runtime.transport == "gloo"
+            self._links[name] = rendezvous.Link(store, name, rank, size, self._device, staged, self._timeout)
+
+        if self._layout:
+            rendezvous.join_pool(store, self._pool_name, rank, self._pool.gpus, self._device, self._timeout)
+        if config.algorithm.samples and (samplers := config.pool("rollout")).name != "train":
+            if "rollout" in roles:
+                link("weights", 1 + rank, 1 + samplers.gpus)
+            elif "train" in roles and rank == 0:
+                link("weights", 0, 1 + samplers.gpus)
+        if isinstance(config.algorithm, GkdSettings) and self._layout:
+            first = first_train_rank(config)
+            if (size := first + config.pool("train").gpus) > 1:
+                link("teacher", rank if "teacher" in roles else first + rank, size)
 
     def _load(self, command: Load) -> None:
-        paging = self._config.paging.resolve(colocated=len(self._pool.roles) > 1, gpu=self._device.gpu)
-        shared = self._config, command, self._device, self.pager, paging
-        if "train" in self._pool.roles:
-            from suite.engine.role import TrainRole
+        config, roles = self._config, self._pool.roles
+        paging = config.paging.resolve(colocated=len(roles) > 1, gpu=self._device.gpu)
+        shared = config, command, self._device, self.pager, paging
+        if self._layout:
+            from suite.engine import decoder
+            from suite.engine.roles import TeacherRole, TrainRole
 
-            self.train = TrainRole(*shared, self._timeout)
-        if "rollout" in self._pool.roles:
-            self.rollout = RolloutRole(*shared)
+            decoder.initialize(self._layout, self._timeout)
+            self.teacher = TeacherRole(*shared) if "teacher" in roles else None
+            self.train = TrainRole(*shared) if "train" in roles else None
+        if isinstance(config.algorithm, GkdSettings) and self._layout:
+            self._courier = Courier(config, command, self._device, self._links.get("teacher"), self.train, self.teacher)
+            if self.teacher and config.algorithm.seq_kd:
+                self._samplers["teacher"] = TeacherSampler(*shared)
+        if "rollout" in roles:
+            self.rollout = self._samplers["policy"] = RolloutRole(*shared)
+
+    def _forward(self, command: Forward[Any]) -> Forwarded:
+        role = self.teacher if command.model in ("teacher", "reward") else self.train
+        assert role
+        self._device.take_peak_memory()
+        result = role.forward(command)
+        self._device.synchronize()  # an earlier pipeline stage may still be sending
+        result.peak_memory = self._device.take_peak_memory()
+        return result
 
     def _publish(self, command: Publish) -> None:
-        size = int(self._config.runtime.weight_bucket_mb * 2**20)
-        source = self.train.weights(command.everything) if self.train else []
-        self.pager.need(*source, overwrite=self.rollout.weights(command.everything) if self.rollout else [])
+        size, link, rollout = self._config.runtime.weight_bucket_bytes, self._links.get("weights"), self.rollout
+        source = self.train.policy.weights(command.everything) if self.train else []
+        self.pager.need(*source, overwrite=rollout.weights(command.everything) if rollout else [])
         if self.train:
-            self.train.trainer.settle()
-            policy = self.train.policy
+            self.train.policy.trainer.settle()
+            policy = self.train.policy.model
             shapes = policy.shapes if command.everything else policy.trained_shapes
-            if self.rollout:
-                policy.copy_into(self.rollout.network.pieces, shapes, size)
+            if rollout:
+                policy.copy_into(rollout.network.pieces, shapes, size)
             else:
-                publish.send(policy.stream(shapes, size, everywhere=False), self._link)
-        elif self.rollout and self._link:
-            publish.receive(
-                self.rollout.empty_stream(command.everything, size), self._link, self.rollout.network.pieces
-            )
-        if self.rollout:
-            self.rollout.version = command.version
-        self._device.synchronize()  # an idle worker must not be left inside a collective
+                publish.send(policy.stream(shapes, size, everywhere=False), link)
+        elif rollout and link:
+            publish.receive(rollout.empty_stream(command.everything, size), link, rollout.network.pieces)
+        if rollout:
+            rollout.version = command.version
 
 
 def _import_engine(on_gpu: bool) -> None:
@@ -118,4 +149,4 @@ def _import_engine(on_gpu: bool) -> None:
         from suite.engine import cpu_shim
 
         cpu_shim.install()
-    import suite.engine.role  # noqa: F401 - seconds of imports, spent while the controller reads the data
+    import suite.engine.roles  # noqa: F401 - seconds of imports, spent while the controller reads the data

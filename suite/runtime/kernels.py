@@ -17,7 +17,7 @@ from suite.models.architecture import Architecture
 from suite.runtime.device import Device, has_fast_kernels
 
 _QUERY_BLOCK = 512  # bounds the plain kernel's masks
-_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 does not
+_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 takes grouped heads without it
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,6 @@ def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int |
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
-    if not _HAS_GQA:
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     out = varlen_attn(
         q.contiguous(),
         k.contiguous(),
@@ -90,6 +88,19 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> list[Tensor]
         keys, values = k[:, :, start:stop], v[:, :, start:stop]
         outs.append(F.scaled_dot_product_attention(block, keys, values, seen, enable_gqa=True))
     return outs
+
+
+def attention_scores(q: Tensor, keys: Tensor) -> Tensor:
+    """[a, b, queries, dim] by [a, b, dim, keys], in float32. Qwen2's scores are so large that 16 bits blur them."""
+    return (widening_product if has_fast_kernels(q) else plain_product)(q, keys)
+
+
+def widening_product(a: Tensor, b: Tensor) -> Tensor:
+    return torch.bmm(a.flatten(0, 1), b.flatten(0, 1), torch.float32).unflatten(0, a.shape[:2])
+
+
+def plain_product(a: Tensor, b: Tensor) -> Tensor:
+    return a.float() @ b.float()
 
 
 def expert_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
@@ -148,6 +159,8 @@ def check_kernels(device: Device, dtype: torch.dtype, model: Architecture) -> No
     )
     for window in (None, 5):
         _compare(flash_attention, plain_attention, [queries, keys, keys], (segments, window), device, dtype)
+    with torch.no_grad():
+        _compare(widening_product, plain_product, [(3, 2, 2, 16), (3, 2, 16, 5)], (), device, dtype)
     if model.experts:
         _compare(grouped_linear, plain_linear, [(21, 32), (4, 48, 32)], ([5, 0, 13, 3],), device, dtype)
 
@@ -165,6 +178,8 @@ def _compare(
         inputs = [torch.randn(shape, generator=random).to(dtype) for shape in shapes]
         inputs = [x.to(device.handle, precision).requires_grad_() for x in inputs]
         out = kernel(*inputs, *arguments)
+        if not out.requires_grad:
+            return [out]
         return [out, *torch.autograd.grad(out, inputs, torch.randn(out.shape, generator=random).to(out))]
 
     fix = "Use `torch_dtype: float32`, or another torch version or GPU (Ampere or later is needed)"

@@ -8,6 +8,7 @@ from suite.data.batch import Array, Group
 from suite.losses.loss import Loss, Reading
 
 L = TypeVar("L", bound=Loss)
+ModelName = Literal["policy", "reference", "critic", "teacher", "reward"]
 
 
 class Message(Struct, tag=True):
@@ -55,8 +56,8 @@ class Join(Message):
 
 
 class Load(Message):
-    model: str
-    reference: str | None
+    models: dict[str, str]  # folders, by ModelName
+    vocab: int  # the tokens that softmaxes cover
     checkpoint: str | None
     steps: int
     stop_tokens: tuple[int, ...]
@@ -78,6 +79,7 @@ class Generate(Message):
     version: int
     stream: tuple[int, ...]
     requests: list[Request]
+    model: Literal["policy", "teacher"] = "policy"
 
 
 class Completion(Struct):
@@ -101,13 +103,14 @@ class Share(Struct):
     """One microbatch, before it is laid out."""
 
     groups: list[Group]
+    places: list[int]  # of its sequences in the whole batch
     targets: dict[str, Array]
 
 
 class Forward(Message, Generic[L]):
     """Return the head's outputs; or, given a loss, its sums; and given a step, also train on it."""
 
-    model: Literal["policy", "reference"]
+    model: ModelName
     microbatches: list[Share]
     reading: Reading
     loss: L | None = None
@@ -124,9 +127,25 @@ class Forwarded(Message):
     peak_memory: int = 0
 
 
+class SendHead(Message):
+    """Sent to the teacher and the train pool together, as is Deliver."""
+
+
+class Transfer(Struct):
+    source: int  # a teacher rank
+    target: int  # a train rank
+    places: list[int]
+    sizes: list[int]  # each sequence's scored tokens
+
+
+class Deliver(Message):
+    transfers: list[Transfer]
+
+
 class Save(Message):
     folder: str
     optimizer: bool
 
 
+Command = Probe | Join | Load | Publish | Generate | SendHead | Deliver | Save  # and Forward, of any loss
 Reply = Hello | Progress | Failure | Done | Probed | Generated | Forwarded

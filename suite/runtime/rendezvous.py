@@ -37,7 +37,7 @@ def join_pool(store: dist.Store, pool: str, rank: int, size: int, device: Device
 
 
 class Link:
-    """A group across pools, in which rank 0 sends and all others receive.
+    """A group across pools. Rank 0 broadcasts, and any two ranks can pass a host tensor.
 
     With `staged`, a GPU's tensors travel through host memory over gloo, for pools that NCCL cannot join.
     """
@@ -52,7 +52,7 @@ class Link:
         staged: bool,
         timeout: timedelta,
     ) -> None:
-        self._sender, self._staged, self._device = rank == 0, staged, device
+        self.rank, self._sender, self._staged, self._device = rank, rank == 0, staged, device
         self._host = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._pending: tuple[Any, Tensor] | None = None
         store = dist.PrefixStore(f"link/{name}", store)
@@ -89,3 +89,13 @@ class Link:
             work.wait()
             if self._staged and not self._sender:
                 tensor.copy_(self._host[: len(tensor)])
+
+    def pass_on(self, tensor: Tensor, source: int, target: int, bucket_bytes: int) -> None:
+        """Copy a flat host tensor from one rank to another, which both call this."""
+        for part in tensor.view(torch.uint8).split(bucket_bytes) if len(tensor) else ():
+            if self.rank == source:
+                self._group.send([part if self._staged else part.to(self._device.handle)], target, 0).wait()
+            else:
+                wire = part if self._staged else torch.empty_like(part, device=self._device.handle)
+                self._group.recv([wire], source, 0).wait()
+                part.copy_(wire)

@@ -38,9 +38,8 @@ def main() -> NoReturn:
     connection = socket.create_connection((ticket.address, ticket.port), timeout=60)
     address = connection.getsockname()[0]
     _set_environment(address)
-    commands = messages.Probe | messages.Join | messages.Load | messages.Publish | messages.Generate | messages.Save
-    forward = messages.Forward[AnyLoss]
-    channel = Channel(connection, bytes.fromhex(ticket.secret), accepting=False, receives=commands | forward)
+    commands = messages.Command | messages.Forward[AnyLoss]
+    channel = Channel(connection, bytes.fromhex(ticket.secret), accepting=False, receives=commands)
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     channel.send(messages.Hello(ticket.pool, rank, local_rank, node, os.getpid()))
     heartbeat.listen(lambda: channel.send(messages.Progress()))
@@ -85,6 +84,8 @@ def _set_environment(address: str) -> None:
     """Defaults only: what the user or the site has set stays."""
     cache = Path(tempfile.gettempdir()) / f"hetsuite-{os.getuid()}"  # compilers race on shared file systems
     defaults = {"TRITON_CACHE_DIR": str(cache / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # paging frees and takes huge blocks, which would fragment the cache
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     for interface, addresses in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in addresses):
             defaults["GLOO_SOCKET_IFNAME"] = interface

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from suite.telemetry.journal import Row
 
-_DRAWN = ("reward", "loss", "accuracy", "mrr", "kl", "completion_length", "grad_norm")
+_DRAWN = ("reward", "loss", "divergence", "accuracy", "mrr", "kl", "completion_length", "grad_norm")
 
 
 def draw_curves(rows: Iterable[Row], folder: Path) -> None:

@@ -10,7 +10,19 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from suite.telemetry.journal import Row
 
-_HEADLINE = ("reward", "loss", "accuracy", "mrr", "ndcg", "recall@1", "completion_length", "grad_norm")
+_HEADLINE = (
+    "reward",
+    "loss",
+    "divergence",
+    "teacher_kl",
+    "value_loss",
+    "accuracy",
+    "mrr",
+    "ndcg",
+    "recall@1",
+    "completion_length",
+    "grad_norm",
+)
 
 
 def printable(text: str) -> str:

@@ -13,12 +13,12 @@ from suite.models.architecture import Shapes
 from suite.models.families import read_architecture
 from suite.models.hub import model_folder, weight_files
 from suite.weights.files import ADAPTER_FILE, WeightFiles, write_weights
-from suite.weights.folder import OPTIMIZER, RECORD, Description, describe_model
+from suite.weights.folder import CRITIC, OPTIMIZER, RECORD, Description, describe_model
 
 
 def export(checkpoint: Path, description: Description, folder: Path) -> None:
     """Fill the empty `folder`."""
-    left_out = shutil.ignore_patterns(OPTIMIZER, RECORD, "adapter_*")
+    left_out = shutil.ignore_patterns(OPTIMIZER, CRITIC, RECORD, "adapter_*")
     shutil.copytree(checkpoint, folder, ignore=left_out, dirs_exist_ok=True)
     if not (checkpoint / ADAPTER_FILE).exists():
         return

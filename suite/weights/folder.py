@@ -10,6 +10,7 @@ from suite.models.architecture import Head
 from suite.models.families import read_architecture
 
 OPTIMIZER = "optimizer"
+CRITIC = "critic"
 RECORD = "hetsuite.json"
 
 

@@ -66,10 +66,13 @@ def test_submit_runs_a_heterogeneous_job(tmp_path, tiny_model, local_completions
     for text in (
         "Partition=train",
         "TimeLimit=12:00:00",
-        "Nodes=n[1-2] CPU_IDs=0-4 Mem=3072 GRES=gpu:h100:1",
+        "NodeList=n[1-2]",
+        "NumCPUs=10 ",
+        "MinMemoryNode=3G",
+        "gpu:h100:1",
     ):
         assert text in first  # three CPUs for the worker and two for the controller
-    for text in ("Partition=infer", "TimeLimit=12:00:00", "CPU_IDs=0-1 Mem=2048 GRES=gpu:a100:2"):
+    for text in ("Partition=infer", "TimeLimit=12:00:00", "NumCPUs=2 ", "MinMemoryNode=2G", "gpu:a100:2"):
         assert text in second
     assert "JobState=COMPLETED" in first
     assert read_lines(folder / "run" / "completions.jsonl") == local_completions
@@ -80,7 +83,7 @@ def test_submit_runs_a_heterogeneous_job(tmp_path, tiny_model, local_completions
     ("allocation", "placement"),
     [
         ("-p train -N1 --gres=gpu:1 : -p infer -N1 --gres=gpu:1", SMALL),
-        ("-p train -N1 --gres=gpu:2", SMALL),
+        ("-p train -N1 -n2 --gpus-per-task=1", SMALL),
         (
             "-p train -N1 --gres=gpu:1",
             SMALL | {"rollout": {"gpus": 1}, "colocate_groups": [["train", "rollout"]]},
@@ -100,7 +103,9 @@ def test_pools_in_one_component_take_different_gpus(tmp_path, tiny_model):
     from suite.config.load import load_config
     from suite.errors import ConfigError
 
-    granted = subprocess.run(["salloc", "--no-shell", "-N2", "--gres=gpu:3"], capture_output=True, text=True)
+    granted = subprocess.run(
+        ["salloc", "--no-shell", "-N2", "--gres=gpu:3", "--ntasks-per-node=3"], capture_output=True, text=True
+    )
     job = re.search(r"allocation (\d+)", granted.stderr)[1]
     try:
         path = write_config(tmp_path, tiny_model(), recipe="grpo", train={"gpus": 4}, rollout={"gpus": 2})
@@ -116,6 +121,31 @@ def test_pools_in_one_component_take_different_gpus(tmp_path, tiny_model):
             SrunLauncher(load_config(path, ["rollout.gpus=3"]), job)
     finally:
         slurm("scancel", job)
+
+
+def test_each_task_of_an_array_finds_its_own_node(tmp_path):
+    from launchers.cluster import job_components
+
+    script = ["--wrap", "sleep 100", "--output", tmp_path / "log"]
+    array = slurm("sbatch", "--parsable", "--array=0-1", "--gres=gpu:4", *script).strip()
+    try:
+        until(lambda: len(slurm("squeue", "--noheader", "--states=RUNNING").splitlines()) == 2)
+        nodes = dict(line.split() for line in slurm("squeue", "--noheader", "--format=%A %N").splitlines())
+        assert array in nodes and {job: job_components(job)[0][0].name for job in nodes} == nodes
+    finally:
+        slurm("scancel", array)
+
+
+def test_three_components_distil(tmp_path, tiny_model):
+    teacher = {"model": tiny_model("qwen3", seed=1), "gpus": 1, "slurm": {"partition": "infer"}}
+    settings = dict(recipe="gkd", device="cpu", lmbda=1, train_iters=4, split_dataset_ratio=0.25, teacher=teacher)
+    done = hetsuite("submit", write_config(tmp_path, tiny_model(), **SMALL, **settings), "--wait")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert slurm("scontrol", "show", "job", done.stdout.split()[0]).count("JobState=COMPLETED") == 3
+    first, last = (
+        row["eval_divergence"] for row in read_lines(tmp_path / "run" / "logging.jsonl") if "eval_time" in row
+    )
+    assert last < first
 
 
 def test_auto_never_falls_back_to_the_cpu(tmp_path, tiny_model):

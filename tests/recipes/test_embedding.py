@@ -20,10 +20,7 @@ from tests.support.harness import layout
 from tests.support.references import LORA, SMALL, case, in_each_layout, train_and_compare, words, write
 
 word = words()
-ROWS = [
-    {"query": word(), "positives": [word()], "negatives": [word(), word()], "label": i % 3 % 2}
-    for i in range(16)
-]
+ROWS = [{"query": word(), "positives": [word()], "negatives": [word(), word()], "label": i % 3 % 2} for i in range(16)]
 TOKENIZER = tiny.tokenizer()
 MILD = {"infonce_temperature": 0.5}  # the tolerances are absolute, and suit gradients with a norm near 1
 
@@ -50,9 +47,7 @@ def reference(model, start, rows, config):
     loss = losses.MultipleNegativesRankingLoss(None, scale=1 / settings.infonce_temperature)
     columns = columns[:2] if config.data.infonce_hard_negatives == 0 else columns
     parts = [slice(None)] if settings.infonce_use_batch else [slice(i, i + 1) for i in range(len(rows))]
-    return torch.stack(
-        [loss.compute_loss_from_embeddings([c[part] for c in columns], None) for part in parts]
-    ).mean()
+    return torch.stack([loss.compute_loss_from_embeddings([c[part] for c in columns], None) for part in parts]).mean()
 
 
 @pytest.mark.parametrize(
@@ -94,16 +89,12 @@ def test_infonce_takes_lists_of_any_length_and_no_copy_of_the_positive_as_a_nega
     # Two queries with the same positive; only the first has a hard negative.
     vectors = torch.tensor([[1, 0], [0.6, 0.8], [0, 1], [0.8, 0.6], [0.6, 0.8]])
     loss = InfoNce(0.5, in_batch=True)(vectors, torch.tensor([3, 2]), torch.tensor([0, 1, 2, 3, 1]))
-    assert loss.item() == pytest.approx(
-        np.log1p(np.exp((0 - 0.6) / 0.5)) + np.log1p(np.exp((0.6 - 0.96) / 0.5))
-    )
+    assert loss.item() == pytest.approx(np.log1p(np.exp((0 - 0.6) / 0.5)) + np.log1p(np.exp((0.6 - 0.96) / 0.5)))
 
 
 def test_retrieval_ranks_by_hand():
     def example(numbers, label):
-        return Example(
-            "", Group(np.zeros(0), [Branch(np.array([n]), np.array([False])) for n in numbers]), label
-        )
+        return Example("", Group(np.zeros(0), [Branch(np.array([n]), np.array([False])) for n in numbers]), label)
 
     # The documents are 1, 2 (twice) and 3, which ties with 2. The last pair is marked as no match.
     vectors = np.array([[1.0], [0.9], [0.5], [1.0], [0.5], [0.5], [1.0], [0.9]])
@@ -114,9 +105,7 @@ def test_retrieval_ranks_by_hand():
 def test_a_pair_loss_needs_labels(tmp_path, tiny_model):
     rows = write(tmp_path / "rows.jsonl", [{"query": "a", "positives": ["b"]}])
     with pytest.raises(ConfigError, match=r"rows.jsonl:1: `loss_type: contrastive` needs a `label`"):
-        harness.train(
-            tmp_path, tiny_model(**SMALL), recipe="embedding", dataset=rows, loss_type="contrastive"
-        )
+        harness.train(tmp_path, tiny_model(**SMALL), recipe="embedding", dataset=rows, loss_type="contrastive")
 
 
 @pytest.mark.parametrize(("family", "lora"), [("llama", {}), ("mistral", LORA)], ids=["full", "lora"])

@@ -3,30 +3,8 @@ import pytest
 import torch
 
 from suite.data.batch import branches
-from suite.recipes.grpo import group_advantages
 from tests.support import parity, tiny
 from tests.support.harness import layout, train
-
-NAN = float("nan")
-
-
-@pytest.mark.parametrize(
-    ("rewards", "advantages"),
-    [
-        (np.full(8, 0.35, np.float32), [0] * 8),
-        ([0.1, 0.1, 0.1], [0, 0, 0]),
-        ([NAN] * 4, [0] * 4),
-        ([NAN, 3, NAN], [0, 0, 0]),
-    ],
-)
-def test_nothing_to_compare_gives_exactly_zero(rewards, advantages):
-    assert group_advantages(np.array(rewards), len(rewards)).tolist() == advantages
-
-
-def test_an_unscored_completion_stays_out_of_the_baseline():
-    found = group_advantages(np.array([-1, -0.5, NAN, -1, 0, 0, 1, 1]), 4)
-    third = 3**-0.5
-    assert found == pytest.approx([-third, 2 * third, 0, -third, *np.array([-1, -1, 1, 1]) * 3**0.5 / 2], rel=1e-3)
 
 
 def test_placement_changes_no_sample_and_the_sampler_follows_the_trainer(tmp_path, tiny_model, strict):

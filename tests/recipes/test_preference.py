@@ -97,8 +97,7 @@ def trl_kto(model, start, rows, config):
 
 def trl_rm(model, start, rows, config):
     chats = [
-        {side: conversation(row, side) for side in ("chosen", "rejected")} | {"margin": row["margin"]}
-        for row in rows
+        {side: conversation(row, side) for side in ("chosen", "rejected")} | {"margin": row["margin"]} for row in rows
     ]
     centering = config.algorithm.center_rewards_coefficient
     return trl_loss(trl_trainer("Reward", model, chats, center_rewards_coefficient=centering), model)
@@ -160,9 +159,7 @@ KTO = {"recipe": "kto", "desirable_weight": 0.7, "undesirable_weight": 1.5}
 @pytest.mark.parametrize("settings", [*in_each_layout("kto"), case("lora-cp2", **LORA_CP2)])
 def test_kto_equals_trl(tmp_path, tiny_model, other_model, settings):
     reference = {} if "tuner_type" in settings else {"ref_model": other_model}
-    trace, _ = train_and_compare(
-        tmp_path, tiny_model(**SMALL), VERDICTS, trl_kto, **KTO, **reference, **settings
-    )
+    trace, _ = train_and_compare(tmp_path, tiny_model(**SMALL), VERDICTS, trl_kto, **KTO, **reference, **settings)
     assert max(trace.column("kl") + trace.column("eval_kl")) > 0.01, "a baseline of zero proves little"
 
 
@@ -170,9 +167,7 @@ def test_kto_equals_trl(tmp_path, tiny_model, other_model, settings):
 def test_kto_with_an_odd_batch_or_one_label(tmp_path, tiny_model, other_model, size, labels):
     rows = [row | {"label": labels[i % len(labels)]} for i, row in enumerate(VERDICTS[:6])]
     settings = KTO | {"global_batch_size": size, "ref_model": other_model, "eval_iters": 0}
-    trace = harness.train(
-        tmp_path, tiny_model(**SMALL), dataset=write(tmp_path / "rows.jsonl", rows), **settings
-    )
+    trace = harness.train(tmp_path, tiny_model(**SMALL), dataset=write(tmp_path / "rows.jsonl", rows), **settings)
     parity.assert_matches(
         trace,
         lambda model, start, _, step: trl_kto(model, start, rows[(step - 1) * size :][:size], trace.config),
@@ -191,8 +186,7 @@ def test_kto_with_an_odd_batch_or_one_label(tmp_path, tiny_model, other_model, s
 def test_no_row_is_its_own_mismatch(rows, wanted):
     """The rows of a JSON array on one line all have the same source."""
     examples = [
-        Example("rows.json:1", Group(np.array([row]), [Branch(np.array([row]), np.array([True]))]))
-        for row in rows
+        Example("rows.json:1", Group(np.array([row]), [Branch(np.array([row]), np.array([True]))])) for row in rows
     ]
     assert [(group.prefix[0], group.branches[0].tokens[0]) for group in mismatched(examples)] == wanted
 
@@ -242,9 +236,7 @@ def test_an_exported_reward_model_gives_the_trainers_scores(tmp_path, tiny_model
     trace = harness.train(tmp_path, source, dataset=rows, val_dataset=validation, **RM, **lora)
 
     saved = transformers.AutoTokenizer.from_pretrained(trace.checkpoint)
-    texts = [
-        saved.apply_chat_template(conversation(PAIRS[0], s), tokenize=False) for s in ("chosen", "rejected")
-    ]
+    texts = [saved.apply_chat_template(conversation(PAIRS[0], s), tokenize=False) for s in ("chosen", "rejected")]
     scores = [trace.column(f"eval_{side}_reward")[-1] for side in ("chosen", "rejected")]
     assert_scores(trace.checkpoint, texts, scores, source if lora else None)
     assert_scores(export(trace.config.run.output_dir), texts, scores)
@@ -256,15 +248,11 @@ def test_an_exported_reward_model_gives_the_trainers_scores(tmp_path, tiny_model
 def test_a_trained_head_is_kept_and_a_new_one_is_reported(tmp_path, tiny_model, lora):
     rows = write(tmp_path / "rows.jsonl", PAIRS)
     first = harness.train(tmp_path / "first", tiny_model(**SMALL), dataset=rows, val_dataset=rows, **RM)
-    second = harness.train(
-        tmp_path / "second", first.checkpoint, dataset=rows, val_dataset=rows, **RM, **lora
-    )
+    second = harness.train(tmp_path / "second", first.checkpoint, dataset=rows, val_dataset=rows, **RM, **lora)
 
     assert abs(first.column("eval_margin")[-1] - first.column("eval_margin")[0]) > 0.01
     for name in ("eval_chosen_reward", "eval_margin", "eval_loss"):
         assert second.column(name)[0] == pytest.approx(first.column(name)[-1], abs=1e-6)
-    harness.train(
-        tmp_path / "first", tiny_model(**SMALL), dataset=rows, val_dataset=rows, **RM, train_iters=3
-    )
+    harness.train(tmp_path / "first", tiny_model(**SMALL), dataset=rows, val_dataset=rows, **RM, train_iters=3)
     logs = [(trace.config.run.output_dir / "logs/controller.log").read_text() for trace in (first, second)]
     assert [log.count("has no score head") for log in logs] == [1, 0], "resuming loads the run's own head"

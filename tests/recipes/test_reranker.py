@@ -64,9 +64,7 @@ class Encoder(CrossEncoder):
     def preprocess(self, pairs, **_):
         texts = [text(*pair) for pair in pairs]
         if self.generative:
-            chats = [
-                [{"role": "system", "content": SYSTEM}, {"role": "user", "content": each}] for each in texts
-            ]
+            chats = [[{"role": "system", "content": SYSTEM}, {"role": "user", "content": each}] for each in texts]
             texts = TOKENIZER.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
         return dict(TOKENIZER(texts, padding=True, return_tensors="pt"))
 
@@ -90,9 +88,7 @@ def reference(model, start, rows, config):
         )
         return losses.BinaryCrossEntropyLoss(encoder)([queries, documents], torch.tensor(labels))
     # ListNet's target is the softmax of the labels, which for these is all on the first document.
-    loss = losses.ListNetLoss(
-        encoder, lambda x: x / settings.listwise_reranker_temperature, mini_batch_size=-1
-    )
+    loss = losses.ListNetLoss(encoder, lambda x: x / settings.listwise_reranker_temperature, mini_batch_size=-1)
 
     def alone(row):
         lists = [[positive, *row["negatives"]] for positive in row["positives"]]
@@ -112,9 +108,7 @@ CASES = [
 @pytest.mark.parametrize("settings", CASES)
 def test_reranker_equals_sentence_transformers(tmp_path, tiny_model, settings):
     source = tiny_model(**SMALL)
-    train_and_compare(
-        tmp_path, source, ROWS, reference, classifier(source), recipe="reranker", **SETTINGS, **settings
-    )
+    train_and_compare(tmp_path, source, ROWS, reference, classifier(source), recipe="reranker", **SETTINGS, **settings)
 
 
 @pytest.mark.parametrize("settings", CASES)

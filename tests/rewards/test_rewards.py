@@ -2,11 +2,12 @@ import json
 
 import numpy as np
 import pytest
+import trl.rewards
 
 from suite.config.sections import RewardSettings
 from suite.data.batch import Example, Group
 from suite.errors import ConfigError, RunError
-from suite.rewards.builtin import accuracy
+from suite.rewards.builtin import BUILT_IN, accuracy
 from suite.rewards.plugins import check_reward
 from suite.rewards.scoring import Rewards
 from tests.support.harness import ROOT
@@ -46,7 +47,7 @@ def score(folder, *names, source=PLUGIN, **settings):
     specs = [f"{folder}/my rewards.py:{name}" for name in names]
     for spec in specs:
         check_reward(spec)
-    with Rewards(RewardSettings(reward_funcs=specs, **settings), lambda: None) as rewards:
+    with Rewards(RewardSettings(reward_funcs=specs, **settings), 10, lambda: None) as rewards:
         return rewards.score(EXAMPLES, ["x", "yy", "z"], [[5], [6, 6], [7]])
 
 
@@ -118,12 +119,46 @@ def test_a_reward_that_cannot_load_is_a_config_error(tmp_path, source, message):
     ids=lambda value: str(value)[:20],
 )
 def test_accuracy(reply, answer, right):
-    assert accuracy([reply], answer=[answer]) == accuracy([[{"content": reply}]], solution=[answer]) == [right]
+    assert accuracy({}, [reply], answer=[answer]) == accuracy({}, [[{"content": reply}]], solution=[answer]) == [right]
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="GSM8K is not beside the checkout")
 def test_accuracy_reads_every_gsm8k_answer():
     answers = [json.loads(line)["answer"] for line in GSM8K.read_text().splitlines()]
     finals = [int(answer.rpartition("#### ")[2].replace(",", "")) for answer in answers]
-    assert set(accuracy([f"The answer is {final}." for final in finals], answer=answers)) == {1}
-    assert set(accuracy([f"The answer is {final + 1}." for final in finals], answer=answers)) == {0}
+    assert set(accuracy({}, [f"The answer is {final}." for final in finals], answer=answers)) == {1}
+    assert set(accuracy({}, [f"The answer is {final + 1}." for final in finals], answer=answers)) == {0}
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "right"),
+    [
+        ("so $\\boxed{\\frac{\\sqrt{2}}{2}}$", "\\frac{1}{\\sqrt{2}}", 1),
+        ("\\boxed{\\sqrt{4}}", "2", 1),
+        ("\\boxed{\\sqrt{4}}", "4", 0),
+        ("\\boxed{1 + x}", "It is \\boxed{x+1}.", 1),
+        ("\\boxed{x - 1}", "x+1", 0),
+    ],
+)
+def test_accuracy_does_algebra_with_math_verify(reply, answer, right):
+    assert accuracy({}, [reply], answer=[answer]) == [right]
+
+
+def test_the_other_built_in_rewards():
+    def rewards(name, **keywords):
+        return BUILT_IN[name](RewardSettings(soft_cache_length=4).builtin_options(12), **keywords)
+
+    good = "<think>a\nb</think>\n<answer>c</answer>"
+    assert rewards("format", completions=[good, good + "!", good + good, "<answer>c</answer>"]) == [1, 0, 0, 0]
+    assert rewards("repetition", completions=["a b c A b c a", "a b c d", "a"]) == pytest.approx([-2 / 5, 0, 0])
+    ids = [[0] * length for length in range(1, 15)]
+    assert rewards("soft_overlong", completion_ids=ids) == trl.rewards.get_soft_overlong_punishment(12, 4)(ids)
+    lengths = [[0] * length for length in (0, 6, 12, 0, 4, 12)]
+    found = rewards("cosine", completions=["1"] * 3 + ["2"] * 3, completion_ids=lengths, answer=["1"] * 6)
+    assert found == pytest.approx([1, 0.75, 0.5, -0.5, -0.375, 0])
+
+
+def test_built_in_rewards_get_their_settings_in_their_processes():
+    settings = RewardSettings(reward_funcs=["soft_overlong", "format"], soft_cache_length=2)
+    with Rewards(settings, 2, lambda: None) as rewards:
+        assert rewards.score(EXAMPLES, ["x", "yy", "z"], [[5], [6, 6], [7]]).total.tolist() == [-0.5, -1, -0.5]

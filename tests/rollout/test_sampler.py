@@ -5,6 +5,7 @@ import torch
 from suite.config.sections import SamplingSettings
 from suite.data.batch import Branch, Group
 from suite.models.families import read_architecture
+from suite.rollout.cache import Cache
 from suite.rollout.network import Network
 from suite.rollout.sampler import Sampler
 from suite.runtime.device import Device
@@ -85,3 +86,18 @@ def test_tokens_follow_transformers_distribution(tiny_model, settings):
     )
     shares = np.bincount(np.ravel(drawn), minlength=len(want)) / count
     assert (np.abs(shares - want) <= 4.5 * np.sqrt(want / count)).all()
+
+
+def test_bfloat16_decoding_keeps_large_attention_scores_apart(tiny_model):
+    """Qwen2's key biases put every score near 1000, where 16 bits would round them to multiples of 4 or 8."""
+    model, device = read_architecture(tiny_model()), Device(torch.device("cpu"), gpu=False)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(size, heads, 8).bfloat16() for size, heads in ((1, 8), (7, 2), (7, 2)))
+    q[..., 0], k[..., 0] = 8, 150
+    cache = Cache(torch.empty(10_000, dtype=torch.bfloat16), model, device, [6], [1], 4)
+    cache.store_prompts(0, torch.zeros(6).long(), torch.arange(6), k[:6], v[:6])
+    cache.advance()
+    want = torch.nn.functional.scaled_dot_product_attention(
+        *(x.double().transpose(0, 1) for x in (q, k, v)), enable_gqa=True
+    )
+    torch.testing.assert_close(cache.attend(0, q, k[6:], v[6:]).double(), want.transpose(0, 1), atol=0.02, rtol=0)

@@ -23,7 +23,7 @@ def dense_attention(q, k, v, window):
 def documented_varlen(q, k, v, query_bounds, key_bounds, longest_query, longest_key, *, window_size, enable_gqa=False):
     """What torch documents for varlen_attn, whose real kernel needs a GPU."""
     assert query_bounds.dtype == key_bounds.dtype == torch.int32 and window_size[1] == 0
-    assert enable_gqa or q.size(1) == k.size(1)
+    assert enable_gqa == kernels._HAS_GQA
     queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
     assert (longest_query, longest_key) == (max(queries), max(keys))
     window = window_size[0] + 1 or len(k)
@@ -60,6 +60,7 @@ def test_the_start_up_check_accepts_right_kernels_and_stops_wrong_ones(monkeypat
     model = read_architecture(tiny_model("mixtral"))
     monkeypatch.setattr(kernels, "has_fast_kernels", lambda _: True)
     monkeypatch.setattr(kernels, "varlen_attn", documented_varlen)
+    monkeypatch.setattr(torch, "bmm", lambda a, b, dtype: a.to(dtype) @ b.to(dtype))  # it has no CPU kernel
     kernels.check_kernels(CPU, torch.bfloat16, model)
 
     def ignores_the_window(*arguments, window_size, **options):

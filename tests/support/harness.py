@@ -35,6 +35,14 @@ GRPO = dict(
 )  # fmt: skip
 
 
+ONLINE = {
+    "grpo": GRPO,
+    "ppo": {key: GRPO[key] for key in GRPO if key != "beta"}
+    | dict(recipe="ppo", global_batch_size=8, num_generations=2),
+    "gkd": dict(max_completion_length=10, temperature=0.7, log_completions=True),
+}
+
+
 def layout(tp=1, pp=1, vpp=1, cp=1, ep=1, dp=1, **more):
     return dict(
         tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp, virtual_pipeline_model_parallel_size=vpp,
@@ -46,7 +54,7 @@ def write_config(folder, model, **settings):
     """A config for a tiny model. Rows are generated unless `dataset` is given."""
     folder.mkdir(parents=True, exist_ok=True)
     recipe = settings.get("recipe", "sft")
-    values = DEFAULTS | (GRPO if recipe == "grpo" else {}) | {"model": model, "output_dir": folder / "run"} | settings
+    values = DEFAULTS | ONLINE.get(recipe, {}) | {"model": model, "output_dir": folder / "run"} | settings
     if "dataset" not in values:
         values["dataset"] = tiny.write_rows(folder / "rows.jsonl", recipe)
     (folder / "config.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(values, default=str))))
@@ -78,9 +86,9 @@ class Trace:
     def events(self, worker="train-0"):
         return read_lines(self.folder / f"events-{worker}.jsonl")
 
-    def gradients(self, step):
-        """Every rank's rectangles, as (name, first row, first column, values)."""
-        return [part for path in self.folder.glob(f"gradients-{step}-*.pt") for part in torch.load(path)]
+    def gradients(self, step, learner="policy"):
+        """Every rank's rectangles before the step's first update, as (name, first row, first column, values)."""
+        return [part for path in self.folder.glob(f"{learner}-gradients-{step}-*.pt") for part in torch.load(path)]
 
     def samplers(self, version):
         return [torch.load(path) for path in self.folder.glob(f"sampler-{version}-*.pt")]
@@ -91,10 +99,10 @@ def train(folder, model, strict=False, tensors=True, **settings):
     config, _ = load_checked(write_config(folder, model, **settings), ())
     trace, original = Trace(config, folder), Policy.train_step
 
-    def recorded(policy, groups, loss, *targets):
-        if policy.training:
+    def recorded(policy, groups, loss, *targets, **options):
+        if policy.training and policy.name == "policy":
             trace.steps.append((groups, *targets, None)[:2])
-        return original(policy, groups, loss, *targets)
+        return original(policy, groups, loss, *targets, **options)
 
     with (
         forking_launcher(config, folder, strict, tensors) as launcher,
@@ -144,5 +152,5 @@ def _forked(environment):
 def _server():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.spy", "suite.engine.role", "suite.losses.catalogue", __name__])
+    context.set_forkserver_preload(["tests.support.spy", "suite.engine.roles", "suite.losses.catalogue", __name__])
     return context

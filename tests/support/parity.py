@@ -118,7 +118,7 @@ def compare(trace, loss_function=None, model=None):
         optimizer.zero_grad()
         loss = loss_function(model, start, trace, step)
         loss.backward()
-        differences = _gradient_differences(trace.gradients(step), _stored_gradients(model))
+        differences = gradient_differences(trace.gradients(step), model)
         norm = torch.nn.utils.clip_grad_norm_(trained, harness.CLIP).item()
         assert norm > 0.01, "a step without gradient proves nothing"
         found = {
@@ -153,8 +153,9 @@ def _stored_gradients(model):
     return stored(holder)
 
 
-def _gradient_differences(rectangles, wanted):
+def gradient_differences(rectangles, model):
     """Every copy on every rank is compared, and together they must cover every element."""
+    wanted = _stored_gradients(model)
     covered = {name: torch.zeros(len(tensor), tensor[0].numel(), dtype=torch.bool) for name, tensor in wanted.items()}
     differences = []
     for name, row, column, values in rectangles:

@@ -20,9 +20,7 @@ SMALL = {"num_hidden_layers": 2}
 def case(name, *values, strict=False, **settings):
     """The parameters `*values, settings` of one run."""
     ranks = settings.get("train", {}).get("gpus", 1)
-    return pytest.param(
-        *values, settings | {"strict": strict}, id=name, marks=[pytest.mark.slow] if ranks > 1 else []
-    )
+    return pytest.param(*values, settings | {"strict": strict}, id=name, marks=[pytest.mark.slow] if ranks > 1 else [])
 
 
 def in_each_layout(name, *values, **settings):
@@ -41,9 +39,7 @@ def write(path, rows):
 def words(seed=0):
     """A function that draws texts of varied lengths, no two alike."""
     rng, endings = random.Random(seed), iter(range(10**6))
-    return lambda: (
-        "".join(rng.choices(string.ascii_lowercase, k=rng.choice([1, 2, 5, 9]))) + str(next(endings))
-    )
+    return lambda: "".join(rng.choices(string.ascii_lowercase, k=rng.choice([1, 2, 5, 9]))) + str(next(endings))
 
 
 def classifier(folder):
@@ -69,9 +65,7 @@ def train_and_compare(folder, source, rows, loss, model=None, **settings):
     start, size = copy.deepcopy(model), config.batch.global_batch_size
 
     def of_step(model, start, trace, step):
-        return loss(
-            model, start, [rows[i % len(rows)] for i in range((step - 1) * size, step * size)], config
-        )
+        return loss(model, start, [rows[i % len(rows)] for i in range((step - 1) * size, step * size)], config)
 
     model = parity.assert_matches(trace, of_step, model)
     with torch.no_grad():
@@ -94,8 +88,6 @@ def assert_scores(checkpoint, texts, wanted, source=None):
     assert len({len(tokenizer(text).input_ids) for text in texts}) > 1
     found = [torch.cat([model(**tokenizer(text, return_tensors="pt")).logits[0] for text in texts])]
     for side in ("right", "left"):
-        found.append(
-            model(**tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")).logits[:, 0]
-        )
+        found.append(model(**tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")).logits[:, 0])
     for scores in found:
         torch.testing.assert_close(scores, torch.as_tensor(wanted), atol=1e-5, rtol=0)

@@ -52,9 +52,9 @@ class _Spy:
     def _around(owner, name, context):
         original = getattr(owner, name)
 
-        def method(self, argument):
+        def method(self, argument, *more):
             with context(self, argument):
-                return original(self, argument)
+                return original(self, argument, *more)
 
         setattr(owner, name, method)
 
@@ -96,11 +96,13 @@ class _Spy:
                 gradient = torch.full((piece.tensor.numel(),), torch.nan)
                 gradient[span.start : span.stop] = piece.tensor.main_grad.view(-1)[span.start : span.stop].cpu()
                 found.append((piece.name, piece.rows.start, piece.columns.start, piece.within(gradient)))
-        torch.save(found, self.folder / f"gradients-{step}-{self.name}.pt")
+        learner = "policy" if trainer is self.host.train.policy.trainer else "critic"
+        if not (path := self.folder / f"{learner}-gradients-{step}-{self.name}.pt").exists():
+            torch.save(found, path)
         return self._noting("update")
 
     def _generate(self, sampler, command):
-        if self.tensors:
+        if self.tensors and command.model == "policy":
             weights = {piece.name: piece.data.cpu() for piece in sampler.network.pieces}
             torch.save(weights, self.folder / f"sampler-{command.version}-{self.name}.pt")
         return self._noting("generate")

@@ -86,6 +86,8 @@ def write_rows(path, recipe, count=16, seed=0):
         "sft": lambda: {"messages": chat(rng.choice([2, 2, 4]))},
         "pretrain": lambda: {"text": text(40)},
         "grpo": lambda: {"messages": chat(1), "answer": text()},
+        "ppo": lambda: forms["grpo"](),
+        "gkd": lambda: forms["sft"](),
         "dpo": lambda: {"messages": chat(2), "rejected_response": text() + "-"},
         "rm": lambda: {
             "messages": chat(2),

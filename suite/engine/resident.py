@@ -1,0 +1,85 @@
+"""A model in a worker, with its parts in the pager, and which of them each verb needs on the device."""
+
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from suite.config.sections import PagingSettings
+from suite.engine import optimizer_state
+from suite.engine.model import Model
+from suite.engine.passes import Lessons, run_pass
+from suite.engine.trainer import Trainer
+from suite.runtime.messages import Forward, Forwarded
+from suite.runtime.pager import Pager, Part
+from suite.weights.files import write_weights
+from suite.weights.folder import OPTIMIZER
+
+
+class Frozen:
+    """A reference, a teacher or a reward model."""
+
+    def __init__(self, name: str, model: Model, pager: Pager, paged: bool) -> None:
+        self.model, self._pager = model, pager
+        self.weights = pager.add(f"{name} weights", model.parameters(), paged=paged, constant=True)
+        pager.need()  # makes room for the next model
+
+    def forward(self, command: Forward[Any], lessons: Lessons | None = None) -> Forwarded:
+        self._pager.need(self.weights)
+        return run_pass(self.model, command, lessons)
+
+
+class Learner:
+    """The policy or the critic. `prefix` starts the names of its parts."""
+
+    def __init__(
+        self, prefix: str, trainer: Trainer, pager: Pager, paging: PagingSettings, resume: Path | None
+    ) -> None:
+        self.trainer, self.model, self._pager = trainer, trainer.model, pager
+        if resume and (resume / OPTIMIZER).exists():
+            optimizer_state.load(trainer, resume / OPTIMIZER)
+        trained, frozen = ([p for p in self.model.parameters() if p.requires_grad == flag] for flag in (True, False))
+        model, optimizer = bool(paging.offload_model), bool(paging.offload_optimizer)
+        self._trained = pager.add(f"{prefix}weights", trained, paged=model)
+        self._frozen = pager.add(f"{prefix}frozen weights", frozen, paged=model, constant=True)
+        self._gradients = pager.add(
+            f"{prefix}gradients", trainer.gradient_buffers(), paged=model or optimizer, kept=False
+        )
+        self._optimizer = (
+            pager.add(f"{prefix}main weights", trainer.main_weights(), paged=optimizer),
+            pager.add(f"{prefix}optimizer state", trainer.moments(), paged=optimizer),
+        )
+        pager.need()
+
+    def weights(self, everything: bool = True) -> list[Part]:
+        return [self._trained, self._frozen] if everything else [self._trained]
+
+    def forward(self, command: Forward[Any], lessons: Lessons | None = None) -> Forwarded:
+        also = lessons.parts if lessons else []
+        if command.step is None:
+            self._pager.need(*self.weights(), *also)
+            self.trainer.settle()
+            return run_pass(self.model, command, lessons)
+        self._pager.need(*self.weights(), self._gradients, *also)
+        result = self.trainer.backward(command, lessons)
+        self._pager.need(*self.weights(), self._gradients, *self._optimizer)  # now that the activations are gone
+        result.grad_norm, result.lr = self.trainer.update(command.step)
+        if self._trained.paged:
+            self.trainer.settle()  # before any verb can page the weights out
+        return result
+
+    def save(self, folder: Path, with_optimizer: bool, bucket_bytes: int) -> None:
+        model = self.model
+        self._pager.need(self._trained)
+        self.trainer.settle()
+        stream = (
+            rows for bucket in model.stream(model.trained_shapes, bucket_bytes, everywhere=False) for rows in bucket
+        )
+        if dist.get_rank() == 0:
+            write_weights(folder, model.trained_shapes, model.dtype, stream, adapter=model.adapters is not None)
+        else:
+            for _ in stream:
+                pass
+        if with_optimizer:
+            self._pager.need(*self._optimizer)
+            optimizer_state.save(self.trainer, folder / OPTIMIZER)

@@ -1,0 +1,111 @@
+"""The train role and the teacher role on one worker: which models each holds."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state as mpu
+
+from suite.config.config import Config
+from suite.config.online import GkdSettings, PpoSettings
+from suite.config.sections import Layout, OptimizerSettings, PagingSettings
+from suite.engine.model import Model
+from suite.engine.passes import Lessons
+from suite.engine.resident import Frozen, Learner
+from suite.engine.trainer import Trainer
+from suite.models.adapters import choose_adapters
+from suite.models.architecture import EMBEDDING, LM_HEAD, SCORE_HEAD, Head
+from suite.models.families import read_architecture
+from suite.runtime.device import Device
+from suite.runtime.kernels import check_kernels
+from suite.runtime.messages import Forward, Forwarded, Load, Save
+from suite.runtime.pager import Pager
+from suite.weights.folder import CRITIC
+from suite.weights.pieces import Piece, Pieces
+
+
+class _Role:
+    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
+        self._config, self._load, self._device, self._pager, self._paging = config, load, device, pager, paging
+        self._dtype = device.dtype(config.model.torch_dtype)
+
+    def _build(self, name: str, head: Head, layout: Layout, trained: bool) -> Model:
+        architecture = read_architecture(Path(self._load.models[name]))
+        check_kernels(self._device, self._dtype, architecture)
+        adapters = choose_adapters(self._config.lora, architecture) if trained else None
+        layout = layout if name == "policy" else layout.for_another(architecture.experts > 0)
+        vocab = min(self._load.vocab, architecture.vocab)
+        return Model(architecture, head, layout, self._dtype, self._device, vocab, adapters, frozen=not trained)
+
+    def _frozen(self, name: str, layout: Layout, paged: bool | None) -> Frozen:
+        model = self._build(name, "score" if name == "reward" else "lm", layout, trained=False)
+        model.load(Path(self._load.models[name]))
+        return Frozen(name, model, self._pager, bool(paged))
+
+
+class TrainRole(_Role):
+    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
+        super().__init__(config, load, device, pager, paging)
+        self._models: dict[str, Frozen | Learner] = {}
+        if "reference" in load.models:
+            self._models["reference"] = self._frozen("reference", config.layout, paging.offload_model)
+        self._learners: dict[str, Learner] = {}  # by their folder in a checkpoint
+        if isinstance(config.algorithm, PpoSettings):
+            self._learner("critic", "score", config.optimizer.scaled_to(config.algorithm.critic_lr), CRITIC)
+        self.policy = self._learner("policy", config.algorithm.head, config.optimizer, "")
+        self._models.setdefault("reference", self.policy)  # with its adapters off
+        self.lessons = Lessons()
+        if isinstance(config.algorithm, GkdSettings):
+            self._make_room_for_teacher_head()
+
+    def forward(self, command: Forward[Any]) -> Forwarded:
+        return self._models[command.model].forward(
+            command, self.lessons if command.reading.kind == "divergence" else None
+        )
+
+    def save(self, command: Save) -> None:
+        for folder, learner in self._learners.items():
+            learner.save(Path(command.folder, folder), command.optimizer, self._config.runtime.weight_bucket_bytes)
+
+    def _learner(self, name: str, head: Head, optimizer: OptimizerSettings, folder: str) -> Learner:
+        config, source = self._config, Path(self._load.models[name])
+        resume = Path(self._load.checkpoint, folder) if self._load.checkpoint else None
+        model = self._build(name, head, config.layout, trained=True)
+        # A critic's new head starts at zero, since random values would drown the first advantages.
+        zeroed = (SCORE_HEAD,) if name == "critic" else ()
+        if model.adapters:
+            model.load(source, config.run.seed, zeroed, adapter_folder=resume)
+        else:
+            model.load(resume or source, config.run.seed, zeroed)
+        trainer = Trainer(model, optimizer, self._load.steps, config.run.seed, config.model.moe_aux_loss_coeff)
+        prefix = f"{folder} " if folder else ""
+        learner = self._models[name] = self._learners[folder] = Learner(
+            prefix, trainer, self._pager, self._paging, resume
+        )
+        return learner
+
+    def _make_room_for_teacher_head(self) -> None:
+        """The last stage holds the rows of the teacher's head that match its own."""
+        if not self.policy.model.chunks[-1].post_process:
+            return
+        teacher, student = read_architecture(Path(self._load.models["teacher"])), self.policy.model
+        share = -(-student.architecture.vocab // student.layout.tp)
+        first = share * mpu.get_tensor_model_parallel_rank()
+        rows = range(first, min(first + share, self._load.vocab))
+        head = self.lessons.head = torch.empty(len(rows), teacher.hidden, dtype=self._dtype, device=self._device.handle)
+        self.lessons.pieces = Pieces([Piece(EMBEDDING if teacher.tied else LM_HEAD, rows, range(teacher.hidden), head)])
+        paged = bool(self._paging.offload_model or self._paging.offload_teacher_model)
+        self.lessons.parts = [self._pager.add("teacher head", [head], paged=paged, constant=True)]
+
+
+class TeacherRole(_Role):
+    """A teacher, a reward model, or both."""
+
+    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
+        super().__init__(config, load, device, pager, paging)
+        layout, paged = config.layout_of("teacher"), paging.offload_teacher_model
+        self.models = {name: self._frozen(name, layout, paged) for name in config.algorithm.teachers}
+        self.lessons = Lessons()
+
+    def forward(self, command: Forward[Any]) -> Forwarded:
+        return self.models[command.model].forward(command, self.lessons)

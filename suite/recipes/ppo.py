@@ -1,0 +1,58 @@
+"""Proximal policy optimisation, with a critic."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from suite.config.online import PpoSettings
+from suite.data.batch import Array, scored_tokens
+from suite.losses.loss import Reading
+from suite.losses.policy import ClippedPolicyLoss, ClippedValueLoss, PolicyTargets, ValueTargets
+from suite.recipes.advantages import generalized_advantages, whiten
+from suite.recipes.rollouts import sampled_logprobs
+from suite.recipes.run import Run
+from suite.telemetry.metrics import Mean, Metrics
+
+
+def ppo(run: Run, settings: PpoSettings) -> Iterator[Metrics]:
+    """Move towards the tokens that turned out better than the critic expected, and correct the critic."""
+    epochs, value_loss = settings.num_ppo_epochs, ClippedValueLoss(settings.cliprange_value, settings.vf_coef)
+    for examples in run.batches:
+        rollouts, scores, sampling = run.sample_and_reward(examples)
+        scored = ~np.isnan(scores.total.reshape(len(examples), -1))
+        groups = [rollout.group(flags) for rollout, flags in zip(rollouts, scored, strict=True)]
+        values = run.critic.read(groups, Reading("values"))
+        reference = run.reference.logprobs(groups, run.temperature) if settings.kl_coef else None
+        old = run.policy.logprobs(groups, run.temperature) if reference or epochs > 1 else None
+
+        drifts = list(map(np.subtract, old, reference)) if old and reference else list(map(np.zeros_like, values))
+        rewards = [
+            token_rewards(score, settings.kl_coef * drift) for score, drift in zip(scores.total, drifts, strict=True)
+        ]
+        gains = [
+            generalized_advantages(*pair, settings.gamma, settings.lam) for pair in zip(rewards, values, strict=True)
+        ]
+        advantages, returns = whiten(gains), list(map(np.add, gains, values))
+
+        loss = ClippedPolicyLoss(
+            temperature=run.temperature,
+            low=1 - settings.cliprange,
+            high=1 + settings.cliprange,
+            correction=settings.rollout_importance_sampling_mode,
+            correction_limit=settings.rollout_importance_sampling_threshold,
+            tokens=scored_tokens(groups),
+        )
+        critic = run.critic.train_step(groups, value_loss, ValueTargets(returns, values), epochs)
+        policy = run.policy.train_step(
+            groups, loss, PolicyTargets(advantages, sampled_logprobs(rollouts, groups), old), epochs
+        )
+        extra: Metrics = {"zero_advantage_share": Mean.of([not each.any() for each in advantages]), "lag": 0}
+        extra |= {f"value_{name}": critic[name] for name in ("loss", "grad_norm", "clip_fraction")}
+        yield policy | sampling | extra | ({"kl": Mean.of(np.concatenate(drifts))} if reference else {})
+
+
+def token_rewards(score: float, penalties: Array) -> Array:
+    """The score lands on the last generated token."""
+    rewards = -penalties.astype(np.float64)
+    rewards[-1:] += score
+    return rewards

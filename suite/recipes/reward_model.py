@@ -1,0 +1,48 @@
+"""Scoring completions with a reward model, which the teacher role serves."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from suite.data.batch import Array, Branch, Example
+from suite.data.examples import share_prefix, up_to_score
+from suite.data.messages import turn
+from suite.data.report import RowError
+from suite.data.rows import Chat
+from suite.data.tokenizer import Tokenizer
+from suite.errors import RunError
+from suite.losses.loss import Reading
+from suite.recipes.verbs import Scorer
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    """It reads text through its own tokenizer and template, as the `rm` recipe trains it to."""
+
+    model: Scorer
+    tokenizer: Tokenizer
+
+    def __call__(self, examples: list[Example], texts: list[str]) -> Array:
+        """One entry per completion; those of a prompt follow each other."""
+        size = self.model.config.algorithm.samples_per_row
+        whole = list(map(self._conversation, examples, texts))
+        groups = [share_prefix(whole[start : start + size]) for start in range(0, len(whole), size)]
+        scores = np.concatenate(self.model.read(groups, Reading("score")))
+        for example, score in zip(examples, scores, strict=True):
+            if not np.isfinite(score):
+                raise RunError(f"`reward_model` scored a completion of the row {example.source} as {score}.")
+        return scores
+
+    def _conversation(self, example: Example, text: str) -> Branch:
+        prompt, system, template = example.prompt or "", self.model.config.data.system, self.tokenizer.template
+        messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
+        if system and messages[0]["role"] != "system":
+            messages = [turn("system", system), *messages]
+        try:
+            if template:
+                ids = self.tokenizer.encode(template.render(Chat([*messages, turn("assistant", text)]))).ids
+            else:
+                ids = self.tokenizer.encode_framed("".join(message["content"] for message in messages) + text)
+        except RowError as error:
+            raise RunError(f"`reward_model` cannot read the row {example.source}: {error.detail}") from None
+        return up_to_score(Branch(np.array(ids, np.int32), np.zeros(len(ids), bool)), self.tokenizer)
