@@ -117,8 +117,5 @@ def _exit_status(config: Config, job_id: str, states: list[str]) -> int:
             return run.EXIT_STATUS[status["state"]]
     if states[:1] == ["COMPLETED"]:  # a shared file system may show the file late
         return 0
-    print(
-        f"Job {job_id} ended as {', '.join(states) or 'unknown'}. Submit the same config to resume.",
-        file=sys.stderr,
-    )
+    print(f"Job {job_id} ended as {', '.join(states) or 'unknown'}. Submit the same config to resume.", file=sys.stderr)
     return 1

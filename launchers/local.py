@@ -17,11 +17,7 @@ WORKER = (sys.executable, "-u", "-P", "-m", "suite.runtime.worker")
 
 def spawn(command: Sequence[str], ticket: Ticket, threads: int, environment: Mapping[str, str] = os.environ) -> Process:
     """In a session of its own, so that Ctrl-C reaches only the controller, which then ends it."""
-    variables = {
-        "OMP_NUM_THREADS": str(max(1, threads)),
-        **environment,
-        TICKET: msgspec.json.encode(ticket).decode(),
-    }
+    variables = {"OMP_NUM_THREADS": str(max(1, threads)), **environment, TICKET: msgspec.json.encode(ticket).decode()}
     with (Path(ticket.logs) / f"{ticket.pool}-start.log").open("a") as log:
         return subprocess.Popen(
             command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True

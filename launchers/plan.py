@@ -92,10 +92,7 @@ def _batch(config: Config) -> dict[str, Any]:
             "epochs": round(order.total_rows / order.rows, 2),
         }
     if config.algorithm.rewarded:
-        batch |= {
-            "prompts_per_step": config.rows_per_step,
-            "completions_per_step": config.batch.global_batch_size,
-        }
+        batch |= {"prompts_per_step": config.rows_per_step, "completions_per_step": config.batch.global_batch_size}
         if "total_rows" in batch:
             batch["total_completions"] = batch["total_rows"] * config.algorithm.samples_per_row
     return batch

@@ -157,9 +157,5 @@ def _write_arguments(config: Config, dtype: str) -> None:
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # run from a checkout
             versions[package] = importlib.metadata.version(package)
-    values = config.resolved() | {
-        "torch_dtype": dtype,
-        "versions": versions,
-        "format_version": FOLDER_VERSION,
-    }
+    values = config.resolved() | {"torch_dtype": dtype, "versions": versions, "format_version": FOLDER_VERSION}
     write_json(config.run.output_dir / "args.json", values)

@@ -56,7 +56,9 @@ def _check_rewards(document: Document, config: Config, algorithm: RewardedSettin
     assert config.rewards
     count, weights = len(config.rewards.reward_funcs) + bool(algorithm.reward_model), config.rewards.reward_weights
     if not count and not algorithm.teachers:
-        raise document.error((), f"recipe {config.algorithm.recipe} has no reward. Set `reward_funcs`, or a `reward_model`.")
+        raise document.error(
+            (), f"recipe {config.algorithm.recipe} has no reward. Set `reward_funcs`, or a `reward_model`."
+        )
     if count and isinstance(algorithm, GrpoSettings) and algorithm.num_generations < 2:
         problem = "`num_generations: 1` cannot be used: GRPO compares the rewards of 2 or more completions"
         raise document.error(keys["num_generations"], f"{problem}. 8 is usual.")

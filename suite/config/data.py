@@ -12,12 +12,7 @@ ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", "
 BUILT_IN_TEMPLATES = ("chatml", "plain", "none")
 
 LossScale = Literal[
-    "default",
-    "last_round",
-    "all",
-    "ignore_empty_think",
-    "default+ignore_empty_think",
-    "last_round+ignore_empty_think",
+    "default", "last_round", "all", "ignore_empty_think", "default+ignore_empty_think", "last_round+ignore_empty_think"
 ]
 
 

@@ -31,10 +31,7 @@ SHARED: dict[str, type[Settings]] = {
     "lora": sections.LoraSettings,
     "paging": sections.PagingSettings,
 }
-ONLINE: dict[str, type[Settings]] = {
-    "sampling": sections.SamplingSettings,
-    "rewards": sections.RewardSettings,
-}
+ONLINE: dict[str, type[Settings]] = {"sampling": sections.SamplingSettings, "rewards": sections.RewardSettings}
 HARDWARE = ("gpus", "nnodes", "slurm")
 _ROLE_KEYS = {
     "rollout": ("sleep_level", *sections.SamplingSettings.model_fields),

@@ -23,10 +23,7 @@ def stage_layers(layout: Layout, layers: int) -> list[int]:
 
     Left-over layers go to the inner chunks first, since the outer ones also hold the embedding and the head.
     """
-    fixed = {
-        0: layout.decoder_first_pipeline_num_layers,
-        layout.pp - 1: layout.decoder_last_pipeline_num_layers,
-    }
+    fixed = {0: layout.decoder_first_pipeline_num_layers, layout.pp - 1: layout.decoder_last_pipeline_num_layers}
     chunks = layout.pp * layout.vpp
     counts = [0] * chunks
 
@@ -67,19 +64,10 @@ def _problem(layout: Layout, model: Architecture, gpus: int, per_node: int) -> s
             model.kv_heads % tp and (tp % model.kv_heads or model.kv_heads * model.head_dim % tp),
             f"{tensor} is neither a divisor nor a multiple of the model's {model.kv_heads} key-value heads",
         ),
-        (
-            not model.experts and model.ffn % tp,
-            f"{tensor} does not divide the model's MLP width, {model.ffn}",
-        ),
-        (
-            model.heads % (tp * cp),
-            f"{tensor} x {context} does not divide the model's {model.heads} attention heads",
-        ),
+        (not model.experts and model.ffn % tp, f"{tensor} does not divide the model's MLP width, {model.ffn}"),
+        (model.heads % (tp * cp), f"{tensor} x {context} does not divide the model's {model.heads} attention heads"),
         (vpp > 1 and pp == 1, f"{virtual} needs a `pipeline_model_parallel_size` above 1"),
-        (
-            pp == 1 and any(getattr(layout, key) for key in ENDS),
-            f"`{ENDS[0]}` and `{ENDS[1]}` need a pipeline",
-        ),
+        (pp == 1 and any(getattr(layout, key) for key in ENDS), f"`{ENDS[0]}` and `{ENDS[1]}` need a pipeline"),
         (pp * vpp > model.layers, f"{pipeline} x {virtual} is more than the model's {model.layers} layers"),
         (
             min(stages) < 1 or sum(stages) != model.layers,

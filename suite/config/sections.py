@@ -5,16 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from suite.config.settings import (
-    Count,
-    Fraction,
-    Location,
-    Natural,
-    NonNegative,
-    OneOrMore,
-    Positive,
-    Settings,
-)
+from suite.config.settings import Count, Fraction, Location, Natural, NonNegative, OneOrMore, Positive, Settings
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 

@@ -37,16 +37,7 @@ KNOWN = frozenset(
 
 _ADJACENT_QUOTES = re.compile(r"""['"]\s+['"]""")
 _DECIMAL_COMMA = re.compile(r"(?![+-]?[1-9]\d*,\d{3}$)[+-]?\d+,\d+")  # 1,234 could be either
-_FLAGS = {
-    "true": True,
-    "yes": True,
-    "1": True,
-    "1.0": True,
-    "false": False,
-    "no": False,
-    "0": False,
-    "0.0": False,
-}
+_FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
 @lru_cache(maxsize=1024)

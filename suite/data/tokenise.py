@@ -22,14 +22,7 @@ from suite.errors import ConfigError
 
 _CHUNK_CHARACTERS = 2**17
 # These choose sources and rows, or reach the key through the tokenizer and the resolved length.
-_NOT_IN_KEY = {
-    "dataset",
-    "val_dataset",
-    "split_dataset_ratio",
-    "dataset_shuffle",
-    "chat_template",
-    "max_length",
-}
+_NOT_IN_KEY = {"dataset", "val_dataset", "split_dataset_ratio", "dataset_shuffle", "chat_template", "max_length"}
 
 
 def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[Store, str]:

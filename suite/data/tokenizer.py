@@ -100,12 +100,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        parts = [
-            self._backend.to_str(),
-            self._hf.chat_template,
-            self._hf.special_tokens_map,
-            self.stop_tokens,
-        ]
+        parts = [self._backend.to_str(), self._hf.chat_template, self._hf.special_tokens_map, self.stop_tokens]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 

@@ -11,12 +11,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import (
-    ModuleSpec,
-    TransformerConfig,
-    TransformerLayer,
-    TransformerLayerSubmodules,
-)
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
@@ -53,10 +48,7 @@ class Decoder(GPTModel):
             return hidden
         tied = self.share_embeddings_and_output_weights
         return self.output_layer(
-            hidden,
-            self.shared_embedding_or_output_weight() if tied else self.output_layer.weight,
-            row,
-            reading,
+            hidden, self.shared_embedding_or_output_weight() if tied else self.output_layer.weight, row, reading
         )
 
 
@@ -152,11 +144,7 @@ def _config(model: Architecture, layout: Layout, dtype: torch.dtype) -> Transfor
         "calculate_per_token_loss": True,  # with it, Megatron sums gradients and rescales nothing
     }
     if model.experts:
-        settings |= {
-            "num_moe_experts": model.experts,
-            "moe_ffn_hidden_size": model.ffn,
-            "moe_router_topk": model.top_k,
-        }
+        settings |= {"num_moe_experts": model.experts, "moe_ffn_hidden_size": model.ffn, "moe_router_topk": model.top_k}
         settings |= {"moe_router_load_balancing_type": "none", "moe_router_pre_softmax": True}
     if layout.pp > 1:
         stages = [["decoder"] * count for count in stage_layers(layout, model.layers)]

@@ -37,13 +37,7 @@ class Model:
         adapters: Adapters | None = None,
         frozen: bool = False,
     ) -> None:
-        self.architecture, self.head, self.layout, self.dtype, self.device = (
-            architecture,
-            head,
-            layout,
-            dtype,
-            device,
-        )
+        self.architecture, self.head, self.layout, self.dtype, self.device = (architecture, head, layout, dtype, device)
         self.adapters = adapters
         self.chunks = build_chunks(architecture, head, layout, dtype, device, vocab)
         self.config = self.chunks[0].config
@@ -124,8 +118,4 @@ class Model:
             for linear, modules, split in linear_layers(chunk, self.architecture):
                 ranks = self.layout.tp if split == "rows" else 1
                 if adapters.modules.keys() & modules:
-                    yield Lora(
-                        linear,
-                        {module: sizes[f"{module}.weight"][0] // ranks for module in modules},
-                        adapters,
-                    )
+                    yield Lora(linear, {module: sizes[f"{module}.weight"][0] // ranks for module in modules}, adapters)

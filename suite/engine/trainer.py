@@ -9,11 +9,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
@@ -136,11 +132,7 @@ def _fused_adamw(groups: list[dict[str, Any]], settings: OptimizerSettings) -> t
     for group in groups:
         for main in group["params"]:
             zeros = main.detach().new_zeros
-            adamw.state[main] = {
-                "step": zeros(()),
-                "exp_avg": zeros(len(main)),
-                "exp_avg_sq": zeros(len(main)),
-            }
+            adamw.state[main] = {"step": zeros(()), "exp_avg": zeros(len(main)), "exp_avg_sq": zeros(len(main))}
     return adamw
 
 

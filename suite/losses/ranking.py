@@ -57,7 +57,4 @@ def _ranking_metrics(scores: Tensor, relevant: Tensor, same: Tensor, lists: int)
     ranks, ideal_ranks = ahead.sum(1) + 1, (same & earlier).sum(1) + 1
     first = relevant * ((ahead * relevant).sum(1) == 0)
     ideal = (same * (relevant / (ideal_ranks + 1).log2())).sum(1).clamp(min=1)
-    return {
-        "mrr": ((first / ranks).sum(), lists),
-        "ndcg": ((relevant / (ranks + 1).log2() / ideal).sum(), lists),
-    }
+    return {"mrr": ((first / ranks).sum(), lists), "ndcg": ((relevant / (ranks + 1).log2() / ideal).sum(), lists)}

@@ -96,9 +96,5 @@ class Architecture:
             shapes[self.router_name(layer)] = (self.experts, self.hidden)
         for expert in range(self.experts):
             gate, up, down = self.expert_names(layer, expert)
-            shapes |= {
-                gate: (self.ffn, self.hidden),
-                up: (self.ffn, self.hidden),
-                down: (self.hidden, self.ffn),
-            }
+            shapes |= {gate: (self.ffn, self.hidden), up: (self.ffn, self.hidden), down: (self.hidden, self.ffn)}
         return shapes

@@ -126,9 +126,7 @@ class Saver:
                 (learner / OPTIMIZER if command.optimizer else learner).mkdir(parents=True, exist_ok=True)
             sent = [workers.send(worker, command) for worker in workers.of("train")]
             run.tokenizer.save(
-                draft,
-                chat_template=self.description.head != "embedding",
-                pad_token_id=self.description.pad_token,
+                draft, chat_template=self.description.head != "embedding", pad_token_id=self.description.pad_token
             )
             if adapters := choose_adapters(config.lora, read_architecture(self.source)):
                 describe_adapter(draft, config.model.model, adapters, self.description.head)

@@ -120,13 +120,7 @@ def finish(config: Config, checkpoints: Checkpoints, display: Display) -> Path:
     assert last
     log = Journal(folder / "logging.jsonl")
     log.amend(
-        dict(
-            zip(
-                _FINAL_KEYS,
-                (str(last.path), best and str(best.path), best and best.progress.score),
-                strict=True,
-            )
-        )
+        dict(zip(_FINAL_KEYS, (str(last.path), best and str(best.path), best and best.progress.score), strict=True))
     )
     draw_curves(log, folder / "images")
     display.say(f"Checkpoint: {last.path}")

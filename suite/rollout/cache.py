@@ -25,13 +25,7 @@ class Cache:
     """Completions advance together. The running ones fill the first rows, so finished ones cost nothing."""
 
     def __init__(
-        self,
-        memory: Tensor,
-        model: Architecture,
-        device: Device,
-        lengths: list[int],
-        samples: list[int],
-        new: int,
+        self, memory: Tensor, model: Architecture, device: Device, lengths: list[int], samples: list[int], new: int
     ) -> None:
         self._model, self._device = model, device
         shapes = [
@@ -84,10 +78,7 @@ class Cache:
     def retire(self, finished: Array) -> Array:
         """Drop the rows marked as finished, moving the last ones into their places. Return the old row of each."""
         rows = np.arange(int((~finished).sum()))
-        holes, movers = (
-            np.flatnonzero(finished[: len(rows)]),
-            len(rows) + np.flatnonzero(~finished[len(rows) :]),
-        )
+        holes, movers = (np.flatnonzero(finished[: len(rows)]), len(rows) + np.flatnonzero(~finished[len(rows) :]))
         rows[holes] = movers
         if len(holes):
             used = self._own[:, :, :, :, : self._length]

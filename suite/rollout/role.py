@@ -46,10 +46,7 @@ class RolloutRole:
     def empty_stream(self, everything: bool, bucket_bytes: int) -> Iterator[Bucket]:
         network = self.network
         return buckets(
-            network.shapes if everything else network.trained_shapes,
-            bucket_bytes,
-            network.dtype,
-            self._device.handle,
+            network.shapes if everything else network.trained_shapes, bucket_bytes, network.dtype, self._device.handle
         )
 
     def generate(self, command: Generate) -> Generated:

@@ -19,12 +19,7 @@ _PREFILL_TOKENS = 16_384
 
 class Sampler:
     def __init__(self, network: Network, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
-        self.network, self._settings, self._stop_tokens, self._seed = (
-            network,
-            settings,
-            list(stop_tokens),
-            seed,
-        )
+        self.network, self._settings, self._stop_tokens, self._seed = (network, settings, list(stop_tokens), seed)
         self._memory: Tensor | None = None
 
     def drop_cache(self) -> None:
@@ -55,10 +50,7 @@ class Sampler:
         )
 
     def _shape(self, wave: list[Request]) -> tuple[list[int], list[int], int]:
-        lengths, samples = (
-            [len(request.prompt) for request in wave],
-            [len(request.samples) for request in wave],
-        )
+        lengths, samples = ([len(request.prompt) for request in wave], [len(request.samples) for request in wave])
         return lengths, samples, self._settings.max_completion_length
 
     def _new_cache(self, wave: list[Request]) -> Cache:

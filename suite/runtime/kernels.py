@@ -66,11 +66,7 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window:
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    parts = (
-        q.split(segments.query_lengths, 2),
-        k.split(segments.key_lengths, 2),
-        v.split(segments.key_lengths, 2),
-    )
+    parts = (q.split(segments.query_lengths, 2), k.split(segments.key_lengths, 2), v.split(segments.key_lengths, 2))
     outs = [_attend(query, key, value, window) for query, key, value in zip(*parts, strict=True)]
     return torch.cat([block[0].transpose(0, 1) for out in outs for block in out])
 
@@ -153,10 +149,7 @@ def check_kernels(device: Device, dtype: torch.dtype, model: Architecture) -> No
         return
     tails = [Branch(np.zeros(size, np.int32), np.ones(size, bool)) for size in (6, 2, 19)]
     segments = Segments.of(lay_out([Group(np.zeros(9, np.int32), tails)]), device)
-    queries, keys = (
-        (sum(segments.query_lengths), 4, model.head_dim),
-        (sum(segments.key_lengths), 2, model.head_dim),
-    )
+    queries, keys = ((sum(segments.query_lengths), 4, model.head_dim), (sum(segments.key_lengths), 2, model.head_dim))
     for window in (None, 5):
         _compare(flash_attention, plain_attention, [queries, keys, keys], (segments, window), device, dtype)
     with torch.no_grad():

@@ -17,12 +17,7 @@ def open_store(address: str, timeout: timedelta) -> dist.TCPStore:
     listener = socket.create_server((address, 0), backlog=4096)
     port = listener.getsockname()[1]
     return dist.TCPStore(
-        address,
-        port,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
+        address, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
@@ -43,14 +38,7 @@ class Link:
     """
 
     def __init__(
-        self,
-        store: dist.Store,
-        name: str,
-        rank: int,
-        size: int,
-        device: Device,
-        staged: bool,
-        timeout: timedelta,
+        self, store: dist.Store, name: str, rank: int, size: int, device: Device, staged: bool, timeout: timedelta
     ) -> None:
         self.rank, self._sender, self._staged, self._device = rank, rank == 0, staged, device
         self._host = torch.empty(0, dtype=torch.uint8, device="cpu")

@@ -38,11 +38,7 @@ class Display:
     def __init__(self, log: Path) -> None:
         self._log = log
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = (
-            TextColumn("step {task.completed}/{task.total}"),
-            BarColumn(20),
-            TextColumn("{task.description}"),
-        )
+        columns = (TextColumn("step {task.completed}/{task.total}"), BarColumn(20), TextColumn("{task.description}"))
         self._bar = Progress(
             *columns, console=self._console, disable=not self._console.is_terminal, refresh_per_second=1
         )

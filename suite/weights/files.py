@@ -74,11 +74,7 @@ class WeightFiles:
 
 
 def write_weights(
-    folder: Path,
-    shapes: Shapes,
-    dtype: torch.dtype,
-    stream: Iterable[tuple[str, int, Tensor]],
-    adapter: bool = False,
+    folder: Path, shapes: Shapes, dtype: torch.dtype, stream: Iterable[tuple[str, int, Tensor]], adapter: bool = False
 ) -> None:
     """Write a stream that is in the order of `shapes`, holding one shard in host memory at a time."""
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}

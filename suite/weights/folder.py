@@ -33,11 +33,7 @@ def describe_model(folder: Path, source: Path, description: Description) -> None
     if "torch_dtype" in fields:
         fields["torch_dtype"] = description.dtype
     if head == "score":
-        fields |= {
-            "id2label": {"0": "score"},
-            "label2id": {"score": 0},
-            "pad_token_id": description.pad_token,
-        }
+        fields |= {"id2label": {"0": "score"}, "label2id": {"score": 0}, "pad_token_id": description.pad_token}
     _write(folder / "config.json", fields)
     if head == "lm":
         stored = source / "generation_config.json"
@@ -74,11 +70,7 @@ def _describe_sentence_model(folder: Path, hidden: int, max_length: int) -> None
     )
     _write(folder / "sentence_bert_config.json", {"max_seq_length": max_length, "do_lower_case": False})
     (folder / "1_Pooling").mkdir(exist_ok=True)
-    pooling = {
-        "word_embedding_dimension": hidden,
-        "pooling_mode_mean_tokens": False,
-        "pooling_mode_lasttoken": True,
-    }
+    pooling = {"word_embedding_dimension": hidden, "pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}
     _write(folder / "1_Pooling" / "config.json", pooling)
 
 

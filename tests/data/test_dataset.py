@@ -79,15 +79,9 @@ def test_a_hub_layout_gives_subsets_and_splits(load, write, tmp_path, monkeypatc
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hub-cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     files = [{"split": "train", "path": "a.jsonl"}, {"split": "test", "path": "b.jsonl"}]
-    configs = [
-        {"config_name": "main", "data_files": files},
-        {"config_name": "other", "data_files": "b.jsonl"},
-    ]
+    configs = [{"config_name": "main", "data_files": files}, {"config_name": "other", "data_files": "b.jsonl"}]
     write(f"---\nconfigs: {json.dumps(configs)}\n---\n", "hub/README.md")
-    turns = [
-        [{"role": "user", "content": "q"}],
-        [{"role": "user", "content": [{"type": "text", "text": "q"}]}],
-    ]
+    turns = [[{"role": "user", "content": "q"}], [{"role": "user", "content": [{"type": "text", "text": "q"}]}]]
     write([{"messages": turns[n % 2], "n": n} for n in range(3)], "hub/a.jsonl")
     write([{"messages": turns[0], "n": 3}], "hub/b.jsonl")
     data = load(f"{tmp_path}/hub:main", "prompt", val_dataset=f"{tmp_path}/hub:main")
@@ -140,12 +134,7 @@ def test_the_cache_is_keyed_by_content_and_keeps_the_notices(load, write, monkey
     stamp = Path(path).stat().st_mtime_ns
     write([rows[1], rows[0], rows[2]])
     os.utime(path, ns=(stamp, stamp))
-    changed = [
-        load(path),
-        load(rows, system="s"),
-        load(rows, family="qwen3"),
-        load(rows, chat_template="plain"),
-    ]
+    changed = [load(path), load(rows, system="s"), load(rows, family="qwen3"), load(rows, chat_template="plain")]
     assert len({data.train.fingerprint for data in (first, *changed)}) == 5
 
 
@@ -180,11 +169,7 @@ def test_check_reads_the_first_rows_as_the_kind(write, tmp_path, monkeypatch):
     for keys, kind, message in [
         ({}, "pair", "no rejected answer.*rows.jsonl:1"),
         ({"strict": True}, "chat", "rows.jsonl:1: it has no prompt"),
-        (
-            {"val_dataset": "typo.jsonl"},
-            "chat",
-            f"typo.jsonl does not exist. Relative paths start from {tmp_path}",
-        ),
+        ({"val_dataset": "typo.jsonl"}, "chat", f"typo.jsonl does not exist. Relative paths start from {tmp_path}"),
         ({"chat_template": "typo.jinja"}, "chat", "typo.jinja does not exist"),
         ({"truncation_strategy": "right"}, "prompt", "generation prompt"),
     ]:

@@ -25,12 +25,7 @@ def texts(model, group):
     "row",
     [
         {"messages": [user("one"), assistant("two")]},
-        {
-            "messages": [
-                user([{"type": "text", "text": "on"}, {"type": "text", "text": "e"}]),
-                assistant("two"),
-            ]
-        },
+        {"messages": [user([{"type": "text", "text": "on"}, {"type": "text", "text": "e"}]), assistant("two")]},
         {"messages": str([user("one"), assistant("two")])},
         {"conversations": [{"from": "human", "value": "one"}, {"from": "gpt", "value": "two"}]},
         {"conversation": [{"human": "one", "assistant": "two"}]},
@@ -136,10 +131,7 @@ def test_a_split_document_scores_every_token_but_the_first_once(model, load, max
         },
         {"messages": [user("one"), assistant("yes no")], "rejected_response": "yes yes"},
         {"messages": [user("one"), assistant("yes no")], "rejected_response": [assistant("yes yes")]},
-        {
-            "messages": [user("one"), assistant("yes no")],
-            "rejected_messages": [user("one"), assistant("yes yes")],
-        },
+        {"messages": [user("one"), assistant("yes no")], "rejected_messages": [user("one"), assistant("yes yes")]},
         {"query": "one", "response": "yes no", "rejected_response": "yes yes"},
         {
             "conversations": [{"from": "human", "value": "one"}],

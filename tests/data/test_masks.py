@@ -120,8 +120,7 @@ def test_every_form_of_a_tool_call_gives_the_same_tokens(model, load, family):
 def test_a_template_without_tools_gets_them_as_text_and_says_so(model, load):
     turns = [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "2"}]
     data = load(
-        [{"messages": [*chat("one"), *turns, {"role": "assistant", "content": "two"}]}],
-        loss_scale="last_round",
+        [{"messages": [*chat("one"), *turns, {"role": "assistant", "content": "two"}]}], loss_scale="last_round"
     )
     (branch,) = data.train[0].group.branches
     assert "<|im_start|>user\n<tool_response>\n2\n</tool_response>" in model().text(branch.tokens)
@@ -159,12 +158,7 @@ def test_a_turn_can_opt_out_and_all_trains_everything_to_the_last_stop(model):
 @pytest.mark.parametrize("kind", ["chat", "prompt"])
 @pytest.mark.parametrize(
     ("family", "prompt", "keys"),
-    [
-        ("llama3", "one", {}),
-        ("base", "one", {}),
-        ("base", "<s>one", {}),
-        ("base", "one", {"chat_template": "plain"}),
-    ],
+    [("llama3", "one", {}), ("base", "one", {}), ("base", "<s>one", {}), ("base", "one", {"chat_template": "plain"})],
 )
 def test_there_is_exactly_one_bos(model, load, kind, family, prompt, keys):
     group = load([{"prompt": prompt, "completion": " two"}], kind, family, **keys).train[0].group

@@ -32,10 +32,5 @@ def test_epochs_and_seeds_shuffle_differently():
 
 
 def test_whichever_limit_comes_first_ends_the_run():
-    assert [Order(10, 4, *limits).steps for limits in ((None, None), (9, None), (9, 2), (2, 2))] == [
-        3,
-        9,
-        5,
-        2,
-    ]
+    assert [Order(10, 4, *limits).steps for limits in ((None, None), (9, None), (9, 2), (2, 2))] == [3, 9, 5, 2]
     assert [step for step in range(1, 9) if Order(10, 4).ends_epoch(step)] == [3, 5, 8]

@@ -6,12 +6,7 @@ from suite.data.packing import Limits, pack
 from tests.support.groups import batches, make_groups
 
 limits = st.builds(
-    Limits,
-    st.integers(1, 80),
-    st.none() | st.integers(1, 5),
-    st.integers(1, 4),
-    st.integers(1, 3),
-    st.booleans(),
+    Limits, st.integers(1, 80), st.none() | st.integers(1, 5), st.integers(1, 4), st.integers(1, 3), st.booleans()
 )
 
 

@@ -11,11 +11,7 @@ from launchers.preview import show
     [("utf-8", "⟦[red]é\\x1b[2J :smile:<|im_end|>⟧"), ("ascii", "[[[red]\\xe9\\x1b[2J :smile:<|im_end|>]]")],
 )
 def test_trained_tokens_are_marked_and_text_stays_text(model, load, monkeypatch, encoding, marked):
-    rows = [
-        {"query": "one", "response": "[red]é\x1b[2J :smile:"},
-        {"query": "a", "response": "b"},
-        {"query": "c"},
-    ]
+    rows = [{"query": "one", "response": "[red]é\x1b[2J :smile:"}, {"query": "a", "response": "b"}, {"query": "c"}]
     data = load(rows)
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), encoding))

@@ -61,11 +61,7 @@ def test_training_uses_the_replayed_experts_even_where_the_router_disagrees(
 
     def with_forced_experts(policy, groups, loss):
         groups = [
-            Group(
-                g.prefix,
-                [Branch(b.tokens, b.scored, forced(b.tokens[:-1])) for b in g.branches],
-                forced(g.prefix),
-            )
+            Group(g.prefix, [Branch(b.tokens, b.scored, forced(b.tokens[:-1])) for b in g.branches], forced(g.prefix))
             for g in groups
         ]
         return original(policy, groups, loss)

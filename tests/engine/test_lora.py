@@ -11,17 +11,9 @@ FULL = dict(recompute_granularity="full")
 CASES = {
     "one": ("llama", "grpo", layout()),
     "tp2": ("qwen2", "sft", layout(tp=2, target_modules=["q_proj", "v_proj", "linear_fc2"])),
-    "tp2-sp-apart": (
-        "qwen3",
-        "grpo",
-        layout(tp=2, sequence_parallel=True, **FULL) | {"rollout": {"gpus": 1}},
-    ),
+    "tp2-sp-apart": ("qwen3", "grpo", layout(tp=2, sequence_parallel=True, **FULL) | {"rollout": {"gpus": 1}}),
     "tp4-beyond-kv-heads": ("llama", "sft", layout(tp=4)),
-    "interleaved-dp2-overlap": (
-        "llama",
-        "grpo",
-        layout(pp=2, vpp=2, dp=2, overlap_param_gather=True, **FULL),
-    ),
+    "interleaved-dp2-overlap": ("llama", "grpo", layout(pp=2, vpp=2, dp=2, overlap_param_gather=True, **FULL)),
     "cp2": ("mistral", "grpo", layout(cp=2)),
     "tp2-ep2": ("qwen3_moe", "grpo", layout(tp=2, ep=2)),
     "tp2-pp2-dp2": ("mixtral", "sft", layout(tp=2, pp=2, dp=2, ep=2)),

@@ -65,10 +65,7 @@ def test_plan_counts_rows_prompts_and_completions_without_torch(tmp_path, tiny_m
 def test_the_batch_script(tmp_path, tiny_model):
     settings = dict(
         slurm={"account": "nlp", "time": "1-12"},
-        train={
-            "gpus": 16,
-            "slurm": {"partition": "train", "gpu_type": "h100", "cpus_per_gpu": 8, "mem": "512GB"},
-        },
+        train={"gpus": 16, "slurm": {"partition": "train", "gpu_type": "h100", "cpus_per_gpu": 8, "mem": "512GB"}},
         rollout={"gpus": 4, "nnodes": 2, "slurm": {"partition": "infer", "gpu_type": "none", "mem": 9000}},
     )
     script = api.plan(write_config(tmp_path, tiny_model(), recipe="grpo", **settings))["batch_script"]

@@ -17,11 +17,7 @@ pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.xdist_group("slur
 RUN = dict(recipe="grpo", device="cpu", reward_workers=None)
 APART = dict(
     slurm={"time": "12:00:00"},
-    train={
-        "gpus": 2,
-        "nnodes": 2,
-        "slurm": {"partition": "train", "gpu_type": "h100", "cpus_per_gpu": 3, "mem": "3G"},
-    },
+    train={"gpus": 2, "nnodes": 2, "slurm": {"partition": "train", "gpu_type": "h100", "cpus_per_gpu": 3, "mem": "3G"}},
     rollout={"gpus": 2, "slurm": {"partition": "infer", "gpu_type": "a100", "cpus_per_gpu": 1, "mem": "2G"}},
 )
 SMALL = dict(train={"gpus": 1, "slurm": {"partition": "train"}}, rollout={"gpus": 1, "slurm": {"partition": "infer"}})
@@ -84,10 +80,7 @@ def test_submit_runs_a_heterogeneous_job(tmp_path, tiny_model, local_completions
     [
         ("-p train -N1 --gres=gpu:1 : -p infer -N1 --gres=gpu:1", SMALL),
         ("-p train -N1 -n2 --gpus-per-task=1", SMALL),
-        (
-            "-p train -N1 --gres=gpu:1",
-            SMALL | {"rollout": {"gpus": 1}, "colocate_groups": [["train", "rollout"]]},
-        ),
+        ("-p train -N1 --gres=gpu:1", SMALL | {"rollout": {"gpus": 1}, "colocate_groups": [["train", "rollout"]]}),
     ],
     ids=["two-components", "one-component", "colocated"],
 )
@@ -111,12 +104,7 @@ def test_pools_in_one_component_take_different_gpus(tmp_path, tiny_model):
         path = write_config(tmp_path, tiny_model(), recipe="grpo", train={"gpus": 4}, rollout={"gpus": 2})
         config = load_config(path)
         launcher = SrunLauncher(config, job)
-        assert [launcher.first_gpu(pool, node) for pool in config.pools for node in ("n1", "n2")] == [
-            0,
-            0,
-            2,
-            2,
-        ]
+        assert [launcher.first_gpu(pool, node) for pool in config.pools for node in ("n1", "n2")] == [0, 0, 2, 2]
         with pytest.raises(ConfigError, match="rollout pool needs 3 GPUs.* 1 on n1, 1 on n2"):
             SrunLauncher(load_config(path, ["rollout.gpus=3"]), job)
     finally:

@@ -12,12 +12,7 @@ from tests.support import parity, tiny
 from tests.support.harness import layout, train
 
 SCHEDULE = dict(
-    train_iters=4,
-    lr_decay_style="cosine",
-    lr_decay_iters=4,
-    lr_warmup_iters=1,
-    dataset_shuffle=True,
-    tensors=False,
+    train_iters=4, lr_decay_style="cosine", lr_decay_iters=4, lr_warmup_iters=1, dataset_shuffle=True, tensors=False
 )
 slow = pytest.mark.slow
 
@@ -40,12 +35,7 @@ def difference(first, second):
         ),
         pytest.param("qwen3_moe", layout(dp=2, ep=2), layout(tp=2), {}, marks=slow, id="ep2-to-tp2"),
         pytest.param(
-            "qwen3",
-            layout(tp=2),
-            layout(cp=2),
-            dict(tuner_type="lora", recipe="grpo"),
-            marks=slow,
-            id="lora-grpo",
+            "qwen3", layout(tp=2), layout(cp=2), dict(tuner_type="lora", recipe="grpo"), marks=slow, id="lora-grpo"
         ),
     ],
 )
@@ -105,10 +95,7 @@ def test_another_experiment_is_refused_by_name(tmp_path, tiny_model):
     other = tiny.write_rows(tmp_path / "other.jsonl", "sft", seed=5)
     for change, message in [
         ({"lr": 0.5}, "`lr` was 0.01 and is 0.5"),
-        (
-            {"recipe": "pretrain", "dataset": tiny.write_rows(tmp_path / "text.jsonl", "pretrain")},
-            "`recipe` was 'sft'",
-        ),
+        ({"recipe": "pretrain", "dataset": tiny.write_rows(tmp_path / "text.jsonl", "pretrain")}, "`recipe` was 'sft'"),
         ({"dataset": other}, "the rows of `dataset` differ"),
         ({"torch_dtype": "bfloat16"}, "`torch_dtype` was 'float32'"),
     ]:

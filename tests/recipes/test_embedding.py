@@ -71,11 +71,7 @@ def test_hard_negatives_are_topped_up_without_the_positive(tmp_path, tiny_model)
     source = tiny_model(**SMALL)
     rows = [row | {"negatives": [row["negatives"][0], *row["positives"]]} for row in ROWS]
     trace = harness.train(
-        tmp_path,
-        source,
-        recipe="embedding",
-        dataset=write(tmp_path / "rows.jsonl", rows),
-        infonce_hard_negatives=3,
+        tmp_path, source, recipe="embedding", dataset=write(tmp_path / "rows.jsonl", rows), infonce_hard_negatives=3
     )
     wanted = [row | {"negatives": row["negatives"][:1] * 3} for row in rows[:8]]
     assert [[TOKENIZER.decode(b.tokens) for b in group.branches] for group in trace.steps[0][0]] == [

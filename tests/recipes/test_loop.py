@@ -36,12 +36,7 @@ def test_the_best_checkpoint_is_never_pruned(tmp_path, tiny_model):
 def test_epochs_and_intervals(tmp_path, tiny_model):
     rows = tiny.write_rows(tmp_path / "ten.jsonl", "sft", 10)
     settings = dict(
-        train_iters=None,
-        num_train_epochs=2.5,
-        save_strategy="epoch",
-        eval_steps=2,
-        eval_iters=1,
-        logging_steps=4,
+        train_iters=None, num_train_epochs=2.5, save_strategy="epoch", eval_steps=2, eval_iters=1, logging_steps=4
     )
     trace = train(tmp_path, tiny_model(), dataset=rows, val_dataset=rows, global_batch_size=4, **settings)
     assert [len(groups) for groups, _ in trace.steps] == [4] * 6 + [1]

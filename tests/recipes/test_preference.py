@@ -143,12 +143,7 @@ def test_dpo_metrics_equal_trl(tmp_path, tiny_model, other_model):
     model, reference = parity.load(source), parity.load(other_model)
     trainer = trl_trainer("DPO", model, [asked(row) for row in PAIRS[:8]], {"ref_model": reference})
     trl_loss(trainer, model.eval())
-    names = {
-        "accuracy": "accuracies",
-        "margin": "margins",
-        "chosen_reward": "chosen",
-        "rejected_reward": "rejected",
-    }
+    names = {"accuracy": "accuracies", "margin": "margins", "chosen_reward": "chosen", "rejected_reward": "rejected"}
     for ours, theirs in names.items():
         assert trace.column(ours) == pytest.approx(trainer._metrics["eval"][f"rewards/{theirs}"], abs=1e-5)
 
@@ -169,19 +164,13 @@ def test_kto_with_an_odd_batch_or_one_label(tmp_path, tiny_model, other_model, s
     settings = KTO | {"global_batch_size": size, "ref_model": other_model, "eval_iters": 0}
     trace = harness.train(tmp_path, tiny_model(**SMALL), dataset=write(tmp_path / "rows.jsonl", rows), **settings)
     parity.assert_matches(
-        trace,
-        lambda model, start, _, step: trl_kto(model, start, rows[(step - 1) * size :][:size], trace.config),
+        trace, lambda model, start, _, step: trl_kto(model, start, rows[(step - 1) * size :][:size], trace.config)
     )
 
 
 @pytest.mark.parametrize(
     ("rows", "wanted"),
-    [
-        ([1, 2, 3], [(1, 3), (2, 1), (3, 2)]),
-        ([1], []),
-        ([1, 1], []),
-        ([1, 2, 3, 1], [(2, 1), (3, 2), (1, 3)]),
-    ],
+    [([1, 2, 3], [(1, 3), (2, 1), (3, 2)]), ([1], []), ([1, 1], []), ([1, 2, 3, 1], [(2, 1), (3, 2), (1, 3)])],
 )
 def test_no_row_is_its_own_mismatch(rows, wanted):
     """The rows of a JSON array on one line all have the same source."""
@@ -230,9 +219,7 @@ TOKENIZERS = {
 
 
 @pytest.mark.parametrize(
-    ("tokenizer", "lora"),
-    [*((name, {}) for name in TOKENIZERS), ("pad-is-stop", LORA)],
-    ids=[*TOKENIZERS, "lora"],
+    ("tokenizer", "lora"), [*((name, {}) for name in TOKENIZERS), ("pad-is-stop", LORA)], ids=[*TOKENIZERS, "lora"]
 )
 def test_an_exported_reward_model_gives_the_trainers_scores(tmp_path, tiny_model, tokenizer, lora):
     source = retokenized(tiny_model(**SMALL), tmp_path / "model", *TOKENIZERS[tokenizer])

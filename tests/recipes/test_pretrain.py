@@ -40,13 +40,7 @@ def test_a_long_document_in_pieces_has_each_token_predicted_once(tmp_path, tiny_
 def test_an_epoch_shorter_than_a_batch_trains_on_each_row_once(tmp_path, tiny_model):
     source, rows = tiny_model(**SMALL), write(tmp_path / "rows.jsonl", ROWS[:3])
     trace = harness.train(
-        tmp_path,
-        source,
-        recipe="pretrain",
-        dataset=rows,
-        train_iters=None,
-        global_batch_size=4,
-        **layout(dp=2),
+        tmp_path, source, recipe="pretrain", dataset=rows, train_iters=None, global_batch_size=4, **layout(dp=2)
     )
     assert len(trace.steps) == 1
     parity.assert_matches(trace, lambda model, *_: transformers_loss(model, None, ROWS[:3], None))

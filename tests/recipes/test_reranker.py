@@ -83,8 +83,7 @@ def reference(model, start, rows, config):
     if settings.loss_type == "pointwise_reranker":
         kinds = {"positives": 1, "negatives": 0}
         queries, documents, labels = zip(
-            *((row["query"], each, kinds[kind]) for row in rows for kind in kinds for each in row[kind]),
-            strict=True,
+            *((row["query"], each, kinds[kind]) for row in rows for kind in kinds for each in row[kind]), strict=True
         )
         return losses.BinaryCrossEntropyLoss(encoder)([queries, documents], torch.tensor(labels))
     # ListNet's target is the softmax of the labels, which for these is all on the first document.

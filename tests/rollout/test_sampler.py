@@ -81,8 +81,7 @@ def test_tokens_follow_transformers_distribution(tiny_model, settings):
     )
     want, count = logits.softmax(-1)[0].numpy(), 3000
     drawn = tokens(
-        make_sampler(tiny_model(), max_completion_length=1, **settings),
-        [Request(PROMPTS[0], list(range(count)))],
+        make_sampler(tiny_model(), max_completion_length=1, **settings), [Request(PROMPTS[0], list(range(count)))]
     )
     shares = np.bincount(np.ravel(drawn), minlength=len(want)) / count
     assert (np.abs(shares - want) <= 4.5 * np.sqrt(want / count)).all()

@@ -121,11 +121,7 @@ def cases():
     yield "parity", "sft", exact
     yield "parity", "grpo, colocated and paged", case(exact, recipe="grpo", **PAGED)
     for transport in ("auto", "gloo") if RANKS > 1 else ():
-        yield (
-            "apart",
-            f"transport {transport}",
-            case(exact, recipe="grpo", rollout={"gpus": 1}, transport=transport),
-        )
+        yield ("apart", f"transport {transport}", case(exact, recipe="grpo", rollout={"gpus": 1}, transport=transport))
     for family in tiny.FAMILIES:
         yield "bfloat16", family, case(near, family=family)
     overlap = dict(overlap_grad_reduce=True, overlap_param_gather=True)

@@ -89,8 +89,7 @@ def with_adapters(model, config, task="CAUSAL_LM"):
     )
     targets = everything if lora.target_modules == ("all-linear",) else list(lora.target_modules)
     model = peft.get_peft_model(
-        model,
-        peft.LoraConfig(r=lora.lora_rank, lora_alpha=lora.lora_alpha, target_modules=targets, task_type=task),
+        model, peft.LoraConfig(r=lora.lora_rank, lora_alpha=lora.lora_alpha, target_modules=targets, task_type=task)
     )
     for name, parameter in model.named_parameters():
         if "lora_A" in name:
@@ -159,10 +158,7 @@ def gradient_differences(rectangles, model):
     covered = {name: torch.zeros(len(tensor), tensor[0].numel(), dtype=torch.bool) for name, tensor in wanted.items()}
     differences = []
     for name, row, column, values in rectangles:
-        place, known = (
-            (slice(row, row + len(values)), slice(column, column + values.size(1))),
-            ~values.isnan(),
-        )
+        place, known = ((slice(row, row + len(values)), slice(column, column + values.size(1))), ~values.isnan())
         differences.append((values - wanted[name].view(covered[name].shape)[place])[known])
         covered[name][place] |= known
     assert not [name for name, mask in covered.items() if not mask.all()], "gradients are missing or NaN"

@@ -56,10 +56,7 @@ def train_and_compare(folder, source, rows, loss, model=None, **settings):
 
     `loss(model, start, rows, config)` is the reference. Return the trace and the trained reference model.
     """
-    files = {
-        "dataset": write(folder / "rows.jsonl", rows),
-        "val_dataset": write(folder / "val.jsonl", rows[:3]),
-    }
+    files = {"dataset": write(folder / "rows.jsonl", rows), "val_dataset": write(folder / "val.jsonl", rows[:3])}
     trace = harness.train(folder, source, **files, **settings)
     config, model = trace.config, model or parity.load(source)
     start, size = copy.deepcopy(model), config.batch.global_batch_size

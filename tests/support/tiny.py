@@ -57,10 +57,7 @@ def save_model(folder, family="llama", seed=0, **overrides):
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms of all ones and biases of zero would hide a wrong mapping
             parameter.data.uniform_(0.5, 1.5)
-    model.generation_config.eos_token_id = [
-        2,
-        *range(39, 51),
-    ]  # so that random completions end at varied lengths
+    model.generation_config.eos_token_id = [2, *range(39, 51)]  # so that random completions end at varied lengths
     model.save_pretrained(folder, max_shard_size="100KB")
     tokenizer().save_pretrained(folder)
     return folder
@@ -89,11 +86,7 @@ def write_rows(path, recipe, count=16, seed=0):
         "ppo": lambda: forms["grpo"](),
         "gkd": lambda: forms["sft"](),
         "dpo": lambda: {"messages": chat(2), "rejected_response": text() + "-"},
-        "rm": lambda: {
-            "messages": chat(2),
-            "rejected_response": text() + "-",
-            "margin": rng.choice([0, 0.5]),
-        },
+        "rm": lambda: {"messages": chat(2), "rejected_response": text() + "-", "margin": rng.choice([0, 0.5])},
         "kto": lambda: {"messages": chat(2), "label": rng.random() < 0.5},
         "embedding": lambda: search() | {"label": rng.choice([0, 1, 1])},
         "reranker": search,
