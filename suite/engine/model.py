@@ -61,7 +61,7 @@ class Model:
     def load(
         self, folder: Path, seed: int = 0, zeroed: tuple[str, ...] = (), adapter_folder: Path | None = None
     ) -> None:
-        """Read this rank's slices. Adapters, and a score head that the files lack, start from `seed` or are `zeroed`."""
+        """Read this rank's slices. Weights that the files need not hold start from `seed`, or are `zeroed`."""
         files = WeightFiles(weight_files(folder))
         stored = {name: shape for name, shape in self.base_shapes.items() if name != SCORE_HEAD or name in files}
         if unused := files.check(stored):
