@@ -1,7 +1,6 @@
 """Queueing the controller through submitit, which has no heterogeneous jobs of its own, and following it."""
 
 import contextlib
-import json
 import os
 import shutil
 import signal
@@ -16,7 +15,9 @@ from launchers import cluster, run
 from launchers.job import Component, batch_script, components, slurm_log
 from suite.config.config import Config
 from suite.errors import ConfigError, RunError
+from suite.run_folder import read_status
 
+_EXIT_STATUS = {"completed": 0, "failed": 1, "refused": 2}
 _ENDED = {
     "COMPLETED",
     "FAILED",
@@ -111,10 +112,9 @@ def _states(job_id: str) -> list[str]:
 
 
 def _exit_status(config: Config, job_id: str, states: list[str]) -> int:
-    with contextlib.suppress(OSError, ValueError):
-        status = json.loads((config.run.output_dir / run.STATUS).read_bytes())
-        if status["job_id"] == job_id and status["state"] in run.EXIT_STATUS:
-            return run.EXIT_STATUS[status["state"]]
+    status = read_status(config)
+    if status.get("job_id") == job_id and status["state"] in _EXIT_STATUS:
+        return _EXIT_STATUS[status["state"]]
     if states[:1] == ["COMPLETED"]:  # a shared file system may show the file late
         return 0
     print(f"Job {job_id} ended as {', '.join(states) or 'unknown'}. Submit the same config to resume.", file=sys.stderr)

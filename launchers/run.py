@@ -14,40 +14,22 @@ from suite.errors import ConfigError, RunError
 if TYPE_CHECKING:
     from suite.config.config import Config
 
-STATUS = "status.json"
-EXIT_STATUS = {"completed": 0, "failed": 1, "refused": 2}
-
 
 def run(config: "Config") -> Path:
     """Return the last checkpoint."""
     from launchers.local import LocalLauncher
     from launchers.srun import SrunLauncher
-    from suite import controller
+    from suite import controller, run_folder
     from suite.telemetry.display import Display
-    from suite.telemetry.journal import write_json
 
     job_id = os.environ.get("SLURM_JOB_ID")
-    logs = controller.make_folder(config)
-
-    def record(state: str) -> None:
-        with contextlib.suppress(OSError):  # a full disk must not hide the error that it caused
-            write_json(config.run.output_dir / STATUS, {"state": state, "job_id": job_id})
-
-    record("running")
-    try:
-        with interruptible():
-            checkpoint = controller.train(
-                config, SrunLauncher(config, job_id) if job_id else LocalLauncher(config.pools)
-            )
-    except BaseException as error:
-        record(
-            "refused" if isinstance(error, ConfigError) else "failed" if isinstance(error, Exception) else "interrupted"
-        )
-        with contextlib.suppress(OSError):
-            Display(logs / "controller.log").record(f"{type(error).__name__}: {error}")
-        raise
-    record("completed")
-    return checkpoint
+    with run_folder.occupy(config, job_id), interruptible():
+        try:
+            return controller.train(config, SrunLauncher(config, job_id) if job_id else LocalLauncher(config.pools))
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                Display(run_folder.make_folder(config) / "controller.log").record(f"{type(error).__name__}: {error}")
+            raise
 
 
 @contextlib.contextmanager

@@ -36,9 +36,8 @@ class SrunLauncher:
         for index, pool in enumerate(config.pools):
             nodes = _choose_nodes(config, pool, components[index % len(components)], taken)
             per_node = pool.gpus // len(nodes)
-            if _needs_gpus(config, pool) and (
-                few := [node for node in nodes if node.cpus < taken[node.name] + per_node]
-            ):
+            few = [node for node in nodes if node.cpus < taken[node.name] + per_node]
+            if few and _needs_gpus(config, pool):
                 problem = f"job {job_id} has {few[0].cpus} CPUs on {few[0].name}, fewer than its workers there"
                 raise ConfigError(f"{config.name}: {problem}. Allocate with --cpus-per-gpu=4 or more.")
             self._first_gpus |= {(pool.name, node.name): taken[node.name] for node in nodes}

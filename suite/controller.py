@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,29 +9,26 @@ from typing import TYPE_CHECKING
 from suite.config.config import Config
 from suite.config.online import GkdSettings
 from suite.data.order import Order
-from suite.errors import ConfigError
 from suite.inputs import Inputs, head_notices, read_inputs
 from suite.recipes.checkpoints import Checkpoint, Checkpoints, Saver
 from suite.recipes.experiment import check_same, experiment
 from suite.rewards.scoring import Rewards
+from suite.run_folder import check_free, make_folder, write_arguments
 from suite.runtime.launcher import Launcher
 from suite.runtime.messages import Load, SendHead
 from suite.runtime.startup import Startup
 from suite.runtime.workers import Workers
 from suite.telemetry.display import Display
-from suite.telemetry.journal import write_json
 from suite.weights.folder import OPTIMIZER, Description
 
 if TYPE_CHECKING:
     from suite.recipes.run import Run
 
-FOLDER_VERSION = 1
-_PACKAGES = ("hetsuite", "torch", "megatron-core", "transformers", "submitit")
-
 
 def check_inputs(config: Config) -> None:
     """Before a job queues: refuse what the run would refuse, and fill the caches that it will read offline."""
     make_folder(config)
+    check_free(config)
     resumed = Checkpoints(config.run.output_dir).latest()
     stored = resumed.record.experiment if resumed else {}
     check_same(config, stored, experiment(config))
@@ -51,7 +47,7 @@ def train(config: Config, launcher: Launcher) -> Path:
             run.batches = ([inputs.data.train[index] for index in order.indices(step)] for step in steps)
             Loop(config, run, order, inputs.data.validation, saver, display).train()
         else:
-            display.say(f"This run has already finished {run.policy.version} steps. Raise `train_iters` to go on.")
+            display.say(f"This run has already finished {run.policy.version} steps. Make it longer to go on.")
         return finish(config, checkpoints, display)
 
 
@@ -77,40 +73,24 @@ def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs
         identity |= {"rows": inputs.data.train.fingerprint, "torch_dtype": dtype}
         if resumed:
             check_same(config, resumed.record.experiment, identity)
-        _write_arguments(config, dtype)
-        pools = ", ".join(f"{'+'.join(pool.roles)} on {pool.gpus}" for pool in config.pools)
-        display.say(
-            f"{config.algorithm.recipe} on {config.model.model}, {dtype}; {'GPUs' if on_gpu else 'CPU ranks'}: {pools}"
-        )
-        if resumed:
-            fresh = (
-                "" if (resumed.path / OPTIMIZER).exists() else ", which has no optimizer state, so that starts afresh"
-            )
-            display.say(f"Resuming from {resumed.path}{fresh}.")
-
-        tokenizer = inputs.tokenizer
-        description = Description(
-            config.algorithm.head,
-            dtype,
-            list(tokenizer.stop_tokens),
-            tokenizer.classifier_pad_token_id if config.algorithm.head == "score" else tokenizer.pad_token_id,
-            inputs.max_length,
-        )
-        run = _load(config, workers, inputs, rewards, resumed)
-        yield run, inputs, Saver(config, inputs.models["policy"], description, identity), display
+        write_arguments(config, dtype)
+        _announce(config, f"{dtype}; {'GPUs' if on_gpu else 'CPU ranks'}", resumed, display)
+        saver = Saver(config, inputs.models["policy"], _describe(config, inputs, dtype), identity)
+        yield _load(config, workers, inputs, rewards, resumed), inputs, saver, display
 
 
-def make_folder(config: Config) -> Path:
-    """Return the run's log folder."""
-    logs = config.run.output_dir / "logs"
-    try:
-        logs.mkdir(parents=True, exist_ok=True)
-        (logs / "controller.log").touch()
-    except OSError as error:
-        raise ConfigError(
-            f"{config.name}: cannot write to `output_dir: {logs.parent}` ({error.strerror}). Choose another."
-        ) from None
-    return logs
+def _announce(config: Config, devices: str, resumed: Checkpoint | None, display: Display) -> None:
+    pools = ", ".join(f"{'+'.join(pool.roles)} on {pool.gpus}" for pool in config.pools)
+    display.say(f"{config.algorithm.recipe} on {config.model.model}, {devices}: {pools}")
+    if resumed:
+        fresh = "" if (resumed.path / OPTIMIZER).exists() else ", which has no optimizer state, so that starts afresh"
+        display.say(f"Resuming from {resumed.path}{fresh}.")
+
+
+def _describe(config: Config, inputs: Inputs, dtype: str) -> Description:
+    tokenizer, head = inputs.tokenizer, config.algorithm.head
+    pad_token = tokenizer.classifier_pad_token_id if head == "score" else tokenizer.pad_token_id
+    return Description(head, dtype, list(tokenizer.stop_tokens), pad_token, inputs.max_length)
 
 
 def _load(
@@ -150,12 +130,3 @@ def _load(
 def _order(config: Config, rows: int, resumed: Checkpoint | None) -> Order:
     short = resumed.progress.step * config.rows_per_step - resumed.progress.rows if resumed else 0
     return dataclasses.replace(config.order(rows), short=short)
-
-
-def _write_arguments(config: Config, dtype: str) -> None:
-    versions = {}
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # run from a checkout
-            versions[package] = importlib.metadata.version(package)
-    values = config.resolved() | {"torch_dtype": dtype, "versions": versions, "format_version": FOLDER_VERSION}
-    write_json(config.run.output_dir / "args.json", values)

@@ -84,12 +84,18 @@ class Config(Settings):
 
     @property
     def best_metric(self) -> str:
-        return (self.run.metric_for_best_model or self.algorithm.best_metric).removeprefix("eval_")
+        unrewarded = self.rewards and not self.rewards.reward_funcs and "reward" not in self.algorithm.teachers
+        default = "teacher_kl" if unrewarded else self.algorithm.best_metric
+        return (self.run.metric_for_best_model or default).removeprefix("eval_")
 
     @property
     def higher_is_better(self) -> bool:
         chosen = self.run.greater_is_better
-        return self.best_metric not in ("loss", "kl", "divergence", "truncated_share") if chosen is None else chosen
+        return (
+            self.best_metric not in ("loss", "kl", "teacher_kl", "divergence", "truncated_share")
+            if chosen is None
+            else chosen
+        )
 
     def order(self, rows: int) -> Order:
         seed = self.run.seed if self.data.dataset_shuffle else None

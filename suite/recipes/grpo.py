@@ -20,34 +20,26 @@ def grpo(run: Run, settings: GrpoSettings) -> Iterator[Metrics]:
     while steps := list(itertools.islice(batches, settings.steps_per_generation)):
         rollouts, rewards, sampling = _sample(run, settings, list(itertools.chain(*steps)))
         groups = [r.group(not (settings.overlong_filter and c.truncated) for c in r.completions) for r in rollouts]
-        reference = run.reference.logprobs(groups, run.temperature) if settings.beta else None
-        teacher = run.teacher.logprobs(groups, run.temperature) if settings.teacher_model else None
-        old = (
-            run.policy.logprobs(groups, run.temperature) if steps[1:] or (reference and settings.kl_in_reward) else None
-        )
-        if old and reference and settings.kl_in_reward:
-            drift = np.array([(own - other).sum() for own, other in zip(old, reference, strict=True)])
-            rewards = rewards - settings.beta * drift.reshape(-1, size)
-        advantages = group_advantages(rewards, settings.advantage_estimator, settings.scale_rewards).flatten()
-        per_token = [
-            np.full(tail.scored.sum(), value) for tail, value in zip(branches(groups), advantages, strict=True)
-        ]
-        columns = per_token, sampled_logprobs(rollouts, groups), old, reference, teacher
-
+        advantages, targets = _targets(run, settings, rollouts, groups, rewards, on_policy=len(steps) == 1)
         for start, stop in itertools.pairwise(np.cumsum([0, *map(len, steps)])):
-            mine = slice(start * size, stop * size)
+            mine, lag = slice(start * size, stop * size), run.policy.version - rollouts[0].version
             loss = _loss(run, settings, groups[start:stop], scored_tokens(groups) / len(steps))
-            lag = run.policy.version - rollouts[0].version
-            metrics = run.policy.train_step(groups[start:stop], loss, PolicyTargets(*(c and c[mine] for c in columns)))
+            metrics = run.policy.train_step(groups[start:stop], loss, PolicyTargets(*(t and t[mine] for t in targets)))
             yield metrics | sampling | {"zero_advantage_share": Mean.of(advantages[mine] == 0), "lag": lag}
 
 
 def validate(run: Run, settings: RewardedSettings) -> Iterator[Metrics]:
     """A completion passes when its first reward is above 0."""
     for examples in run.batches:
-        _, scores, metrics = run.sample_and_reward(examples)
-        passed = scores.first.reshape(len(examples), -1) > 0
-        yield metrics | {"pass@1": Mean.of(passed.mean(1)), f"pass@{settings.num_generations}": Mean.of(passed.any(1))}
+        rollouts, scores, metrics = run.sample_and_reward(examples)
+        if scores.first is not None:
+            passed = scores.first.reshape(len(examples), -1) > 0
+            metrics |= {"pass@1": Mean.of(passed.mean(1)), f"pass@{passed.shape[1]}": Mean.of(passed.any(1))}
+        if "teacher" in settings.teachers:
+            groups = [rollout.group() for rollout in rollouts]
+            own, teacher = sampled_logprobs(rollouts, groups), run.teacher.logprobs(groups, run.temperature)
+            metrics["teacher_kl"] = Mean.of(np.concatenate(own) - np.concatenate(teacher))
+        yield metrics
 
 
 def _sample(run: Run, settings: GrpoSettings, examples: list[Example]) -> tuple[list[Rollout], Array, Metrics]:
@@ -64,6 +56,22 @@ def _sample(run: Run, settings: GrpoSettings, examples: list[Example]) -> tuple[
         for index, (rollout, group) in zip(flat, useful, strict=False):
             rollouts[index], rewards[index] = rollout, group
     return rollouts, rewards, metrics
+
+
+def _targets(
+    run: Run, settings: GrpoSettings, rollouts: list[Rollout], groups: list[Group], rewards: Array, on_policy: bool
+) -> tuple[Array, list[list[Array] | None]]:
+    """Each completion's advantage, and the fields of PolicyTargets for all the completions."""
+    reference = run.reference.logprobs(groups, run.temperature) if settings.beta else None
+    teacher = run.teacher.logprobs(groups, run.temperature) if settings.teacher_model else None
+    in_reward = reference if settings.kl_in_reward else None
+    old = run.policy.logprobs(groups, run.temperature) if in_reward or not on_policy else None
+    if old and in_reward:
+        drift = np.array([(own - other).sum() for own, other in zip(old, in_reward, strict=True)])
+        rewards = rewards - settings.beta * drift.reshape(rewards.shape)
+    advantages = group_advantages(rewards, settings.advantage_estimator, settings.scale_rewards).flatten()
+    per_token = [np.full(tail.scored.sum(), value) for tail, value in zip(branches(groups), advantages, strict=True)]
+    return advantages, [per_token, sampled_logprobs(rollouts, groups), old, reference, teacher]
 
 
 def _loss(run: Run, settings: GrpoSettings, groups: list[Group], mean_step_tokens: float) -> ClippedPolicyLoss:

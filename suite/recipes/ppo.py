@@ -26,11 +26,9 @@ def ppo(run: Run, settings: PpoSettings) -> Iterator[Metrics]:
         old = run.policy.logprobs(groups, run.temperature) if reference or epochs > 1 else None
 
         drifts = list(map(np.subtract, old, reference)) if old and reference else list(map(np.zeros_like, values))
-        rewards = [
-            token_rewards(score, settings.kl_coef * drift) for score, drift in zip(scores.total, drifts, strict=True)
-        ]
+        rewards = map(token_rewards, scores.total, (settings.kl_coef * drift for drift in drifts))
         gains = [
-            generalized_advantages(*pair, settings.gamma, settings.lam) for pair in zip(rewards, values, strict=True)
+            generalized_advantages(r, v, settings.gamma, settings.lam) for r, v in zip(rewards, values, strict=True)
         ]
         advantages, returns = whiten(gains), list(map(np.add, gains, values))
 

@@ -20,7 +20,7 @@ from suite.telemetry.metrics import Mean, Metrics
 @dataclass(frozen=True)
 class Scores:
     total: Array  # per completion; NaN where every function returned None
-    first: Array  # the first reward alone, which says whether a completion passes
+    first: Array | None  # the first reward alone, which says whether a completion passes
     metrics: Metrics
 
 
@@ -60,7 +60,7 @@ class Rewards:
         if self.model:
             results.append((self.model(examples, texts).tolist(), {}))
         if not results:  # the teacher alone guides the run
-            return Scores(np.zeros(len(texts)), np.zeros(len(texts)), {"reward": Mean(0, len(texts))})
+            return Scores(np.zeros(len(texts)), None, {"reward": Mean(0, 0)})
         values = np.array([rewards for rewards, _ in results], np.float64)  # None becomes NaN
         weights = np.array(self._settings.reward_weights or [1.0] * len(values))
         unscored = np.isnan(values).all(axis=0)

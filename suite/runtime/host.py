@@ -3,12 +3,14 @@
 import logging
 import os
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from suite.config.config import Config
 from suite.config.online import GkdSettings
+from suite.models.families import read_architecture
 from suite.rollout.role import RolloutRole, TeacherSampler
 from suite.runtime import device, messages, publish, rendezvous
 from suite.runtime.messages import Forward, Forwarded, Join, Load, Message, Probe, Probed, Publish
@@ -107,7 +109,11 @@ class Host:
             from suite.engine import decoder
             from suite.engine.roles import TeacherRole, TrainRole
 
-            decoder.initialize(self._layout, self._timeout)
+            layout = self._layout
+            if "train" not in roles:  # dense teachers form no expert groups, whatever the student needs
+                folders = (Path(command.models[name]) for name in config.algorithm.teachers)
+                layout = layout.for_another(any(read_architecture(folder).experts for folder in folders))
+            decoder.initialize(layout, self._timeout)
             self.teacher = TeacherRole(*shared) if "teacher" in roles else None
             self.train = TrainRole(*shared) if "train" in roles else None
         if isinstance(config.algorithm, GkdSettings) and self._layout:

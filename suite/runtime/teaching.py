@@ -39,10 +39,8 @@ class Courier:
         teacher: "TeacherRole | None",
     ) -> None:
         self._device, self._link, self._train, self._teacher = device, link, train, teacher
-        self._model, self._dtype = (
-            read_architecture(Path(load.models["teacher"])),
-            device.dtype(config.model.torch_dtype),
-        )
+        self._model = read_architecture(Path(load.models["teacher"]))
+        self._dtype = device.dtype(config.model.torch_dtype)
         self._bucket_bytes, self._first_train_rank = config.runtime.weight_bucket_bytes, first_train_rank(config)
 
     def send_head(self, pager: Pager) -> None:
@@ -57,8 +55,9 @@ class Courier:
             if self._link and self._first_train_rank:
                 self._link.start(bucket.data)
                 self._link.finish()
-            for rows in bucket if self._train else ():
-                self._train.lessons.pieces.write(*rows)  # type: ignore[union-attr]
+            if self._train:
+                for rows in bucket:
+                    self._train.lessons.pieces.write(*rows)
 
     def deliver(self, command: Deliver, rank: int) -> None:
         """All ranks go through the same list, so the earliest transfer left always has both its ends ready."""

@@ -67,7 +67,7 @@ class Display:
         assert self._task is not None
         self._pace += (row["step_time"] - self._pace) * (0.3 if self._pace else 1)
         left = f"{timedelta(seconds=round(self._pace * (self._total - row['step'])))} left"
-        headline = "reward" if "reward" in row else "loss"
+        headline = "reward" if row.get("reward") is not None else "loss"
         self._bar.update(self._task, completed=row["step"], description=f"{summary({headline: row[headline]})}  {left}")
         if logged:
             line = f"step {row['step']}/{self._total}  {summary(row)}  {row['step_time']:.1f} s  {left}"

@@ -1,6 +1,7 @@
 """The run folder's JSON files."""
 
 import json
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -41,10 +42,10 @@ class Journal:
     def rewind(self, step: int, without: Iterable[str] = ()) -> None:
         """Keep the rows that a checkpoint of `step` covers, so that a resumed run logs each step once."""
         dropped = set(without)
-        if self._path.exists():
-            self.rewrite(
-                {key: row[key] for key in row if key not in dropped} for row in self if row["step"] <= step > 0
-            )
+        if self._path.exists() and step == 0:  # starting over: what an earlier run logged is put aside
+            self._path.rename(self._path.parent / "logs" / f"before-{time.strftime('%Y%m%d-%H%M%S')}-{self._path.name}")
+        elif self._path.exists():
+            self.rewrite({key: row[key] for key in row if key not in dropped} for row in self if row["step"] <= step)
 
     def amend(self, values: Row, having: str = "step") -> None:
         """Add values to the last row that has the key `having`."""

@@ -116,3 +116,9 @@ def test_another_tokenizer_is_refused_before_anything_starts(tmp_path, tiny_mode
     (teacher / "tokenizer.json").write_text(json.dumps(fields))
     with pytest.raises(ConfigError, match="`teacher_model` has another tokenizer than `model`: id 13 is 'b', not 'a'"):
         load_checked(write_config(tmp_path, tiny_model(), recipe="gkd", teacher={"model": teacher}), ())
+
+
+@slow
+def test_a_dense_teacher_in_its_own_pool_beside_an_expert_parallel_student(tmp_path, tiny_model):
+    settings = layout(dp=2, ep=2) | dict(recipe="gkd", lmbda=0, teacher={"model": tiny_model(**TEACHER), "gpus": 1})
+    parity.assert_matches(train(tmp_path, tiny_model("mixtral"), **settings), trl_loss)

@@ -136,7 +136,8 @@ def test_dynamic_sampling_replaces_groups_of_equal_rewards_and_validation_counts
 
 def test_a_teacher_alone_guides_the_policy(tmp_path, tiny_model):
     settings = dict(recipe="grpo", reward_funcs=None, num_generations=1, beta=0, train_iters=8, global_batch_size=32)
-    drift = train(tmp_path, tiny_model(), teacher={"model": tiny_model("qwen3", seed=1), "gpus": 1}, **settings).column(
-        "teacher_kl"
-    )
-    assert np.mean(drift[-2:]) < 0.8 * drift[0]
+    teacher = {"model": tiny_model("qwen3", seed=1), "gpus": 1}
+    trace = train(tmp_path, tiny_model(), teacher=teacher, split_dataset_ratio=0.5, **settings)
+    drift = trace.column("teacher_kl")
+    assert np.mean(drift[-2:]) < 0.8 * drift[0] and set(trace.column("reward")) == {None}
+    assert trace.rows[-1]["best_metric"] == trace.column("eval_teacher_kl")[1] < trace.column("eval_teacher_kl")[0]

@@ -45,6 +45,16 @@ def exact(folder, family="qwen3", **settings):
     return ", ".join(f"{name} {errors[name]:.0e}" for name in ("loss", "gradient", "weight", "logprob_gap"))
 
 
+def distil(folder, transport):
+    """A teacher in its own pool against one beside the trainer."""
+    common = dict(recipe="gkd", lmbda=0, teacher_model=model(folder / "teacher", "llama"), tensors=False)
+    together = train(folder / "together", model(folder, "qwen3"), **common).column("loss")
+    apart = train(folder / "apart", folder / "model", teacher={"gpus": 1}, transport=transport, **common).column("loss")
+    error = max(abs(one - other) for one, other in zip(together, apart, strict=True))
+    assert error < parity.FLOAT32["loss"], (together, apart)
+    return f"loss {error:.0e}"
+
+
 def near(folder, family):
     """GRPO, so that the sampler, the shared prefix and routing replay run on the 16-bit kernels too."""
     trace = train(folder, model(folder, family), recipe="grpo", torch_dtype="bfloat16", train_iters=1)
@@ -122,6 +132,7 @@ def cases():
     yield "parity", "grpo, colocated and paged", case(exact, recipe="grpo", **PAGED)
     for transport in ("auto", "gloo") if RANKS > 1 else ():
         yield ("apart", f"transport {transport}", case(exact, recipe="grpo", rollout={"gpus": 1}, transport=transport))
+        yield "apart", f"teacher, transport {transport}", case(distil, transport=transport)
     for family in tiny.FAMILIES:
         yield "bfloat16", family, case(near, family=family)
     overlap = dict(overlap_grad_reduce=True, overlap_param_gather=True)
