@@ -65,8 +65,10 @@ def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs
         if config.rewards and config.sampling:
             rewards = stack.enter_context(Rewards(config.rewards, config.sampling.max_completion_length, workers.check))
         inputs = read_inputs(config)
+        if rewards:
+            rewards.columns = inputs.data.train.columns | inputs.data.validation.columns
         new_head = [] if resumed else head_notices(config, inputs.models["policy"])
-        for notice in (*config.notices, *inputs.data.notices, *new_head):
+        for notice in (*config.notices, *inputs.data.notices, *new_head, *_schedule_notices(config, inputs, resumed)):
             display.say(f"Note: {notice}")
         on_gpu = startup.join()
         dtype = config.model.torch_dtype or ("bfloat16" if on_gpu else "float32")
@@ -77,6 +79,14 @@ def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs
         _announce(config, f"{dtype}; {'GPUs' if on_gpu else 'CPU ranks'}", resumed, display)
         saver = Saver(config, inputs.models["policy"], _describe(config, inputs, dtype), identity)
         yield _load(config, workers, inputs, rewards, resumed), inputs, saver, display
+
+
+def _schedule_notices(config: Config, inputs: Inputs, resumed: Checkpoint | None) -> Iterator[str]:
+    optimizer, steps = config.optimizer, _order(config, len(inputs.data.train), resumed).steps
+    if optimizer.lr_decay_style != "constant" and not optimizer.min_lr and steps > (optimizer.lr_decay_iters or steps):
+        yield f"After `lr_decay_iters: {optimizer.lr_decay_iters}` the rate is 0. Raise it, or set `min_lr`."
+    if config.run.metric_for_best_model and not len(inputs.data.validation):
+        yield "`metric_for_best_model` has no effect without `val_dataset` or `split_dataset_ratio`."
 
 
 def _announce(config: Config, devices: str, resumed: Checkpoint | None, display: Display) -> None:

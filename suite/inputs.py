@@ -5,12 +5,15 @@ from pathlib import Path
 
 from suite.config.config import Config
 from suite.config.preflight import check_same_tokenizer
+from suite.config.recipes import EmbeddingSettings, RankingSettings
+from suite.data.columns import answer_columns
 from suite.data.dataset import Data, load_data
 from suite.data.tokenizer import Tokenizer
 from suite.errors import ConfigError
 from suite.models.architecture import SCORE_HEAD
 from suite.models.families import read_architecture
 from suite.models.hub import model_folder, weight_files
+from suite.rewards.builtin import NEED_ANSWERS
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,29 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
     positions = read_architecture(models["policy"]).max_positions
     room = positions - (config.sampling.max_completion_length if config.sampling else 0)
     max_length = config.data.max_length or (room if room > 0 else positions)
-    data = load_data(config.data, config.algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed)
+    algorithm = config.algorithm
+    loss = algorithm.loss_type if isinstance(algorithm, EmbeddingSettings | RankingSettings) else None
+    data = load_data(config.data, algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed, loss=loss)
+    _check_recipe(config, tokenizer, data)
     vocab = min(read_architecture(models[name]).vocab for name in ("policy", "teacher") if name in models)
     return Inputs(models, vocab, tokenizer, reward_tokenizer, max_length, data)
+
+
+def _check_recipe(config: Config, tokenizer: Tokenizer, data: Data) -> None:
+    """What would otherwise fail, or teach nothing, only after the models have loaded."""
+    algorithm, rewards = config.algorithm, config.rewards.reward_funcs if config.rewards else ()
+    for name in set(rewards) & set(NEED_ANSWERS):
+        if not answer_columns(data.train.columns):
+            problem = (
+                f"the reward `{name}` needs the right answer, but the rows' columns are {sorted(data.train.columns)}"
+            )
+            raise ConfigError(f"{config.name}: {problem}. Name it with `columns: {{yours: answer}}`.")
+    if isinstance(algorithm, RankingSettings) and len(data.train.classes) < 2:
+        problem = "every document in `dataset` has the same relevance, so there is nothing to learn"
+        raise ConfigError(f"{config.name}: {problem}. Add `negatives` to the rows, or rows with the other `label`.")
+    for key, word in algorithm:
+        if key.startswith("generative_reranker_") and len(tokenizer.encode(word).ids) != 1:
+            raise ConfigError(f"{config.name}: `{key}: {word}` is not one token of this model. Choose one that is.")
 
 
 def head_notices(config: Config, model: Path) -> list[str]:

@@ -27,6 +27,11 @@ _SILENCE_SECONDS = 120  # after which a run on another machine counts as dead
 def make_folder(config: Config) -> Path:
     """Return the run's log folder."""
     logs = config.run.output_dir / "logs"
+    if "format_version" not in _read(logs.parent / "args.json"):
+        for name in ("args.json", "logging.jsonl", "completions.jsonl"):
+            if (logs.parent / name).exists():
+                problem = f"`output_dir: {logs.parent}` holds {name}, which hetsuite did not write and would replace"
+                raise ConfigError(f"{config.name}: {problem}. Choose another folder.")
     try:
         logs.mkdir(parents=True, exist_ok=True)
         (logs / "controller.log").touch()
@@ -37,8 +42,12 @@ def make_folder(config: Config) -> Path:
 
 
 def read_status(config: Config) -> dict[str, Any]:
+    return _read(config.run.output_dir / _STATUS)
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((config.run.output_dir / _STATUS).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
 
@@ -79,6 +88,7 @@ def occupy(config: Config, job_id: str | None) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 os.utime(path)
 
+    before = read_status(config)
     write_json(path, {"state": "running"} | owner)
     threading.Thread(target=beat, daemon=True).start()
     state = "interrupted"
@@ -91,7 +101,8 @@ def occupy(config: Config, job_id: str | None) -> Iterator[None]:
     finally:
         ended.set()
         with contextlib.suppress(OSError):  # a full disk must not hide the error that it caused
-            write_json(path, {"state": state} | owner)
+            # A refusal changes nothing in the folder. Only a job records it, for `submit --wait` to read.
+            write_json(path, before if state == "refused" and before and not job_id else {"state": state} | owner)
 
 
 def write_arguments(config: Config, dtype: str) -> None:

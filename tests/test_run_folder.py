@@ -51,6 +51,23 @@ def test_a_dead_runs_folder_is_taken_over(config, owner, silent_seconds, free):
     assert taken == free
 
 
+def test_a_refused_rerun_leaves_the_status_alone(config):
+    with run_folder.occupy(config, None):
+        pass
+    with pytest.raises(ConfigError), run_folder.occupy(config, None):
+        raise ConfigError
+    assert run_folder.read_status(config)["state"] == "completed"
+
+
+@pytest.mark.parametrize("name", ["args.json", "completions.jsonl"])
+def test_a_folder_with_another_tools_files_is_refused(config, name):
+    config.run.output_dir.mkdir()
+    (config.run.output_dir / name).write_text('{"lr": 1}')
+    with pytest.raises(ConfigError, match=f"holds {name}, which hetsuite did not write"):
+        run_folder.make_folder(config)
+    assert [path.name for path in config.run.output_dir.iterdir()] == [name]
+
+
 def test_starting_over_keeps_what_was_logged_before(config):
     logs, path = run_folder.make_folder(config), config.run.output_dir / "logging.jsonl"
     path.write_text('{"iteration": "1/9"}\n')

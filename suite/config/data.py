@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import field_validator
 
-from suite.config.settings import Count, Fraction, Natural, OneOrMore, Settings
+from suite.config.settings import Count, Fraction, Natural, OneOrMore, Settings, absolute
 
 ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
 BUILT_IN_TEMPLATES = ("chatml", "plain", "none")
@@ -49,10 +49,7 @@ class Spec(NamedTuple):
 
 
 def _absolute(name: str) -> str:
-    try:
-        return str(Path(name).expanduser().absolute())
-    except RuntimeError:
-        raise ValueError("the home folder that it starts with is unknown") from None
+    return str(absolute(Path(name)))
 
 
 def _exists(name: str) -> bool:

@@ -21,9 +21,14 @@ _KEYS = {"reference": "ref_model", "critic": "critic_model", "teacher": "teacher
 def load_checked(path: Path, overrides: Sequence[str]) -> tuple[Config, dict[str, Architecture]]:
     config = load_config(path, overrides)
     try:
-        return config, _preflight(config)
+        models = _preflight(config)
     except ConfigError as error:
         raise ConfigError(f"{config.name}: {error}") from None
+    longest = (config.data.max_length or 1) + (config.sampling.max_completion_length if config.sampling else 0)
+    if longest > (limit := models["policy"].max_positions):
+        notice = f"`max_length` and `max_completion_length` allow sequences beyond the model's {limit} positions."
+        config = config.model_copy(update={"notices": (*config.notices, notice)})
+    return config, models
 
 
 def _preflight(config: Config) -> dict[str, Architecture]:
@@ -35,6 +40,9 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     models = {name: read_architecture(folder) for name, folder in folders.items()}
     for name, model in models.items():
         _check_model(config, name, model)
+        if name in ("teacher", "reference") and model.classifier:
+            problem = f"`{_KEYS[name]}: {config.models[name]}` is a classifier, not a language model"
+            raise ConfigError(f"{problem}. If it is a reward model, name it in `reward_model`.")
         if name != "reward":
             check_same_tokenizer(folders["policy"], folders[name], name)
     if "reference" in models and models["reference"].vocab != models["policy"].vocab:

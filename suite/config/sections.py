@@ -5,8 +5,22 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from suite.config.settings import Count, Fraction, Location, Natural, NonNegative, OneOrMore, Positive, Settings
+from suite.config.settings import (
+    Count,
+    Fraction,
+    Location,
+    Natural,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    Settings,
+    absolute,
+)
 
+METRICS = (
+    *("loss", "accuracy", "margin", "chosen_reward", "rejected_reward", "kl", "mrr", "ndcg", "divergence"),
+    *("reward", "teacher_kl", "completion_length", "truncated_share"),
+)
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -26,6 +40,15 @@ class RunSettings(Settings):
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
 
+    @field_validator("metric_for_best_model")
+    @classmethod
+    def _some_recipe_has_it(cls, metric: str | None) -> str | None:
+        """Whether this recipe has it shows at the first validation, before any training."""
+        name = (metric or "loss").removeprefix("eval_")
+        if name not in METRICS and not name.startswith(("rewards/", "pass@", "recall@")):
+            raise ValueError(f"it must be one of {', '.join(METRICS)}, rewards/NAME, pass@K or recall@K")
+        return metric
+
 
 class RuntimeSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -42,10 +65,10 @@ class RuntimeSettings(Settings):
 
 def _model_source(name: str) -> str:
     """A folder as an absolute path; a hub name as it is."""
-    folder = Path(name).expanduser()
+    folder = absolute(Path(name))
     if not name.strip():
         raise ValueError("it must be a hub name or a folder")
-    return str(folder.absolute()) if folder.exists() or name.startswith((".", "~")) else name
+    return str(folder) if folder.exists() or name.startswith((".", "~")) else name
 
 
 ModelName = Annotated[str, AfterValidator(_model_source)]
@@ -238,7 +261,7 @@ class RewardSettings(Settings):
     def _locate(cls, specs: tuple[str, ...]) -> Any:
         def locate(spec: str) -> str:
             file, _, function = spec.rpartition(":")
-            return f"{Path(file).expanduser().absolute()}:{function}" if file.endswith(".py") else spec
+            return f"{absolute(Path(file))}:{function}" if file.endswith(".py") else spec
 
         return tuple(map(locate, specs))
 

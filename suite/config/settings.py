@@ -8,8 +8,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 T = TypeVar("T")
 
 
-def _absolute(path: Path) -> Path:
-    return path.expanduser().absolute()
+def absolute(path: Path) -> Path:
+    try:
+        return path.expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("the home folder that it starts with is unknown. Yours is written ~/") from None
 
 
 def _as_text(value: Any) -> Any:
@@ -27,7 +30,7 @@ Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Location = Annotated[Path, BeforeValidator(_as_text), AfterValidator(_absolute)]
+Location = Annotated[Path, BeforeValidator(_as_text), AfterValidator(absolute)]
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_as_tuple)]
 
 

@@ -17,7 +17,7 @@ from suite.data.report import Place, Tally
 from suite.errors import ConfigError
 
 # Raise this with any change to the file's layout, or to the tokens or notices that a row gives.
-FORMAT = 2
+FORMAT = 3
 
 
 class Chunk(Struct):
@@ -27,6 +27,8 @@ class Chunk(Struct):
     records: list[tuple[Place, bytes]] = []
     dropped: Tally = field(default_factory=Tally)
     noted: Tally = field(default_factory=Tally)
+    columns: set[str] = set()  # that any of them has
+    classes: set[bool] = set()  # whether any label is 0, and whether any is not
 
 
 class Summary(Struct):
@@ -35,6 +37,8 @@ class Summary(Struct):
     digest: str  # of the examples, without the places that they came from
     dropped: Tally
     noted: Tally
+    columns: set[str]
+    classes: set[bool]
 
 
 def cache_folder() -> Path:
@@ -101,15 +105,19 @@ def write_store(path: Path, names: list[str], chunks: Iterable[Chunk], available
 
 def _write(path: Path, chunks: Iterable[Chunk], available: int | None) -> None:
     offsets, digest, dropped, noted = array("q", [0]), hashlib.sha256(), Tally(), Tally()
+    columns, classes = set[str](), set[bool]()
     with path.open("wb") as file:
         for chunk in chunks:
             dropped.merge(chunk.dropped)
             noted.merge(chunk.noted)
+            columns, classes = columns | chunk.columns, classes | chunk.classes
             for place, record in chunk.records:
                 offsets.append(offsets[-1] + file.write(array("q", place)) + file.write(record))
                 digest.update(record)
         start = offsets[-1] + file.write(offsets)
-        file.write(msgpack.encode(Summary(len(offsets) - 1, available, digest.hexdigest(), dropped, noted)))
+        file.write(
+            msgpack.encode(Summary(len(offsets) - 1, available, digest.hexdigest(), dropped, noted, columns, classes))
+        )
         file.write(start.to_bytes(8, "little"))
         file.flush()
         os.fsync(file.fileno())

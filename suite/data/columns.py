@@ -5,6 +5,7 @@ import json
 import math
 import re
 import warnings
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +13,8 @@ from suite.data.lines import check_value
 from suite.data.report import RowError, brief
 
 # Within each tuple the earlier name wins.
+ANSWER = ("answer", "solution", "ground_truth", "target", "response", "output")
+MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 MESSAGES = ("messages", "conversations", "conversation")
 QUERY = ("query", "prompt", "instruction", "question", "problem", "input")
 RESPONSE = (
@@ -119,12 +122,19 @@ class Columns:
         aliases = [alias for alias in self._names if re.fullmatch(rf"{stem}_?\d+", alias)]
         return [self.take(alias) for alias in self.find(*aliases)]
 
-    def others(self) -> dict[str, Any]:
-        return {name: _json_safe(cell) for name, cell in self._cells.items() if canonical(name) not in self._taken}
+    def for_rewards(self) -> dict[str, Any]:
+        """All cells but the conversation, which rewards get as `prompts`."""
+        left_out = {*MESSAGES, "prompt"}
+        return {name: _json_safe(cell) for name, cell in self._cells.items() if canonical(name) not in left_out}
 
     def missing(self, what: str, aliases: tuple[str, ...]) -> RowError:
         fix = f"fill in `{aliases[0]}`, or name the column with `columns: {{yours: {aliases[0]}}}`"
         return RowError(f"it has no {what}; {fix}", f"its columns are {brief(list(self._cells))}")
+
+
+def answer_columns(names: Iterable[str]) -> list[str]:
+    """Those that may hold a row's right answer, the likeliest first."""
+    return sorted((name for name in names if canonical(name) in ANSWER), key=lambda name: ANSWER.index(canonical(name)))
 
 
 def _json_safe(value: Any) -> Any:

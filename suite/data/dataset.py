@@ -39,6 +39,8 @@ class Dataset:
             digest.update(part.digest.encode())
             digest.update(part.indices.data)
         self.fingerprint = digest.hexdigest()[:32]
+        self.columns = set[str]().union(*(part.store.summary.columns for part in parts))
+        self.classes = set[bool]().union(*(part.store.summary.classes for part in parts))
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -61,9 +63,12 @@ class Data:
     dropped: int = 0  # rows
 
 
-def load_data(settings: DataSettings, kind: RowKind, tokenizer: Tokenizer, *, max_length: int, seed: int) -> Data:
+def load_data(
+    settings: DataSettings, kind: RowKind, tokenizer: Tokenizer, *, max_length: int, seed: int, loss: str | None = None
+) -> Data:
+    """`loss` names a retrieval loss, whose rows must suit it."""
     check_settings(settings, kind)
-    maker = ExampleMaker(settings, kind, tokenizer, max_length)
+    maker = ExampleMaker(settings, kind, tokenizer, max_length, loss)
     draw = seed if settings.dataset_shuffle else None
     # Every source is found first, so that a misspelt one does not wait for the others' tokens.
     sources = [(find_source(Spec.parse(text), False), False) for text in settings.dataset]

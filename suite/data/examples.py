@@ -37,6 +37,7 @@ class ExampleMaker:
     kind: RowKind
     tokenizer: Tokenizer
     max_length: int
+    loss: str | None = None
 
     def __call__(self, value: Any) -> tuple[list[Example], list[str]]:
         """The row's examples, and what the user should know about them. Raises RowError."""
@@ -97,6 +98,7 @@ class ExampleMaker:
         return Example("", share_prefix(answer), [float(row.desirable)])
 
     def _embedding(self, row: Retrieval, notes: list[str]) -> Example:
+        _check_label(row.label, self.loss)
         (positive,) = _first(row.positives, 1, "only its first positive is used", notes)
         negatives, wanted = row.negatives, self.settings.infonce_hard_negatives
         if wanted is not None:
@@ -115,6 +117,8 @@ class ExampleMaker:
         label = 1.0 if row.label is None or row.negatives else row.label
         if label not in (0.0, 1.0):
             raise RowError("its label is not 0 or 1", str(label))
+        if self.loss == "listwise_reranker" and not (label and negatives):
+            raise RowError("`listwise_reranker` needs a positive and a negative in one row; add one, or go pointwise")
         instruction = row.instruction or RERANKER_INSTRUCTION
         texts = [
             RERANKER_TEXT.format(instruction=instruction, query=row.query, document=document)
@@ -167,6 +171,15 @@ class ExampleMaker:
             raise RowError(reason, f"{longest:,} tokens")
         notes.append(f"it is cut on the {strategy} to max_length {self.max_length}")
         return cut
+
+
+def _check_label(label: float | None, loss: str | None) -> None:
+    if loss == "infonce" and label is not None and label < 0.5:
+        raise RowError("its label says that its document is no positive, which `infonce` needs; try `contrastive`")
+    if loss in ("cosine_similarity", "contrastive"):
+        lowest = -1 if loss == "cosine_similarity" else 0
+        if label is None or not lowest <= label <= 1:
+            raise RowError(f"`{loss}` needs a `label` from {lowest} to 1; add or rescale it", str(label))
 
 
 def _first(texts: list[str], count: int, note: str, notes: list[str]) -> list[str]:

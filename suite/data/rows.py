@@ -59,6 +59,8 @@ class Retrieval:
 
 def _context(row: Columns, settings: DataSettings) -> Chat:
     """The turns that the row gives before any separate answer column. There may be none."""
+    if media := row.find(*names.MEDIA):
+        raise RowError(f"it has `{media[0]}`, and only text is supported; remove the column to train on the text alone")
     system, tools = row.take(*names.SYSTEM), read_tools(row.take(*names.TOOLS))
     completes = row.find(*names.QUERY)[:1] == ["prompt"]
     text = None
@@ -153,7 +155,7 @@ def read_prompt(row: Columns, settings: DataSettings) -> Prompt:
     if not chat.last_round:
         raise row.missing("prompt or user turn", ("prompt",))
     _refuse_blank_prompt(chat)
-    columns = row.others()
+    columns = row.for_rewards()
     if chat.messages[-1]["role"] == "assistant":
         columns.setdefault("solution", chat.messages[-1]["content"])
         chat = replace(chat, messages=chat.messages[:-1])

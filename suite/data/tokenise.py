@@ -55,7 +55,7 @@ def _key(source: Source, maker: ExampleMaker, seed: int | None) -> str:
     settings = maker.settings.model_dump(exclude=_NOT_IN_KEY | maker.settings.harmless)
     sample = source.spec.sample and (source.spec.sample, seed)
     raw = maker.settings.chat_template == "none"
-    parts = [files, sample, settings, raw, maker.kind, maker.max_length, maker.tokenizer.fingerprint]
+    parts = [files, sample, settings, raw, maker.kind, maker.loss, maker.max_length, maker.tokenizer.fingerprint]
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:40]
 
 
@@ -104,6 +104,8 @@ def _tokenise_rows(maker: ExampleMaker, rows: list[Row]) -> Chunk:
             chunk.dropped.add(error.reason, place, error.detail)
             continue
         chunk.records += [(place, cache.to_record(example)) for example in examples]
+        chunk.columns.update(name for example in examples for name in example.columns)
+        chunk.classes.update(bool(label) for example in examples for label in example.labels)
         for note in dict.fromkeys(notes):
             chunk.noted.add(note, place)
     return chunk

@@ -37,6 +37,7 @@ class Architecture:
     tied: bool
     rope_frequencies: tuple[float, ...]
     windows: tuple[int | None, ...]  # per layer: how many keys a token sees, itself included
+    classifier: bool = False  # it was saved with a score head in place of the vocabulary's
     qkv_bias: bool = False
     qk_norm: bool = False
     experts: int = 0

@@ -30,6 +30,7 @@ class Progress:
     step: int
     rows: int  # trained on so far
     score: float | None  # the validation metric that chooses the best
+    validation: str  # names the rows that gave the score
 
 
 class Record(msgspec.Struct):
@@ -94,7 +95,9 @@ class Checkpoints:
         def merit(checkpoint: Checkpoint) -> float:
             return (checkpoint.progress.score or 0) * (1 if checkpoint.record.higher_is_better else -1)
 
-        return max((each for each in self.all() if each.progress.score is not None), key=merit, default=None)
+        scored = [each for each in self.all() if each.progress.score is not None]
+        comparable = (each for each in scored if each.progress.validation == scored[-1].progress.validation)
+        return max(comparable, key=merit, default=None)
 
     def prune(self, keep: int) -> None:
         """The best one stays, even beyond the limit."""

@@ -7,7 +7,6 @@ import torch
 
 from suite.config.recipes import EmbeddingSettings
 from suite.data.batch import Array, Example, Group, branches
-from suite.errors import ConfigError
 from suite.losses.embedding import GradientTargets, InfoNce, PairLoss, PairTargets, Replay
 from suite.losses.loss import Reading
 from suite.recipes.run import Run
@@ -79,12 +78,6 @@ def _infonce(vectors: torch.Tensor, groups: list[Group], settings: EmbeddingSett
 
 
 def _pair_step(run: Run, examples: list[Example], settings: EmbeddingSettings) -> Metrics:
-    for example in examples:
-        if not example.labels:
-            raise ConfigError(
-                f"{example.source}: `loss_type: {settings.loss_type}` needs a `label` in every row. "
-                "Add it, or use infonce."
-            )
     pairs = [Group(example.group.prefix, example.group.branches[:2]) for example in examples]
     labels = [example.labels[0] for example in examples for _ in range(2)]
     margin = settings.contrastive_margin if settings.loss_type == "contrastive" else None

@@ -15,7 +15,15 @@ MAY_CHANGE = {
     *sections.BatchSettings.model_fields,
     *DataSettings.harmless,
     *ROLES,
-    *("colocate_groups", "trust_remote_code", "merge_lora", "max_cache_tokens", "reward_workers", "reward_timeout"),
+    *(
+        "colocate_groups",
+        "trust_remote_code",
+        "merge_lora",
+        "lr_decay_iters",
+        "max_cache_tokens",
+        "reward_workers",
+        "reward_timeout",
+    ),
     *("dataset", "val_dataset", "torch_dtype"),  # the rows and the precision are compared once they are known
 } - {"seed", "global_batch_size", "metric_for_best_model", "greater_is_better"}
 

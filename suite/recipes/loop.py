@@ -111,7 +111,8 @@ class Loop:
     def _save(self, step: int, score: float | None) -> None:
         started = time.perf_counter()
         rows = min(self._order.rows_before(step + 1), self._order.total_rows)
-        self._display.record(f"saved {self._saver.save(Progress(step, rows, score), self._run)}")
+        judged_on = f"{self._validation.fingerprint}/{self._settings.eval_iters}" if self._validation else ""
+        self._display.record(f"saved {self._saver.save(Progress(step, rows, score, judged_on), self._run)}")
         self._log.amend({"save_time": time.perf_counter() - started}, having="step_time")
 
 

@@ -5,18 +5,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from suite.data.columns import answer_columns
 from suite.rewards.answers import is_right
-
-ANSWER_COLUMNS = ("solution", "answer", "ground_truth", "target", "response", "output")
 
 Options = dict[str, Any]
 
 
 def accuracy(_: Options, /, completions: list[Any], **columns: Any) -> list[float | None]:
     """1 where the final answer equals the row's, else 0; None for a row that has no answer."""
-    present = [columns[name] for name in ANSWER_COLUMNS if name in columns]
-    if not present:
-        raise ValueError(f"the rows have no column with the right answer. Name it one of: {', '.join(ANSWER_COLUMNS)}")
+    present = [columns[name] for name in answer_columns(columns)]
     answers = [next((value for value in row if value not in (None, "")), None) for row in zip(*present, strict=True)]
     pairs = zip(_texts(completions), answers, strict=True)
     return [None if answer is None else float(is_right(text, str(answer))) for text, answer in pairs]
@@ -61,6 +58,7 @@ def _texts(completions: list[Any]) -> list[str]:
     return [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
 
 
+NEED_ANSWERS = ("accuracy", "cosine")
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "accuracy": accuracy,
     "format": think_then_answer,

@@ -30,6 +30,7 @@ class Rewards:
         self._settings, self._specs, self._watch = settings, list(settings.reward_funcs), watch
         self._options = settings.builtin_options(max_completion_length)
         self.model: Callable[[list[Example], list[str]], Array] | None = None  # a reward model, once it is loaded
+        self.columns: set[str] = set()  # of the whole data set, once it is read
         names = [spec.rpartition(":")[2] for spec in self._specs]
         self._names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
         self._lanes: list[tuple[RewardProcess, ThreadPoolExecutor]] = []
@@ -56,7 +57,9 @@ class Rewards:
 
     def score(self, examples: list[Example], texts: list[str], ids: list[list[int]]) -> Scores:
         """Each argument has an entry per completion."""
-        results = self._call_all(_keywords(examples, texts, ids), [example.source for example in examples])
+        results = self._call_all(
+            _keywords(self.columns, examples, texts, ids), [example.source for example in examples]
+        )
         if self.model:
             results.append((self.model(examples, texts).tolist(), {}))
         if not results:  # the teacher alone guides the run
@@ -96,8 +99,8 @@ class Rewards:
                 )
 
 
-def _keywords(examples: list[Example], texts: list[str], ids: list[list[int]]) -> Keywords:
-    names = dict.fromkeys(name for example in examples for name in example.columns)
+def _keywords(columns: set[str], examples: list[Example], texts: list[str], ids: list[list[int]]) -> Keywords:
+    names = sorted(columns.union(*(example.columns for example in examples)))
     return {name: [example.columns.get(name) for example in examples] for name in names} | {
         "prompts": [example.prompt for example in examples],
         "completions": [

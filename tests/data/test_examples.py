@@ -92,7 +92,7 @@ def test_a_bad_row_is_dropped_with_its_place_and_reason(load, row, reason):
     assert reason in str(refusal.value)
 
 
-def test_prompts_keep_their_form_and_their_other_columns(model, load):
+def test_prompts_keep_their_form_and_their_columns(model, load):
     rows = [
         {"question": "one", "answer": "2", "Level": float("nan"), "big": 2**70},
         {"messages": [user("one"), assistant("two")]},
@@ -102,7 +102,7 @@ def test_prompts_keep_their_form_and_their_other_columns(model, load):
     assert [texts(model(), example.group) for example in examples] == [[PROMPT]] * 3
     assert [example.prompt for example in examples] == ["one", [user("one")], [user("one")]]
     assert [example.columns for example in examples] == [
-        {"answer": "2", "Level": None, "big": str(2**70)},
+        {"question": "one", "answer": "2", "Level": None, "big": str(2**70)},
         {"solution": "two"},
         {"solution": {"x": [1]}},
     ]

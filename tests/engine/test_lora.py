@@ -40,9 +40,8 @@ def test_lora_equals_peft(tmp_path, tiny_model, case, strict):
 
 
 def test_only_the_adapters_are_published_after_the_first_time(tmp_path, tiny_model):
-    """With buckets larger than the model, a publish's buffer is as large as what it sends."""
-    trace = train(tmp_path, tiny_model(), True, recipe="grpo", rollout={"gpus": 1}, weight_bucket_mb=10, **LORA)
-    sent = [event["peak"] - event["live"] for event in trace.events() if event["moment"] == "after publish"]
+    trace = train(tmp_path, tiny_model(), recipe="grpo", rollout={"gpus": 1}, **LORA)
+    sent = [event["sent"] for event in trace.events() if event["moment"] == "after publish"]
     base, adapters = (
         sum(w.nbytes for w in parity.read_weights(folder).values()) for folder in (tiny_model(), trace.checkpoint)
     )

@@ -33,13 +33,13 @@ def test_how_a_batch_is_cut_changes_nothing(tmp_path, tiny_model, settings):
 
 
 def test_a_frozen_model_has_its_own_batch_size(tmp_path, tiny_model):
-    """Each microbatch is copied to the host once, which the strict check counts."""
+    """Each microbatch is copied to the host once, which the strict check counts, and the pass ends with one wait."""
 
     def syncs(name, **settings):
         trace = train(tmp_path / name, tiny_model(), True, recipe="grpo", train_iters=1, micro_batch_size=1, **settings)
         return next(event["syncs"] for event in trace.events() if event["moment"] == "after reference")
 
-    assert (syncs("small"), syncs("large", max_tokens_per_inference_batch=4096)) == (16, 1)
+    assert (syncs("small"), syncs("large", max_tokens_per_inference_batch=4096)) == (17, 2)
 
 
 @slow

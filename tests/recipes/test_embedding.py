@@ -20,7 +20,8 @@ from tests.support.harness import layout
 from tests.support.references import LORA, SMALL, case, in_each_layout, train_and_compare, words, write
 
 word = words()
-ROWS = [{"query": word(), "positives": [word()], "negatives": [word(), word()], "label": i % 3 % 2} for i in range(16)]
+ROWS = [{"query": word(), "positives": [word()], "negatives": [word(), word()], "label": 1} for _ in range(16)]
+LABELLED = [row | {"label": i % 3 % 2} for i, row in enumerate(ROWS)]
 TOKENIZER = tiny.tokenizer()
 MILD = {"infonce_temperature": 0.5}  # the tolerances are absolute, and suit gradients with a norm near 1
 
@@ -64,7 +65,8 @@ def reference(model, start, rows, config):
 def test_embedding_equals_sentence_transformers(tmp_path, tiny_model, settings):
     source = tiny_model(**SMALL)
     model = None if "tuner_type" in settings else parity.load(source, transformers.AutoModel)
-    train_and_compare(tmp_path, source, ROWS, reference, model, recipe="embedding", **settings)
+    rows = LABELLED if "loss_type" in settings else ROWS
+    train_and_compare(tmp_path, source, rows, reference, model, recipe="embedding", **settings)
 
 
 def test_hard_negatives_are_topped_up_without_the_positive(tmp_path, tiny_model):
@@ -100,7 +102,7 @@ def test_retrieval_ranks_by_hand():
 
 def test_a_pair_loss_needs_labels(tmp_path, tiny_model):
     rows = write(tmp_path / "rows.jsonl", [{"query": "a", "positives": ["b"]}])
-    with pytest.raises(ConfigError, match=r"rows.jsonl:1: `loss_type: contrastive` needs a `label`"):
+    with pytest.raises(ConfigError, match=r"`contrastive` needs a `label`.*rows.jsonl:1"):
         harness.train(tmp_path, tiny_model(**SMALL), recipe="embedding", dataset=rows, loss_type="contrastive")
 
 

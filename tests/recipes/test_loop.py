@@ -47,8 +47,8 @@ def test_epochs_and_intervals(tmp_path, tiny_model):
 
 
 def test_an_unknown_best_metric_is_refused_before_training(tmp_path, tiny_model):
-    with pytest.raises(ConfigError, match="`metric_for_best_model: bleu`.*Choose from loss"):
-        train(tmp_path, tiny_model(), split_dataset_ratio=0.25, metric_for_best_model="bleu")
+    with pytest.raises(ConfigError, match="`metric_for_best_model: mrr`.*Choose from loss"):
+        train(tmp_path, tiny_model(), split_dataset_ratio=0.25, metric_for_best_model="mrr")
 
 
 @pytest.mark.parametrize(
@@ -76,3 +76,19 @@ def test_gradients_that_are_not_finite_are_never_applied(tmp_path):
         train(tmp_path, tmp_path / "model", train_iters=9, save_steps=4)
     assert parity.largest_difference(parity.read_weights(tmp_path / "run" / "checkpoint-4"), parity.stored(model)) == 0
     assert json.loads((tmp_path / "run" / "logging.jsonl").read_text().splitlines()[0])["grad_norm"] is None
+
+
+def test_scores_on_other_validation_rows_are_not_compared(tmp_path, tiny_model):
+    rows, harder = (tiny.write_rows(tmp_path / f"{seed}.jsonl", "sft", seed=seed) for seed in (0, 1))
+    first = train(tmp_path, tiny_model(), dataset=rows, val_dataset=rows).rows[-1]["best_metric"]
+    last = train(tmp_path, tiny_model(), dataset=rows, val_dataset=harder, train_iters=3, lr_decay_iters=3).rows[-1]
+    assert last["best_metric"] == last["eval_loss"] > first
+
+
+def test_rewards_get_every_column_in_every_batch(tmp_path, tiny_model):
+    (tmp_path / "mine.py").write_text("def asked(question, Answer):\n    return [len(text) for text in question]")
+    (tmp_path / "rows.jsonl").write_text('{"question": "ab", "Answer": "1"}\n' * 4 + '{"question": "abc"}\n' * 4)
+    functions = ["accuracy", f"{tmp_path}/mine.py:asked"]
+    trace = train(tmp_path, tiny_model(), recipe="grpo", dataset=tmp_path / "rows.jsonl", reward_funcs=functions)
+    assert trace.column("rewards/asked") == [2, 3]
+    assert [value is None for value in trace.column("rewards/accuracy")] == [False, True]

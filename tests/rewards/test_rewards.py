@@ -102,7 +102,19 @@ def test_a_reward_that_cannot_load_is_a_config_error(tmp_path, source, message):
         ("72 at first, then 73", "#### 72", 0),
         ("It costs $1,080.00.", "#### 1080", 1),
         ("1080", "#### 1,080", 1),
-        ("#### 5\nafter 3 steps", 5, 1),
+        ("After 3 steps:\n#### 5 clips\n", 5, 1),
+        ("#### 1. Add them\n5+3=8\nThe answer is 8.", 8, 1),
+        ("#### 1. Add them\n5+3=8\nThe answer is 8.", 1, 0),
+        ("<answer>5 + 3 = 8</answer>", 8, 1),
+        ("<answer>5 + 3 = 8</answer>", 5, 0),
+        ("<answer>1 or 2 or 3</answer>", 1, 0),
+        ("<answer>The total is \\boxed{18\\text{ dollars}}</answer>", 18, 1),
+        ("\\boxed{2x+1}", 2, 0),
+        ("\\boxed{3^2}", 3, 0),
+        ("\\boxed{(1,2)}", 1, 0),
+        ("\\boxed{2\\sqrt{3}}", 2, 0),
+        ("So \\boxed{\\frac{\\sqrt{3}}{2}}", "\\frac{\\sqrt{3}}{2}", 1),
+        ("10", "The sum is 10.", 1),
         ("### Step 2\n#### Result\nShe has 5.", 5, 1),
         ("\\boxed{\\frac{1}{2}} of 8", "0.5", 1),
         ("<answer>-3</answer> 4", "-3", 1),
@@ -118,8 +130,11 @@ def test_a_reward_that_cannot_load_is_a_config_error(tmp_path, source, message):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_accuracy(reply, answer, right):
-    assert accuracy({}, [reply], answer=[answer]) == accuracy({}, [[{"content": reply}]], solution=[answer]) == [right]
+@pytest.mark.parametrize("with_math_verify", [False, True])
+def test_accuracy(monkeypatch, reply, answer, right, with_math_verify):
+    if not with_math_verify:
+        monkeypatch.setattr("suite.rewards.answers._math_verify", lambda: None)
+    assert accuracy({}, [reply], answer=[answer]) == accuracy({}, [[{"content": reply}]], Solution=[answer]) == [right]
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="GSM8K is not beside the checkout")
@@ -135,6 +150,7 @@ def test_accuracy_reads_every_gsm8k_answer():
     [
         ("so $\\boxed{\\frac{\\sqrt{2}}{2}}$", "\\frac{1}{\\sqrt{2}}", 1),
         ("\\boxed{\\sqrt{4}}", "2", 1),
+        ("\\boxed{3^2}", "9", 1),
         ("\\boxed{\\sqrt{4}}", "4", 0),
         ("\\boxed{1 + x}", "It is \\boxed{x+1}.", 1),
         ("\\boxed{x - 1}", "x+1", 0),

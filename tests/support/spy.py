@@ -9,6 +9,7 @@ import torch
 
 from suite.runtime import device, worker
 from suite.runtime.host import Host
+from suite.runtime.rendezvous import Link
 
 if not device.visible_gpus():
     from suite.engine import cpu_shim
@@ -44,6 +45,7 @@ class _Spy:
     def __init__(self, folder, strict, tensors):
         self.folder, self.strict, self.tensors = folder, strict, tensors
         self._around(Host, "handle", self._handle)
+        self._around(Link, "start", self._count_sent)
         self._around(Trainer, "update", self._update)
         self._around(Trainer, "backward", lambda *_: self._noting("backward"))
         self._around(Sampler, "generate", self._generate)
@@ -61,6 +63,7 @@ class _Spy:
     @contextlib.contextmanager
     def _handle(self, host, command):
         self.host, self.name = host, f"{host._pool_name}-{host._rank}"
+        self.sent = 0
         if self.strict:
             self.strict.reset()
         yield
@@ -68,6 +71,10 @@ class _Spy:
             self._note(
                 f"after {getattr(command, 'model', '') if hasattr(command, 'loss') else type(command).__name__.lower()}"
             )
+
+    def _count_sent(self, link, tensor):
+        self.sent += tensor.nbytes
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _noting(self, moment):
@@ -79,6 +86,7 @@ class _Spy:
         on_gpu = self.host._device.gpu
         event = {
             "moment": moment,
+            "sent": self.sent,
             "parts": {part.name: part.device_bytes for part in parts},
             "host": [(buffer.data_ptr(), len(buffer)) for part in parts for buffer in part.host],
             "live": torch.cuda.memory_allocated() if on_gpu else self.strict and self.strict.live,

@@ -88,7 +88,7 @@ def write_rows(path, recipe, count=16, seed=0):
         "dpo": lambda: {"messages": chat(2), "rejected_response": text() + "-"},
         "rm": lambda: {"messages": chat(2), "rejected_response": text() + "-", "margin": rng.choice([0, 0.5])},
         "kto": lambda: {"messages": chat(2), "label": rng.random() < 0.5},
-        "embedding": lambda: search() | {"label": rng.choice([0, 1, 1])},
+        "embedding": search,
         "reranker": search,
         "generative_reranker": search,
     }

@@ -1,6 +1,7 @@
 """One file per model family. Each turns the fields of config.json into an Architecture."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from suite.errors import ConfigError
@@ -36,6 +37,6 @@ def _architecture(fields: Fields) -> Architecture:
         model = FAMILIES[kind](fields)
         known = {model.family + suffix for suffix in ("ForCausalLM", "ForSequenceClassification", "Model")}
         if known.issuperset(classes):
-            return model
+            return replace(model, classifier=f"{model.family}ForSequenceClassification" in classes)
     problem = f"`model_type: {kind}` with `architectures: {classes}` is not supported"
     raise ConfigError(f"{problem}. The families are {', '.join(FAMILIES)}.")
