@@ -100,12 +100,19 @@ def _parse(text: str, name: str, origins: dict[Key, str]) -> Any:
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = "Indent with spaces, and quote text that holds `: `, `#`, `%` or brackets."
-        raise ConfigError(f"{name}{line}: not valid YAML: {error.problem}. {fix}") from None
+        raise ConfigError(f"{name}{line}: not valid YAML: {error.problem}. {_likely_fix(text)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{name}: not valid YAML: {error}") from None
     except RecursionError:
         raise ConfigError(f"{name} nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
+
+
+def _likely_fix(text: str) -> str:
+    if text.lstrip().startswith("```"):
+        return "Remove the lines of the Markdown fence (```)."
+    if ":\xa0" in text:
+        return "A no-break space (U+00A0) follows a colon. Type a plain space there."
+    return "Indent with spaces, and quote text that holds `: `, `#`, `%` or brackets."
 
 
 def _survey(root: yaml.Node, name: str, origins: dict[Key, str]) -> None:

@@ -78,7 +78,7 @@ def _check_names(document: Document, top: Entries, blocks: dict[str, Entries], r
     """Refuse blocks and keys that the recipe does not take. Return the keys that are accepted without effect."""
     known = {key for kind in _kinds(RECIPES[recipe]).values() for key in kind.model_fields} | set(HARDWARE)
     for role in blocks.keys() - {"train"} if not RECIPES[recipe].online else ():
-        raise document.error((role,), f"recipe {recipe} has no {role} role. Remove the block, or change `recipe`.")
+        raise document.error((role,), f"recipe {recipe} has no {role} role. Set `recipe`, or remove the block.")
     ignored = {name for block in (top, *blocks.values()) for name in _foreign(document, block, known, recipe)}
     for role, own in _ROLE_KEYS.items():
         for name in (blocks.get(role, {}).keys() & known) - {*HARDWARE, *own}:
@@ -87,10 +87,11 @@ def _check_names(document: Document, top: Entries, blocks: dict[str, Entries], r
 
 
 def _recipe(document: Document, entries: Entries) -> str:
-    key, recipe = entries.get("recipe", Entry((), "sft"))
-    if not isinstance(recipe, str) or recipe not in RECIPES:
-        fix = suggest(str(recipe), RECIPES) or "Choose another."
-        raise document.error(key, f"`{key[-1]}: {recipe}` is not one of {', '.join(RECIPES)}. {fix}")
+    key, written = entries.get("recipe", Entry((), "sft"))
+    recipe = str(written).lower()
+    if recipe not in RECIPES:
+        fix = suggest(recipe, RECIPES) or "Choose another."
+        raise document.error(key, f"`{key[-1]}: {written}` is not one of {', '.join(RECIPES)}. {fix}")
     return recipe
 
 

@@ -135,6 +135,8 @@ def test_paths_start_at_the_current_folder(load, tmp_path):
         (SFT + "reward_funcs: accuracy", "a key of grpo, ppo, but the recipe is sft"),
         (SFT + "recipe: gpro", "Did you mean"),
         (SFT + "\tlr: 1", "run.yaml:3: not valid YAML"),
+        ("```yaml\n" + SFT + "```", "Markdown fence"),
+        (SFT + "lr:\xa01\nseed: 1", "no-break space"),
         (SFT + "x: &a [*a]", "nests deeper"),
         (SFT + "x: " + "[" * 5000, "nests deeper"),
         (SFT + "x: !!python/name:os.getcwd", "not valid YAML"),
@@ -147,3 +149,7 @@ def test_paths_start_at_the_current_folder(load, tmp_path):
 def test_refusals_name_the_cause(load, text, message):
     with pytest.raises(ConfigError, match=message):
         load(text)
+
+
+def test_the_recipe_may_be_written_in_capitals(load):
+    assert load(SFT + "recipe: DPO") == load(SFT + "recipe: dpo")
