@@ -69,6 +69,19 @@ def test_embedding_equals_sentence_transformers(tmp_path, tiny_model, settings):
     train_and_compare(tmp_path, source, rows, reference, model, recipe="embedding", **settings)
 
 
+@pytest.mark.parametrize("settings", in_each_layout("infonce"))
+def test_infonce_at_the_default_temperature(tmp_path, tiny_model, settings):
+    """The gradient's norm is about 30 here, so its error is taken relative to that."""
+    source, rows = tiny_model(**SMALL), write(tmp_path / "rows.jsonl", ROWS)
+    trace = harness.train(tmp_path, source, recipe="embedding", dataset=rows, **settings)
+
+    def of_step(model, start, trace, step):
+        return reference(model, start, ROWS[8 * step - 8 : 8 * step], trace.config)
+
+    errors, _ = parity.compare(trace, of_step, parity.load(source, transformers.AutoModel))
+    assert errors["loss"] < 1e-5 and errors["relative gradient"] < 1e-5 and errors["weight"] < 1e-4, errors
+
+
 def test_hard_negatives_are_topped_up_without_the_positive(tmp_path, tiny_model):
     source = tiny_model(**SMALL)
     rows = [row | {"negatives": [row["negatives"][0], *row["positives"]]} for row in ROWS]
