@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import threading
+import time
 from pathlib import Path
 
 import torch
@@ -39,6 +41,17 @@ def forked(environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     main()
+
+
+def _let_other_threads_finish():
+    """Gloo's thread drops a collective's tensors a moment after the caller has gone on."""
+    own, quiet = str(threading.get_native_id()), 0
+    while quiet < 3:
+        time.sleep(0.002)
+        with contextlib.suppress(OSError):  # a thread has ended
+            others = [task for task in Path("/proc/self/task").iterdir() if task.name != own]
+            states = [(task / "stat").read_text().rpartition(") ")[2][0] for task in others]
+            quiet = 0 if "R" in states else quiet + 1
 
 
 class _Spy:
@@ -84,6 +97,8 @@ class _Spy:
     def _note(self, moment):
         parts = self.host.pager.parts
         on_gpu = self.host._device.gpu
+        if self.strict and moment.startswith("after"):
+            _let_other_threads_finish()
         event = {
             "moment": moment,
             "sent": self.sent,
