@@ -25,12 +25,17 @@ ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as lr=1e-5 or train.gpus=8.")
 ]
+Site = Annotated[str | None, typer.Option(help="A site profile: its name, or a YAML file.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's output_dir.")]
+Command = Annotated[str | None, typer.Option("--command", "-c", help="Run this instead of a shell.")]
 
 
-def checked(path: Path, overrides: list[str] | None) -> tuple["Config", dict[str, "Architecture"]]:
+def checked(
+    path: Path, overrides: list[str] | None, site: str | None = None
+) -> tuple["Config", dict[str, "Architecture"]]:
     from suite.config.preflight import load_checked
 
-    return load_checked(path, overrides or [])
+    return load_checked(path, overrides or [], site)
 
 
 @app.command()
@@ -49,12 +54,15 @@ def init(name: Annotated[str | None, typer.Argument()] = None) -> None:
 
 @app.command()
 def plan(
-    config: ConfigFile, overrides: Overrides = None, as_json: Annotated[bool, typer.Option("--json")] = False
+    config: ConfigFile,
+    overrides: Overrides = None,
+    site: Site = None,
+    as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
     """Check a config; show its placement, batches and batch script."""
     from launchers.plan import describe, make_plan
 
-    planned = make_plan(*checked(config, overrides))
+    planned = make_plan(*checked(config, overrides, site))
     print(json.dumps(planned, indent=2) if as_json else describe(planned))
 
 
@@ -74,29 +82,54 @@ def data(
 
 
 @app.command()
-def run(config: ConfigFile, overrides: Overrides = None) -> None:
+def run(config: ConfigFile, overrides: Overrides = None, site: Site = None) -> None:
     """Train or resume, in the current Slurm allocation or on this machine."""
     from launchers import run
 
-    run.run(checked(config, overrides)[0])
+    run.run(checked(config, overrides, site)[0])
 
 
 @app.command()
 def submit(
     config: ConfigFile,
     overrides: Overrides = None,
+    site: Site = None,
     wait: Annotated[
         bool, typer.Option("--wait", help="Follow the job and return its status. Ctrl-C cancels it.")
     ] = False,
 ) -> None:
     """Queue the run with Slurm, and print the job's id."""
-    settings, _ = checked(config, overrides)
+    settings, _ = checked(config, overrides, site)
     from launchers import executor
 
     job_id = executor.submit(settings)
     print(job_id, flush=True)
     if wait:
         raise typer.Exit(executor.follow(settings, job_id))
+
+
+@app.command()
+def shell(config: ConfigFile, overrides: Overrides = None, site: Site = None, command: Command = None) -> None:
+    """Allocate the run's hardware with salloc, and open a shell in which to `run` it."""
+    from launchers import interactive
+
+    raise typer.Exit(interactive.shell(checked(config, overrides, site)[0], ["sh", "-c", command] if command else []))
+
+
+@app.command()
+def attach(run: RunFolder, role: str = "train", rank: int = 0, command: Command = None) -> None:
+    """Open a shell on a worker's node."""
+    from launchers import interactive
+
+    raise typer.Exit(interactive.attach(run, role, rank, ["sh", "-c", command] if command else []))
+
+
+@app.command()
+def report(run: RunFolder) -> None:
+    """Write a run's report.html, curves and timeline, and print the page's path."""
+    from suite.telemetry.report import write_report
+
+    print(write_report(run))
 
 
 @app.command()

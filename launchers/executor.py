@@ -12,7 +12,9 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from launchers import cluster, run
+from launchers.freeze import freeze
 from launchers.job import Component, batch_script, components, slurm_log
+from launchers.request import check_request
 from suite.config.config import Config
 from suite.errors import ConfigError, RunError
 from suite.run_folder import read_status
@@ -49,10 +51,12 @@ def submit(config: Config) -> str:
     if not shutil.which("sbatch"):
         raise ConfigError("sbatch is not installed here. Submit from a login node, or use `hetsuite run`.")
     job = components(config, ask_cluster=True)
+    check_request(config, job)
     batch_script(config, job, "")  # refuses a path that Slurm would misread
     pools = tuple(component.pool.model_copy(update={"nnodes": component.nodes}) for component in job)
     config = config.model_copy(update={"pools": pools})
     check_inputs(config)
+    config = freeze(config)
     try:
         with _without_inherited_job(config):
             return HeterogeneousExecutor(config, job).submit(_batch_step, config.model_dump_json()).job_id

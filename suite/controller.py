@@ -10,6 +10,7 @@ from suite.config.config import Config
 from suite.config.online import GkdSettings
 from suite.data.order import Order
 from suite.inputs import Inputs, head_notices, read_inputs
+from suite.models.families import read_architecture
 from suite.recipes.checkpoints import Checkpoint, Checkpoints, Saver
 from suite.recipes.experiment import check_same, experiment
 from suite.rewards.scoring import Rewards
@@ -19,6 +20,7 @@ from suite.runtime.messages import Load, SendHead
 from suite.runtime.startup import Startup
 from suite.runtime.workers import Workers
 from suite.telemetry.display import Display
+from suite.telemetry.recorder import Recorder
 from suite.weights.folder import OPTIMIZER, Description
 
 if TYPE_CHECKING:
@@ -38,28 +40,29 @@ def check_inputs(config: Config) -> None:
 def train(config: Config, launcher: Launcher) -> Path:
     """Run or resume to the last step, and return the last checkpoint."""
     checkpoints = Checkpoints(config.run.output_dir)
-    with open_run(config, launcher) as (run, inputs, saver, display):
+    with open_run(config, launcher) as (run, inputs, saver, display, recorder):
         from suite.recipes.loop import Loop, finish
 
         order = _order(config, len(inputs.data.train), checkpoints.latest())
         if run.policy.version < order.steps:
             steps = range(run.policy.version + 1, order.steps + 1)
             run.batches = ([inputs.data.train[index] for index in order.indices(step)] for step in steps)
-            Loop(config, run, order, inputs.data.validation, saver, display).train()
+            Loop(config, run, order, inputs.data.validation, saver, display, recorder).train()
         else:
             display.say(f"This run has already finished {run.policy.version} steps. Make it longer to go on.")
         return finish(config, checkpoints, display)
 
 
 @contextlib.contextmanager
-def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs, Saver, Display]]:
+def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs, Saver, Display, Recorder]]:
     """Everything that can refuse the run does so before a model loads or a file of an earlier run changes."""
     logs, identity = make_folder(config), experiment(config)
     if resumed := Checkpoints(config.run.output_dir).latest():
         check_same(config, resumed.record.experiment, identity)
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display(logs / "controller.log"))
-        workers = stack.enter_context(Workers(config.pools, launcher, logs))
+        recorder = stack.enter_context(Recorder(config, launcher.job_id, display.say))
+        workers = stack.enter_context(Workers(config.pools, launcher, logs, recorder.receive))
         startup = Startup(config, workers)
         rewards = None
         if config.rewards and config.sampling:
@@ -78,7 +81,9 @@ def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs
         write_arguments(config, dtype)
         _announce(config, f"{dtype}; {'GPUs' if on_gpu else 'CPU ranks'}", resumed, display)
         saver = Saver(config, inputs.models["policy"], _describe(config, inputs, dtype), identity)
-        yield _load(config, workers, inputs, rewards, resumed), inputs, saver, display
+        done, total = resumed.progress.step if resumed else 0, _order(config, len(inputs.data.train), resumed).steps
+        recorder.begin(read_architecture(inputs.models["policy"]), dtype, done, total)
+        yield stack.enter_context(_load(config, workers, inputs, rewards, resumed)), inputs, saver, display, recorder
 
 
 def _schedule_notices(config: Config, inputs: Inputs, resumed: Checkpoint | None) -> Iterator[str]:
@@ -105,36 +110,19 @@ def _describe(config: Config, inputs: Inputs, dtype: str) -> Description:
 
 def _load(
     config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, resumed: Checkpoint | None
-) -> "Run":
+) -> contextlib.AbstractContextManager["Run"]:
     models, limit = {name: str(folder) for name, folder in inputs.models.items()}, config.runtime.startup_timeout
     steps, checkpoint = _order(config, len(inputs.data.train), resumed).steps, str(resumed.path) if resumed else None
     command = Load(models, inputs.vocab, checkpoint, steps, inputs.tokenizer.stop_tokens)
     sent = [workers.send(worker, command) for worker in workers.all]
 
-    from suite.recipes.reward_model import RewardModel
-    from suite.recipes.rollouts import Samplers
-    from suite.recipes.run import Run
-    from suite.recipes.verbs import Policy, Scorer
+    from suite.recipes.run import assemble
 
-    workers.wait(sent, "load", limit, "startup_timeout")
-    samplers = {"policy": Samplers(config, workers)} if config.algorithm.samples else {}
+    workers.wait(sent, "start", limit, "startup_timeout")
     if isinstance(config.algorithm, GkdSettings):
         sent = [workers.send(worker, SendHead()) for worker in workers.of("train", "teacher")]
-        workers.wait(sent, "load", limit, "startup_timeout")
-        samplers["teacher"] = Samplers(config, workers, "teacher")
-    if rewards and inputs.reward_tokenizer:
-        rewards.model = RewardModel(Scorer(config, workers, "reward"), inputs.reward_tokenizer)
-    done = resumed.progress.step if resumed else 0
-    return Run(
-        policy=Policy(config, workers, "policy", done),
-        critic=Policy(config, workers, "critic", done),
-        reference=Scorer(config, workers, "reference"),
-        teacher=Scorer(config, workers, "teacher"),
-        tokenizer=inputs.tokenizer,
-        rows=inputs.data.train,
-        samplers=samplers,
-        reward_functions=rewards,
-    )
+        workers.wait(sent, "start", limit, "startup_timeout")
+    return assemble(config, workers, inputs, rewards, resumed.progress.step if resumed else 0)
 
 
 def _order(config: Config, rows: int, resumed: Checkpoint | None) -> Order:

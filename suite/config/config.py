@@ -1,5 +1,6 @@
 """A whole run's settings."""
 
+import math
 from typing import Any
 
 from suite.config.data import DataSettings
@@ -20,6 +21,8 @@ from suite.config.sections import (
     TeacherSettings,
 )
 from suite.config.settings import Settings
+from suite.config.tracking import TrackingSettings
+from suite.config.vllm import VllmSettings
 from suite.data.order import Order
 
 
@@ -38,7 +41,9 @@ class Config(Settings):
     optimizer: OptimizerSettings
     lora: LoraSettings
     paging: PagingSettings
+    tracking: TrackingSettings
     sampling: SamplingSettings | None = None
+    vllm: VllmSettings | None = None
     rewards: RewardSettings | None = None
     teacher: TeacherSettings | None = None
 
@@ -54,7 +59,19 @@ class Config(Settings):
         return None if pool.roles == ("rollout",) else self.layout_of(pool.name)
 
     def node_counts(self, pool: Pool) -> list[int]:
-        return nodes_for(pool, layout.tp if (layout := self.pool_layout(pool)) else 1)
+        layout = self.pool_layout(pool)
+        return nodes_for(
+            pool, math.lcm(layout.tp if layout else 1, self.replica_size if "rollout" in pool.roles else 1)
+        )
+
+    @property
+    def uses_vllm(self) -> bool:
+        return bool(self.vllm and self.vllm.use_vllm and self.algorithm.samples)
+
+    @property
+    def replica_size(self) -> int:
+        """The consecutive rollout ranks that hold one copy of the policy."""
+        return self.vllm.vllm_tensor_parallel_size if self.vllm and self.uses_vllm else 1
 
     def inference_budget(self, role: str) -> int | None:
         return (self.teacher if self.teacher and role == "teacher" else self.batch).max_tokens_per_inference_batch

@@ -15,6 +15,8 @@ from suite.config.placement import ROLES, Hardware, place
 from suite.config.recipes import RecipeSettings
 from suite.config.settings import Settings
 from suite.config.slurm import SlurmSettings
+from suite.config.tracking import TrackingSettings
+from suite.config.vllm import VllmSettings
 
 SHARED: dict[str, type[Settings]] = {
     "run": sections.RunSettings,
@@ -26,11 +28,16 @@ SHARED: dict[str, type[Settings]] = {
     "optimizer": sections.OptimizerSettings,
     "lora": sections.LoraSettings,
     "paging": sections.PagingSettings,
+    "tracking": TrackingSettings,
 }
-ONLINE: dict[str, type[Settings]] = {"sampling": sections.SamplingSettings, "rewards": sections.RewardSettings}
+ONLINE: dict[str, type[Settings]] = {
+    "sampling": sections.SamplingSettings,
+    "vllm": VllmSettings,
+    "rewards": sections.RewardSettings,
+}
 HARDWARE = ("gpus", "nnodes", "slurm")
 _ROLE_KEYS = {
-    "rollout": ("sleep_level", *sections.SamplingSettings.model_fields),
+    "rollout": ("sleep_level", *sections.SamplingSettings.model_fields, *VllmSettings.model_fields),
     "teacher": ("teacher_model", "reward_model", "offload_teacher_model", *sections.TeacherSettings.model_fields),
 }
 
@@ -70,7 +77,7 @@ def from_document(document: Document) -> Config:
 
 def _kinds(recipe: type[RecipeSettings]) -> dict[str, type[Settings]]:
     """The groups of keys that a recipe takes, by their field in Config."""
-    taken = {"sampling": recipe.online, "rewards": recipe.rewarded}
+    taken = {"sampling": recipe.online, "vllm": recipe.online, "rewards": recipe.rewarded}
     return SHARED | {"algorithm": recipe} | {name: kind for name, kind in ONLINE.items() if taken[name]}
 
 

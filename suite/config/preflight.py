@@ -7,6 +7,7 @@ from pathlib import Path
 from suite.config.config import Config
 from suite.config.load import load_config
 from suite.config.parallel import check_layout, nodes_for
+from suite.config.vllm import check_vllm
 from suite.data.check import check_sources
 from suite.errors import ConfigError
 from suite.models.adapters import choose_adapters
@@ -18,7 +19,9 @@ from suite.rewards.plugins import check_reward
 _KEYS = {"reference": "ref_model", "critic": "critic_model", "teacher": "teacher_model", "reward": "reward_model"}
 
 
-def load_checked(path: Path, overrides: Sequence[str]) -> tuple[Config, dict[str, Architecture]]:
+def load_checked(
+    path: Path, overrides: Sequence[str], site: str | None = None
+) -> tuple[Config, dict[str, Architecture]]:
     config = load_config(path, overrides)
     try:
         models = _preflight(config)
@@ -45,6 +48,7 @@ def _preflight(config: Config) -> dict[str, Architecture]:
             raise ConfigError(f"{problem}. If it is a reward model, name it in `reward_model`.")
         if name != "reward":
             check_same_tokenizer(folders["policy"], folders[name], name)
+    check_vllm(config, models["policy"])
     if "reference" in models and models["reference"].vocab != models["policy"].vocab:
         sizes = f"`ref_model` has {models['reference'].vocab} tokens and `model` has {models['policy'].vocab}"
         raise ConfigError(f"{sizes}. Choose a reference with the same vocabulary.")

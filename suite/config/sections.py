@@ -33,6 +33,7 @@ class RunSettings(Settings):
     log_completions: bool = False
     save_strategy: Literal["steps", "epoch"] = "steps"
     save_steps: Count = 500
+    save_minutes: NonNegative = 30
     save_total_limit: Count | None = None
     no_save_optim: bool = False
     eval_steps: Count | None = None
@@ -56,6 +57,7 @@ class RuntimeSettings(Settings):
     startup_timeout: Positive = 1800
     stall_timeout: Positive = 600
     save_timeout: Positive = 3600
+    max_restarts: Natural = 2
     weight_bucket_mb: Positive = 256
 
     @property

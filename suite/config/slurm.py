@@ -39,6 +39,7 @@ class SlurmSettings(Settings):
     gpus_per_node: Count | None = None
     cpus_per_gpu: Count | None = None
     mem: str | None = None
+    requeue: bool = True
 
     @field_validator("time")
     @classmethod

@@ -1,5 +1,6 @@
 """Which changes to a config leave a run the same experiment, so that it may resume."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,8 @@ from suite.config import sections
 from suite.config.config import Config
 from suite.config.data import DataSettings
 from suite.config.placement import ROLES
+from suite.config.tracking import TrackingSettings
+from suite.config.vllm import VllmSettings
 from suite.errors import ConfigError
 
 _FREE_SECTIONS = sections.RunSettings, sections.RuntimeSettings, sections.Layout, sections.PagingSettings
@@ -14,6 +17,8 @@ MAY_CHANGE = {
     *(key for section in _FREE_SECTIONS for key in section.model_fields),
     *sections.BatchSettings.model_fields,
     *DataSettings.harmless,
+    *TrackingSettings.model_fields,
+    *VllmSettings.model_fields,
     *ROLES,
     *(
         "colocate_groups",
@@ -30,14 +35,20 @@ MAY_CHANGE = {
 
 def experiment(config: Config) -> dict[str, Any]:
     values = {key: value for key, value in config.resolved().items() if key not in MAY_CHANGE}
-    if "reward_funcs" in values:  # a project folder may move
-        values["reward_funcs"] = [Path(spec).name for spec in values["reward_funcs"]]
-    return values
+    return {key: _without_folders(value) for key, value in values.items()}
+
+
+def _without_folders(value: Any) -> Any:
+    """Plug-in files count by their names, since a project folder may move and `submit` copies them."""
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    is_plugin = isinstance(value, str) and re.fullmatch(r"/.*\.(py(:\w+)?|jinja)", value)
+    return Path(value).name if is_plugin else value
 
 
 def check_same(config: Config, stored: dict[str, Any], now: dict[str, Any]) -> None:
     """A key that only one side has was added or removed by another version or recipe, and is not compared."""
-    if changed := [key for key in now if key in stored and stored[key] != now[key]]:
+    if changed := [key for key in now if key in stored and _without_folders(stored[key]) != now[key]]:
         changes = [
             "the rows of `dataset` differ" if key == "rows" else f"`{key}` was {stored[key]!r} and is {now[key]!r}"
             for key in changed

@@ -13,10 +13,10 @@ from suite.errors import ConfigError, RunError
 from suite.recipes import catalogue
 from suite.recipes.checkpoints import Checkpoints, Progress, Saver
 from suite.recipes.run import Run
-from suite.telemetry.curves import draw_curves
 from suite.telemetry.display import Display, summary
 from suite.telemetry.journal import Journal, Row
 from suite.telemetry.metrics import combine, numbers
+from suite.telemetry.recorder import Recorder
 
 _FINAL_KEYS = ("last_model_checkpoint", "best_model_checkpoint", "best_metric")
 _MOST_SKIPPED = 5
@@ -25,8 +25,16 @@ _SAMPLES_SHOWN = 4
 
 class Loop:
     def __init__(
-        self, config: Config, run: Run, order: Order, validation: Dataset, saver: Saver, display: Display
+        self,
+        config: Config,
+        run: Run,
+        order: Order,
+        validation: Dataset,
+        saver: Saver,
+        display: Display,
+        recorder: Recorder,
     ) -> None:
+        self._recorder = recorder
         self._config, self._settings = config, config.run
         self._run, self._order, self._saver, self._display = run, order, saver, display
         self._validation = validation if config.run.eval_iters and len(validation) else None
@@ -45,8 +53,9 @@ class Loop:
         recipe = catalogue.TRAIN[self._config.algorithm.recipe](self._run, self._config.algorithm)
         due = False
         for step in range(done + 1, last + 1):
-            started = time.perf_counter()
-            row: Row = {"step": step, **numbers(next(recipe)), "step_time": time.perf_counter() - started}
+            row: Row = {"step": step}
+            with self._recorder.step(row):
+                row |= numbers(next(recipe))
             # A save waits until what was sampled has been trained on, so that resuming repeats the run exactly.
             due = due or self._is_due(step, self._settings.save_steps)
             saves = step == last or (due and (step - done) % self._config.algorithm.steps_per_batch == 0)
@@ -66,6 +75,8 @@ class Loop:
         self._skipped = self._skipped + 1 if row["grad_norm"] is None else 0
         if logged or self._skipped:
             self._log.append([row])
+            self._recorder.log(row)
+        self._recorder.samples(row["step"], self._run.completions)
         if self._settings.log_completions and self._run.completions:
             self._completions.append({"step": row["step"], **each} for each in self._run.completions)
         self._run.completions.clear()
@@ -94,8 +105,10 @@ class Loop:
         if (metric := self._config.best_metric) not in values:
             problem = f"`metric_for_best_model: {metric}` is not a validation metric of {algorithm.recipe}"
             raise ConfigError(f"{self._config.name}: {problem}. Choose from {', '.join(values)}.")
-        row = {"step": step} | {f"eval_{name}": value for name, value in values.items()}
-        self._log.append([row | {"eval_time": time.perf_counter() - started}])
+        row: Row = {"step": step} | {f"eval_{name}": value for name, value in values.items()}
+        row["eval_time"] = time.perf_counter() - started
+        self._log.append([row])
+        self._recorder.log(row)
         self._display.say(f"{title or f'At step {step}'}, on the validation rows: {summary(row, 'eval_')}")
         for sample in run.completions[:: algorithm.samples_per_row][:_SAMPLES_SHOWN] if title else ():
             prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
@@ -123,11 +136,11 @@ def finish(config: Config, checkpoints: Checkpoints, display: Display) -> Path:
     log.amend(
         dict(zip(_FINAL_KEYS, (str(last.path), best and str(best.path), best and best.progress.score), strict=True))
     )
-    draw_curves(log, folder / "images")
     display.say(f"Checkpoint: {last.path}")
     if last.merged.exists():
         display.say(f"Merged:     {last.merged}")
     if best and best.path != last.path:
         display.say(f"Best:       {best.path} ({config.best_metric} {best.progress.score:.4g})")
-    display.say(f"Curves:     {folder / 'images'}\nMetrics:    {folder / 'logging.jsonl'}")
+    for label, name in (("Curves:", "images"), ("Report:", "report.html"), ("Metrics:", "logging.jsonl")):
+        display.say(f"{label:<12}{folder / name}")
     return last.path

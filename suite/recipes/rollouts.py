@@ -8,7 +8,6 @@ import numpy as np
 
 from suite.config.config import Config
 from suite.data.batch import Array, Branch, Example, Group
-from suite.recipes.verbs import peak_memory
 from suite.runtime.messages import Completion, Generate, Generated, Publish, Request
 from suite.runtime.workers import Workers
 from suite.telemetry.metrics import Mean, Metrics
@@ -47,7 +46,9 @@ class Samplers:
     def __init__(self, config: Config, workers: Workers, model: Literal["policy", "teacher"] = "policy") -> None:
         self._workers, self._limit = workers, (config.runtime.stall_timeout, "stall_timeout")
         self._model, self._role = model, "rollout" if model == "policy" else "teacher"
-        self._count = config.algorithm.samples_per_row
+        assert config.sampling
+        self._count, self._length = config.algorithm.samples_per_row, config.sampling.max_completion_length
+        self._width = config.replica_size if model == "policy" else 1
         self._forgetful = config.paging.sleep_level == 2 and len(config.pool(self._role).roles) > 1
         self._version: int | None = None  # nothing is assumed of the samplers before the first publish
 
@@ -56,16 +57,17 @@ class Samplers:
         if self._model == "policy":
             self._publish(version)
         workers, replicas, count = self._workers, self._workers.of(self._role), self._count
-        shares = _deal([example.group.prefix for example in examples], count, len(replicas))
-        commands = [Generate(version, stream, share, self._model) for share in shares]
+        shares = _deal(
+            [example.group.prefix for example in examples], count, len(replicas) // self._width, stream, self._length
+        )
+        commands = [Generate(version, share, None, self._model) for share in shares for _ in range(self._width)]
         replies: list[Generated] = workers.wait(list(map(workers.send, replicas, commands)), "generate", *self._limit)
 
         sampled: dict[int, Completion] = {}
         routing: dict[int, Array | None] = {}
-        for share, reply in zip(shares, replies, strict=True):
-            for request, result in zip(share, reply.results, strict=True):
-                sampled |= zip(request.samples, result.completions, strict=True)
-                routing[request.samples[0] // count] = result.prompt_experts
+        for result in (result for reply in replies[:: self._width] for result in reply.results):
+            sampled |= enumerate(result.completions, result.key)
+            routing[result.key // count] = result.prompt_experts
         rollouts = [
             Rollout(example, [sampled[index * count + each] for each in range(count)], routing[index], version)
             for index, example in enumerate(examples)
@@ -74,7 +76,7 @@ class Samplers:
             "completion_length": Mean.of([len(completion.tokens) for completion in sampled.values()]),
             "truncated_share": Mean.of([completion.truncated for completion in sampled.values()]),
         }
-        return rollouts, metrics | peak_memory("generate", replies)
+        return rollouts, metrics
 
     def _publish(self, version: int) -> None:
         everything = self._version is None or self._forgetful
@@ -86,11 +88,11 @@ class Samplers:
             self._version = version
 
 
-def _deal(prompts: list[Array], count: int, replicas: int) -> list[list[Request]]:
+def _deal(prompts: list[Array], count: int, replicas: int, stream: tuple[int, ...], length: int) -> list[list[Request]]:
     """A prompt's samples stay together, so that it is prefilled once, unless replicas would be left idle."""
     parts = min(count, max(1, replicas // len(prompts)))
     requests = [
-        Request(prompt, (index * count + samples).tolist())
+        Request(index * count + int(samples[0]), prompt, [(*stream, index * count + int(n)) for n in samples], length)
         for index, prompt in enumerate(prompts)
         for samples in np.array_split(np.arange(count), parts)
     ]

@@ -1,19 +1,26 @@
 """All that a recipe sees of a run."""
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from suite.config.config import Config
+from suite.config.online import GkdSettings
 from suite.data.batch import Example
 from suite.data.dataset import Dataset
 from suite.data.tokenizer import Tokenizer
+from suite.inputs import Inputs
+from suite.recipes.reward_model import RewardModel
 from suite.recipes.rollouts import Rollout, Samplers, completions
 from suite.recipes.verbs import Policy, Scorer
 from suite.rewards.scoring import Rewards, Scores
+from suite.runtime.workers import Workers
 from suite.telemetry.journal import Row
 from suite.telemetry.metrics import Metrics
+from suite.telemetry.phases import phase
 
 
 @dataclass
@@ -58,7 +65,28 @@ class Run:
         ids = [completion.tokens.tolist() for completion in completions(rollouts)]
         rows = self.completions[-len(ids) :]
         repeated = [rollout.example for rollout in rollouts for _ in rollout.completions]
-        scores = self.reward_functions.score(repeated, [row["completion"] for row in rows], ids)
+        with phase("reward"):
+            scores = self.reward_functions.score(repeated, [row["completion"] for row in rows], ids)
         for row, reward in zip(rows, scores.total.tolist(), strict=True):
             row["reward"] = None if math.isnan(reward) else reward
         return rollouts, scores, scores.metrics | metrics
+
+
+@contextlib.contextmanager
+def assemble(config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, done: int) -> Iterator[Run]:
+    """Over workers that have loaded the checkpoint of step `done`. After a restart, a new one is assembled."""
+    samplers = {"policy": Samplers(config, workers)} if config.algorithm.samples else {}
+    if isinstance(config.algorithm, GkdSettings):
+        samplers["teacher"] = Samplers(config, workers, "teacher")
+    if rewards and inputs.reward_tokenizer:
+        rewards.model = RewardModel(Scorer(config, workers, "reward"), inputs.reward_tokenizer)
+    yield Run(
+        policy=Policy(config, workers, "policy", done),
+        critic=Policy(config, workers, "critic", done),
+        reference=Scorer(config, workers, "reference"),
+        teacher=Scorer(config, workers, "teacher"),
+        tokenizer=inputs.tokenizer,
+        rows=inputs.data.train,
+        samplers=samplers,
+        reward_functions=rewards,
+    )

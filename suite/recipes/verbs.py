@@ -14,7 +14,7 @@ from suite.config.config import Config
 from suite.data.batch import Array, Group, branches, scored_tokens
 from suite.data.packing import Bundle, Limits, pack
 from suite.losses.loss import Loss, NoTargets, Reading
-from suite.runtime.messages import Deliver, Forward, Forwarded, Message, ModelName, Share, Transfer
+from suite.runtime.messages import Deliver, Forward, Forwarded, Message, ModelName, Share, Transfer, phase_of
 from suite.runtime.workers import Worker, Workers
 from suite.telemetry.metrics import Mean, Metrics, combine
 
@@ -93,7 +93,7 @@ class Scorer:
         commands = [replace(command, microbatches=[_share(bundles, targets) for bundles in own]) for own in packed]
         width, workers = len(self._last_stage(0)), self.workers.of(self._role)
         calls = [(worker, commands[worker.rank // width % len(commands)]) for worker in workers]
-        return self._call(calls, "train" if command.step else self.name)
+        return self._call(calls, phase_of(command))
 
     def _call(self, calls: Sequence[tuple[Worker, Message]], phase: str) -> list[Any]:
         replies = [self.workers.send(worker, command) for worker, command in calls]
@@ -133,12 +133,7 @@ class Policy(Scorer):
             for place, target in itertools.product(_places(list(itertools.chain(*own))), self._last_stage(index)):
                 routes[states.holders[place], target].append(place)
         transfers = [Transfer(*ends, places, [sizes[place] for place in places]) for ends, places in routes.items()]
-        self._call([(worker, Deliver(transfers)) for worker in self.workers.of("train", "teacher")], "deliver")
-
-
-def peak_memory(phase: str, replies: Sequence[Any]) -> Metrics:
-    peak = max(reply.peak_memory for reply in replies)
-    return {f"{phase}_memory_gib": Mean(peak / 2**30, 1)} if peak else {}
+        self._call([(worker, Deliver(transfers)) for worker in self.workers.of("train", "teacher")], "teacher")
 
 
 def _metrics(replies: list[Forwarded], command: Forward[Any]) -> Metrics:
@@ -148,7 +143,7 @@ def _metrics(replies: list[Forwarded], command: Forward[Any]) -> Metrics:
             metrics[name] = Mean(mean.total, size)
     if command.step:
         metrics |= {"grad_norm": replies[0].grad_norm, "lr": replies[0].lr}
-    return metrics | peak_memory("train", replies)
+    return metrics
 
 
 def _places(bundles: list[Bundle]) -> list[int]:

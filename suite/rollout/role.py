@@ -76,8 +76,7 @@ class TeacherSampler:
 
 
 def _generate(sampler: Sampler, command: Generate, keep_cache: bool) -> Generated:
-    sampler.network.device.take_peak_memory()
     results = sampler.generate(command)
     if not keep_cache:
         sampler.drop_cache()
-    return Generated(results, sampler.network.device.take_peak_memory())
+    return Generated(results, sampler._tokens_that_fit())

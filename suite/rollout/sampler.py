@@ -28,7 +28,7 @@ class Sampler:
     @torch.no_grad()
     def generate(self, command: Generate) -> list[Sampled]:
         """One result per request."""
-        return [sampled for wave in self._waves(command.requests) for sampled in self._sample(wave, command.stream)]
+        return [sampled for wave in self._waves(command.requests) for sampled in self._sample(wave)]
 
     def _waves(self, requests: list[Request]) -> Iterator[list[Request]]:
         """As many requests at a time as fit the cache, and at least one."""
@@ -50,7 +50,7 @@ class Sampler:
         )
 
     def _shape(self, wave: list[Request]) -> tuple[list[int], list[int], int]:
-        lengths, samples = ([len(request.prompt) for request in wave], [len(request.samples) for request in wave])
+        lengths, samples = ([len(request.prompt) for request in wave], [len(request.seeds) for request in wave])
         return lengths, samples, self._settings.max_completion_length
 
     def _new_cache(self, wave: list[Request]) -> Cache:
@@ -61,17 +61,17 @@ class Sampler:
             self._memory = torch.empty(size, dtype=network.dtype, device=network.device.handle)
         return Cache(self._memory, network.model, network.device, *self._shape(wave))
 
-    def _sample(self, wave: list[Request], stream: tuple[int, ...]) -> Iterator[Sampled]:
+    def _sample(self, wave: list[Request]) -> Iterator[Sampled]:
         cache = self._new_cache(wave)
         hidden, prompt_experts = self._prefill(wave, cache)
-        owners = np.repeat(np.arange(len(wave)), [len(request.samples) for request in wave])
+        owners = np.repeat(np.arange(len(wave)), [len(request.seeds) for request in wave])
         logits = self.network.logits(hidden)[self.network.device.put(owners)]
         # A sample's random numbers depend on the seed, the stream and its index, never on its batch or replica.
         limit = self._settings.max_completion_length
-        seeds = [[self._seed, *stream, index] for request in wave for index in request.samples]
+        seeds = [[self._seed, *seed] for request in wave for seed in request.seeds]
         completions = iter(self._decode(logits, np.stack([np.random.RandomState(s).rand(limit) for s in seeds]), cache))
         for request, experts in zip(wave, prompt_experts, strict=True):
-            yield Sampled([next(completions) for _ in request.samples], experts)
+            yield Sampled(request.key, [next(completions) for _ in request.seeds], experts)
 
     def _prefill(self, wave: list[Request], cache: Cache) -> tuple[Tensor, list[Array | None]]:
         """Each prompt's last hidden state and routing."""

@@ -1,6 +1,7 @@
 """What one worker holds: a device, a pager, and its share of every role of its pool."""
 
 import logging
+import math
 import os
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +17,8 @@ from suite.runtime import device, messages, publish, rendezvous
 from suite.runtime.messages import Forward, Forwarded, Join, Load, Message, Probe, Probed, Publish
 from suite.runtime.pager import Pager
 from suite.runtime.teaching import Courier, first_train_rank
+from suite.telemetry.gauge import Gauge
+from suite.telemetry.phases import count
 
 if TYPE_CHECKING:
     from suite.engine.roles import TeacherRole, TrainRole
@@ -24,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Host:
-    def __init__(self, pool: str, rank: int, address: str) -> None:
-        self._pool_name, self._rank, self._address = pool, rank, address
+    def __init__(self, pool: str, rank: int, address: str, gauge: Gauge) -> None:
+        self._pool_name, self._rank, self._address, self._gauge = pool, rank, address, gauge
         self._store: dist.Store | None = None
         self._links: dict[str, rendezvous.Link] = {}
         self._courier: Courier | None = None
@@ -82,6 +85,7 @@ class Host:
     def _join(self, command: Join) -> None:
         config, roles, rank = self._config, self._pool.roles, self._rank
         self._device = device.Device.select(command.gpu)
+        self._gauge.start(config, self._device)
         self.pager = Pager(self._device, int(config.paging.offload_bucket_mb * 2**20))
         store = self._store = self._store or dist.TCPStore(*command.store, is_master=False, timeout=self._timeout)
 
@@ -126,10 +130,8 @@ class Host:
     def _forward(self, command: Forward[Any]) -> Forwarded:
         role = self.teacher if command.model in ("teacher", "reward") else self.train
         assert role
-        self._device.take_peak_memory()
         result = role.forward(command)
         self._device.synchronize()  # an earlier pipeline stage may still be sending
-        result.peak_memory = self._device.take_peak_memory()
         return result
 
     def _publish(self, command: Publish) -> None:
@@ -140,6 +142,8 @@ class Host:
             self.train.policy.trainer.settle()
             policy = self.train.policy.model
             shapes = policy.shapes if command.everything else policy.trained_shapes
+            if self._rank == 0:
+                count("published_bytes", sum(map(math.prod, shapes.values())) * policy.dtype.itemsize)
             if rollout:
                 policy.copy_into(rollout.network.pieces, shapes, size)
             else:

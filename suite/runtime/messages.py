@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from suite.data.batch import Array, Group
 from suite.losses.loss import Loss, Reading
+from suite.telemetry.usage import Usage
 
 L = TypeVar("L", bound=Loss)
 ModelName = Literal["policy", "reference", "critic", "teacher", "reward"]
@@ -71,14 +72,22 @@ class Publish(Message):
 
 
 class Request(Struct):
+    key: int  # comes back with the result
     prompt: Array
-    samples: list[int]  # their indices in the batch, which seed them
+    seeds: list[tuple[int, ...]]  # one per completion; with the run's seed, each gives its random numbers
+    max_tokens: int
+
+    @property
+    def cache_tokens(self) -> int:
+        return len(self.prompt) + len(self.seeds) * self.max_tokens
 
 
 class Generate(Message):
+    """Sent to all ranks of a replica. The requests join those that earlier calls left unfinished."""
+
     version: int
-    stream: tuple[int, ...]
     requests: list[Request]
+    steps: int | None = None  # decode at most this many tokens of each; None: until all have finished
     model: Literal["policy", "teacher"] = "policy"
 
 
@@ -90,13 +99,14 @@ class Completion(Struct):
 
 
 class Sampled(Struct):
+    key: int
     completions: list[Completion]
     prompt_experts: Array | None
 
 
 class Generated(Message):
-    results: list[Sampled]
-    peak_memory: int
+    results: list[Sampled]  # the requests whose last completion ended during this call
+    room: int  # the cache's tokens that no unfinished request claims; negative while some wait for room
 
 
 class Share(Struct):
@@ -124,7 +134,6 @@ class Forwarded(Message):
     sums: dict[str, tuple[float, float]] = {}
     grad_norm: float = 0.0
     lr: float = 0.0
-    peak_memory: int = 0
 
 
 class SendHead(Message):
@@ -147,5 +156,13 @@ class Save(Message):
     optimizer: bool
 
 
+def phase_of(command: Message) -> str:
+    if isinstance(command, Forward):
+        frozen = {"reference": "reference", "teacher": "teacher", "reward": "reward"}
+        return frozen.get(command.model, "train")
+    phases = {Generate: "generate", Publish: "publish", Deliver: "teacher", Save: "save"}
+    return phases.get(type(command), "start")
+
+
 Command = Probe | Join | Load | Publish | Generate | SendHead | Deliver | Save  # and Forward, of any loss
-Reply = Hello | Progress | Failure | Done | Probed | Generated | Forwarded
+Reply = Usage | Hello | Progress | Failure | Done | Probed | Generated | Forwarded

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from suite.runtime.device import Device
+from suite.telemetry.phases import count, phase
 
 
 class Part:
@@ -50,12 +51,14 @@ class Pager:
         overwrite = list(overwrite)
         for part in self.parts:
             if part.paged and part.resident and part not in parts and part not in overwrite:
-                self._page_out(part)
+                with phase("page"):
+                    self._page_out(part)
         for part in overwrite:
             part.saved = False
         for part in (*overwrite, *parts):
             if not part.resident:
-                self._page_in(part)
+                with phase("page"):
+                    self._page_in(part)
             part.saved &= part.constant
 
     def _page_out(self, part: Part) -> None:
@@ -67,6 +70,7 @@ class Pager:
                 for block, host in self._pairs(part):
                     host.copy_(block, non_blocking=True)
             self._device.wait_for(self._stream)
+            count("paged_bytes", part.size)
             part.saved = True
         for block in part.blocks:
             block.untyped_storage().resize_(0)
@@ -79,6 +83,7 @@ class Pager:
             with self._device.on_stream(self._stream):
                 for block, host in self._pairs(part):
                     block.copy_(host, non_blocking=True)
+            count("paged_bytes", part.size)
         part.resident = True
 
     def _pairs(self, part: Part) -> Iterator[tuple[Tensor, Tensor]]:

@@ -26,7 +26,7 @@ class Startup:
         assert store
         workers.wait(
             [workers.send(worker, Join(gpu, store)) for worker, gpu in zip(workers.all, gpus, strict=True)],
-            "rendezvous",
+            "start",
             *limit,
         )
         return gpus[0] is not None

@@ -34,6 +34,7 @@ def main() -> NoReturn:
 
     from suite.losses.catalogue import AnyLoss
     from suite.runtime.host import Host
+    from suite.telemetry.gauge import Gauge
 
     connection = socket.create_connection((ticket.address, ticket.port), timeout=60)
     address = connection.getsockname()[0]
@@ -46,10 +47,13 @@ def main() -> NoReturn:
 
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
-    host = Host(ticket.pool, rank, address)
+    gauge = Gauge(ticket.pool, rank, channel.send)
+    host = Host(ticket.pool, rank, address, gauge)
     try:
         while True:
-            channel.send(host.handle(inbox.get()))
+            with gauge.measuring(command := inbox.get()):
+                reply = host.handle(command)
+            channel.send(reply)
     except Exception as error:
         log.exception("failed")
         users_fault = isinstance(error, ConfigError)

@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ from suite.errors import ConfigError, RunError
 from suite.runtime.channel import Channel
 from suite.runtime.launcher import Launcher, Process, Ticket, worker_log
 from suite.runtime.messages import Failure, Hello, Message, Progress, Reply
+from suite.telemetry import phases
+from suite.telemetry.usage import Usage
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 0.5  # for a death to show, since its peers' errors may arrive first
@@ -42,7 +44,14 @@ class Worker:
 
 
 class Workers:
-    def __init__(self, pools: Sequence[Pool], launcher: Launcher, logs: Path) -> None:
+    def __init__(
+        self,
+        pools: Sequence[Pool],
+        launcher: Launcher,
+        logs: Path,
+        observe: Callable[[Hello, Usage], None] | None = None,
+    ) -> None:
+        self._observe = observe
         self.launcher, self._pools, self._logs = launcher, pools, logs
         self.all = [Worker(pool, rank) for pool in pools for rank in range(pool.gpus)]
         self._secret = secrets.token_bytes(32)
@@ -101,6 +110,10 @@ class Workers:
 
     def wait(self, replies: Sequence[Future[Any]], phase: str, timeout: float, key: str) -> list[Any]:
         """Give up after `timeout` seconds in which no worker made progress; `key` is the setting for it."""
+        with phases.phase(phase):
+            return self._wait(replies, phase, timeout, key)
+
+    def _wait(self, replies: Sequence[Future[Any]], phase: str, timeout: float, key: str) -> list[Any]:
         self._last_progress = time.monotonic()
         while futures.wait(replies, _POLL_SECONDS).not_done:
             self.check()
@@ -165,8 +178,12 @@ class Workers:
         worker.hello.set_result(hello)
         try:
             while True:
+                if isinstance(message := channel.receive(), Usage):
+                    if self._observe:
+                        self._observe(hello, message)
+                    continue
                 self._last_progress = time.monotonic()
-                if isinstance(message := channel.receive(), Failure):
+                if isinstance(message, Failure):
                     self._faults.append((worker, message))
                 elif not isinstance(message, Progress):
                     worker.awaited.popleft().set_result(message)

@@ -14,10 +14,14 @@ from tests.support import parity, tiny
 
 STOPS = list(range(2, 14))
 PROMPTS = [np.arange(20, 20 + size, dtype=np.int32) for size in (9, 1, 14)]
-REQUESTS = [
-    Request(prompt, list(samples))
-    for prompt, samples in zip(PROMPTS, (range(5), range(5, 7), range(7, 12)), strict=True)
-]
+
+
+def requests(stream=(0, 1)):
+    samples = zip(PROMPTS, (range(5), range(5, 7), range(7, 12)), strict=True)
+    return [Request(own[0], prompt, [(*stream, index) for index in own], 12) for prompt, own in samples]
+
+
+REQUESTS = requests()
 
 
 def make_sampler(folder, seed=0, **settings):
@@ -29,17 +33,13 @@ def make_sampler(folder, seed=0, **settings):
     )
 
 
-def tokens(sampler, requests=REQUESTS, stream=(0, 1)):
-    return [
-        each.tokens.tolist()
-        for sampled in sampler.generate(Generate(0, stream, requests))
-        for each in sampled.completions
-    ]
+def tokens(sampler, requests=REQUESTS):
+    return [each.tokens.tolist() for sampled in sampler.generate(Generate(0, requests)) for each in sampled.completions]
 
 
 @pytest.mark.parametrize(("family", "settings"), [*((family, {}) for family in tiny.FAMILIES), ("llama", {"top_k": 2})])
 def test_log_probabilities_are_those_of_transformers_full_softmax(tiny_model, family, settings):
-    results = make_sampler(tiny_model(family), **settings).generate(Generate(0, (0, 1), REQUESTS))
+    results = make_sampler(tiny_model(family), **settings).generate(Generate(0, REQUESTS))
     completions = [each for sampled in results for each in sampled.completions]
     groups = [
         Group(prompt, [Branch(each.tokens, np.ones(len(each.tokens), bool)) for each in sampled.completions])
@@ -54,10 +54,10 @@ def test_log_probabilities_are_those_of_transformers_full_softmax(tiny_model, fa
 
 def test_a_sample_depends_on_seed_stream_and_index_but_not_on_its_batch(tiny_model):
     together = tokens(make_sampler(tiny_model()))
-    alone = [Request(request.prompt, [index]) for request in REQUESTS for index in request.samples]
+    alone = [Request(0, request.prompt, [seed], 12) for request in REQUESTS for seed in request.seeds]
     assert tokens(make_sampler(tiny_model(), max_cache_tokens=1), alone) == together
     assert len(set(map(tuple, together))) == len(together)
-    assert together != tokens(make_sampler(tiny_model()), stream=(0, 2))
+    assert together != tokens(make_sampler(tiny_model()), requests((0, 2)))
     assert together != tokens(make_sampler(tiny_model(), seed=1))
 
 
@@ -81,7 +81,8 @@ def test_tokens_follow_transformers_distribution(tiny_model, settings):
     )
     want, count = logits.softmax(-1)[0].numpy(), 3000
     drawn = tokens(
-        make_sampler(tiny_model(), max_completion_length=1, **settings), [Request(PROMPTS[0], list(range(count)))]
+        make_sampler(tiny_model(), max_completion_length=1, **settings),
+        [Request(0, PROMPTS[0], [(n,) for n in range(count)], 1)],
     )
     shares = np.bincount(np.ravel(drawn), minlength=len(want)) / count
     assert (np.abs(shares - want) <= 4.5 * np.sqrt(want / count)).all()

@@ -23,7 +23,7 @@ def test_strangers_are_dropped_and_a_failure_comes_with_its_traceback(tmp_path, 
             assert [type(reply) for reply in workers.wait(sent, "start", 100, "")] == [Probed, Probed]
 
         with pytest.raises(RunError, match=r"(?s)train rank 1 \(node .*Traceback.*the train pool cannot Generate"):
-            workers.wait([workers.send(workers.all[1], Generate(0, (), []))], "generate", 100, "")
+            workers.wait([workers.send(workers.all[1], Generate(0, []))], "generate", 100, "")
     assert all(worker.process.poll() is not None for worker in workers.all)
 
 

@@ -94,7 +94,7 @@ class Trace:
         return [torch.load(path) for path in self.folder.glob(f"sampler-{version}-*.pt")]
 
 
-def train(folder, model, strict=False, tensors=True, **settings):
+def train(folder, model, strict=False, tensors=True, report=False, **settings):
     """Run to the end. With `strict`, the workers are under the strict host/device check."""
     config, _ = load_checked(write_config(folder, model, **settings), ())
     trace, original = Trace(config, folder), Policy.train_step
@@ -107,7 +107,7 @@ def train(folder, model, strict=False, tensors=True, **settings):
     with (
         forking_launcher(config, folder, strict, tensors) as launcher,
         mock.patch.object(Policy, "train_step", recorded),
-        mock.patch("suite.recipes.loop.draw_curves"),
+        contextlib.nullcontext() if report else mock.patch("suite.telemetry.report.write_report"),
     ):
         trace.checkpoint = controller.train(config, launcher)
     return trace

@@ -1,0 +1,25 @@
+"""A worker's measurements of itself."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from suite.telemetry.usage import Usage
+
+if TYPE_CHECKING:
+    from suite.config.config import Config
+    from suite.runtime.device import Device
+    from suite.runtime.messages import Message
+
+
+class Gauge:
+    def __init__(self, pool: str, rank: int, send: Callable[[Usage], None]) -> None:
+        """Any thread may call `send`."""
+
+    def start(self, config: "Config", device: "Device") -> None:
+        """Called once the worker has its device."""
+
+    @contextlib.contextmanager
+    def measuring(self, command: "Message") -> Iterator[None]:
+        """Around each command. The reply is sent after it, so what is sent here arrives first."""
+        yield
