@@ -4,4 +4,4 @@ from msgspec import Struct
 
 
 class Usage(Struct, tag=True):
-    pass
+    memory: dict[str, int] = {}  # the peak of allocated bytes, by phase
