@@ -7,6 +7,7 @@ from pathlib import Path
 from launchers import cluster
 from suite.config.config import Config
 from suite.config.placement import Pool
+from suite.config.slurm import seconds
 from suite.errors import ConfigError
 
 CONTROLLER_CPUS = 2
@@ -71,6 +72,7 @@ def batch_script(config: Config, job: list[Component], command: str) -> str:
     return (
         "#!/bin/bash\n"
         + "#SBATCH hetjob\n".join(headers)
+        + "\ntrap '' USR2  # until the controller handles it"
         + f"\nexport SUBMITIT_EXECUTOR=slurm SUBMITIT_LOG_LEVEL=WARNING\nexec {command}\n"
     )
 
@@ -92,5 +94,7 @@ def _options(config: Config, component: Component, time: str | None) -> list[str
         "mem": component.mem,
         "output": f'"{slurm_log(config)}"',
         "open-mode": "append",
+        "signal": f"B:USR2@{slurm.signal_lead or (min(600, max(1, seconds(time) // 4)) if time else 120)}",
     }
-    return [f"--{name}={value}" for name, value in options.items() if value is not None]
+    flags = ["--requeue" if slurm.requeue else "--no-requeue"]
+    return [f"--{name}={value}" for name, value in options.items() if value is not None] + flags

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from launchers import cluster
 from launchers.cluster import Node
-from launchers.local import WORKER, spawn
+from launchers.environment import on_node, worker_command
+from launchers.local import spawn
 from suite.config.config import Config
 from suite.config.placement import Pool
 from suite.errors import ConfigError
@@ -65,7 +66,9 @@ class SrunLauncher:
             "--export=ALL",
         ]
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
-        return [spawn([*command, *WORKER], ticket, min(self._threads[pool.name], 16), environment)]
+        worker, variables = on_node(pool, worker_command(pool))
+        command += [*pool.slurm.srun_options, *worker]
+        return [spawn(command, ticket, min(self._threads[pool.name], 16), environment | variables)]
 
     def first_gpu(self, pool: Pool, node: str) -> int:
         return self._first_gpus[pool.name, node]

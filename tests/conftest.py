@@ -10,6 +10,7 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TRL_EXPERIMENTAL_SILENCE="1",
     WANDB_MODE="offline",
+    HETSUITE_SITE="none",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
     CUDA_VISIBLE_DEVICES="",  # tools/gpu_check is for GPUs
@@ -25,6 +26,15 @@ def _private_environment():
         patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
         patch.setenv("HETSUITE_CACHE", folder)
         yield
+
+
+@pytest.fixture(scope="module")
+def cluster(request):
+    """A Slurm cluster for this module, with the lines of the module's SLURM_CONF, if it has that."""
+    from tests.support.cluster import private_cluster
+
+    with private_cluster(*getattr(request.module, "SLURM_CONF", ())) as folder:
+        yield folder
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,12 @@
 """Which roles share which GPUs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from suite.config.document import Document
+from suite.config.entries import build, read_entries
 from suite.config.settings import Count, Natural, Settings
-from suite.config.slurm import SlurmSettings
+from suite.config.slurm import JOB_KEYS, SlurmSettings, seconds
 
 ROLES = ("train", "rollout", "teacher")
 
@@ -30,6 +31,12 @@ class Pool(Settings):
         return self.roles[0]
 
 
+def shared_variables(pools: Sequence[Pool]) -> dict[str, str]:
+    """The part of `slurm.env` on which all pools agree. The controller gets it too."""
+    first = pools[0].slurm.env
+    return {name: value for name, value in first.items() if all(pool.slurm.env.get(name) == value for pool in pools)}
+
+
 def place(document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[str, SlurmSettings]) -> tuple[Pool, ...]:
     """The pools of the roles in `hardware`, the train pool first."""
     groups = [kept for group in _colocate_groups(document) if (kept := [role for role in group if role in hardware])]
@@ -40,12 +47,28 @@ def place(document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[s
         if role != "train" and role not in grouped and not _own_keys(document, role) & {"gpus", "nnodes", "slurm"}:
             groups.remove([role])
             train.append(role)
+    shared = _job_keys(document, slurm)
+    slurm = {role: settings.model_copy(update=shared) for role, settings in slurm.items()}
     pools = [_pool(document, sorted(group, key=ROLES.index), hardware, slurm) for group in groups]
-    pools.sort(key=lambda pool: ROLES.index(pool.name))
-    if len(limits := {pool.slurm.time for pool in pools} - {None}) > 1:
-        problem = f"the pools have different `slurm.time` ({', '.join(sorted(map(str, limits)))})"
-        raise document.error(("slurm",), f"{problem}, but the job ends with its first pool. Set it once, at the top.")
-    return tuple(pools)
+    return tuple(sorted(pools, key=lambda pool: ROLES.index(pool.name)))
+
+
+def _job_keys(document: Document, slurm: Mapping[str, SlurmSettings]) -> dict[str, Any]:
+    """The keys that hold for the whole job, whichever role sets them."""
+    shared = {}
+    for key in JOB_KEYS:
+        values = {getattr(settings, key) for settings in slurm.values() if key in settings.model_fields_set}
+        if len(values) > 1:
+            problem = f"the roles have different `slurm.{key}` ({', '.join(sorted(map(str, values)))})"
+            raise document.error(("slurm", key), f"{problem}, but it holds for the whole job. Set it once, at the top.")
+        if values:
+            shared[key] = values.pop()
+    if "time" in shared and shared.get("signal_lead", 0) >= seconds(shared["time"]):
+        problem = (
+            f"`slurm.signal_lead: {shared['signal_lead']}` seconds leave nothing of `slurm.time: {shared['time']}`"
+        )
+        raise document.error(("slurm", "signal_lead"), f"{problem}. Lower it, or leave it out.")
+    return shared
 
 
 def _own_keys(document: Document, role: str) -> set[str]:
@@ -93,8 +116,9 @@ def _pool(
     )
     request = {
         key: agreed(("slurm", key), {role: getattr(slurm[role], key) for role in roles})
-        for key in SlurmSettings.model_fields
+        for key in SlurmSettings.model_fields.keys() - {"env"}
     }
+    request["env"] = _variables(document, roles, slurm)
     gpus, most = gpus or 1, request["gpus_per_node"]
     if nnodes and gpus % nnodes:
         problem = f"{gpus} `gpus` of {roles[0]} do not divide over `nnodes: {nnodes}`. Use a multiple of {nnodes}."
@@ -103,6 +127,18 @@ def _pool(
         problem = f"{gpus} `gpus` of {roles[0]} do not fit `nnodes: {nnodes}` with `slurm.gpus_per_node: {most}`."
         raise document.error((roles[0], "gpus"), f"{problem} Raise `nnodes`, or leave it out.")
     return Pool(roles=tuple(roles), gpus=gpus, nnodes=nnodes, slurm=SlurmSettings(**request))
+
+
+def _variables(document: Document, roles: list[str], slurm: Mapping[str, SlurmSettings]) -> dict[str, str]:
+    """A role's `env` adds to the top level's, variable by variable."""
+    own: dict[str, str] = {}
+    for role in (role for role in roles if _is_set(document.values, (role, "slurm", "env"))):
+        for name, value in slurm[role].env.items():
+            if own.setdefault(name, value) != value:
+                problem = f"{' and '.join(roles)} give {name} different values, but colocated roles share one process"
+                raise document.error((role, "slurm", "env", name), f"{problem}. Make them equal.")
+    top = read_entries(document, ("slurm",), document.values.get("slurm") or {})
+    return build(document, SlurmSettings, top).env | own
 
 
 def _is_set(values: Any, key: tuple[str, ...]) -> bool:

@@ -1,11 +1,29 @@
-"""What a role asks of Slurm. Every value is checked to be safe on an #SBATCH line."""
+"""What a role asks of Slurm, and the environment of its workers. Values that reach an #SBATCH line are safe there."""
 
 import re
-from typing import Annotated, Any
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_serializer, field_validator
 
-from suite.config.settings import Count, Settings
+from suite.config.secrets import HIDDEN, holds_secret
+from suite.config.settings import Count, OneOrMore, Settings, absolute
+
+JOB_KEYS = ("time", "requeue", "signal_lead", "pack", "check", "offline", "shell_on_node")  # one value for all pools
+
+# Options that hetsuite gives itself, each with the key that decides it, if there is one.
+_TAKEN = {
+    **{key.replace("_", "-"): f"slurm.{key}" for key in ("account", "partition", "qos", "reservation", "constraint")},
+    **{"job-name": "slurm.job_name", "time": "slurm.time", "signal": "slurm.signal_lead", "nodes": "nnodes"},
+    **dict.fromkeys(("requeue", "no-requeue"), "slurm.requeue"),
+    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), "slurm.mem"),
+    **dict.fromkeys(("cpus-per-task", "cpus-per-gpu"), "slurm.cpus_per_gpu"),
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"), "slurm.gpu_request"),
+    **dict.fromkeys(("ntasks", "ntasks-per-node", "ntasks-per-gpu"), "gpus"),
+    **dict.fromkeys(("export", "export-file"), "slurm.env"),
+    **dict.fromkeys(("output", "error", "open-mode", "array", "wrap", "wait", "test-only", "het-group", "pty")),
+}
 
 
 def _slurm_name(text: str) -> str:
@@ -14,7 +32,40 @@ def _slurm_name(text: str) -> str:
     return text
 
 
+def _public(text: str) -> str:
+    if holds_secret(text):
+        raise ValueError("it holds a token or password, which other users could read. Put that in `slurm.env`")
+    if "\0" in text:
+        raise ValueError("it holds a NUL character")
+    return text
+
+
+def _option(text: str) -> str:
+    match = re.fullmatch(r"--([a-z][a-z0-9-]*)(=.*)?", text, re.DOTALL)
+    if not match:
+        raise ValueError("write each option in its long form, as --name or --name=value")
+    if match[1] == "gres" and re.search(r"[=,/]gpu\b", text):
+        raise ValueError("GPUs are asked for with `gpus`, `slurm.gpu_type` and `slurm.gpu_request`")
+    if match[1] in _TAKEN:
+        key = _TAKEN[match[1]]
+        raise ValueError(f"set `{key}` instead of --{match[1]}" if key else f"a run cannot work with --{match[1]}")
+    return text
+
+
+def _one_line(text: str) -> str:
+    if re.search(r'["\\\x00-\x1f\x7f]', text):
+        raise ValueError('an #SBATCH line cannot hold ", \\ or a line break')
+    return text
+
+
+def _words(value: Any) -> Any:
+    """One text is split as a shell would split it, without expanding anything."""
+    return shlex.split(value) if isinstance(value, str) else value
+
+
 Name = Annotated[str, AfterValidator(_slurm_name)]
+Public = Annotated[str, AfterValidator(_public)]
+Option = Annotated[Public, AfterValidator(_option)]
 
 
 def seconds(limit: str) -> int:
@@ -25,6 +76,15 @@ def seconds(limit: str) -> int:
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def clock(total: int) -> str:
+    return f"{total // 3600:02}:{total // 60 % 60:02}:{total % 60:02}"
+
+
+def megabytes(size: str) -> int:
+    """Of a size such as 64G."""
+    return -(-int(size[:-1]) * 1024 ** "KMGT".index(size[-1]) // 1024)
 
 
 class SlurmSettings(Settings):
@@ -39,7 +99,23 @@ class SlurmSettings(Settings):
     gpus_per_node: Count | None = None
     cpus_per_gpu: Count | None = None
     mem: str | None = None
+    gpu_request: Literal["gres", "gpus-per-node", "constraint", "exclusive"] = "gres"
+    sbatch_options: Annotated[tuple[Annotated[Option, AfterValidator(_one_line)], ...], BeforeValidator(_words)] = ()
+    srun_options: Annotated[tuple[Option, ...], BeforeValidator(_words)] = ()
+
+    modules: Annotated[tuple[Public, ...], BeforeValidator(_words)] = ()
+    env: dict[str, str] = Field(default_factory=dict, repr=False)
+    setup: OneOrMore[Public] = ()
+    prefix: Annotated[tuple[Public, ...], BeforeValidator(_words)] = ()
+    python: Public | None = None
+    interface: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,15}$")] | None = None
+
     requeue: bool = True
+    signal_lead: Annotated[int, Field(ge=1, le=65535)] | None = None  # seconds; Slurm takes no more
+    pack: bool = False
+    check: bool = True
+    offline: bool = True
+    shell_on_node: bool = False
 
     @field_validator("time")
     @classmethod
@@ -48,12 +124,44 @@ class SlurmSettings(Settings):
             return None
         if not (total := seconds(limit)):
             raise ValueError("it must be above zero. Leave it out to get the partition's default")
-        return f"{total // 3600:02}:{total // 60 % 60:02}:{total % 60:02}"
+        return clock(total)
 
     @field_validator("mem")
     @classmethod
     def _with_unit(cls, size: str | None) -> Any:
+        if size == "none":
+            return size
         match = re.fullmatch(r"(\d+) ?(?:([KMGT])I?B?)?", (size or "").strip().upper(), re.ASCII)
         if size is not None and not match:
             raise ValueError("write the memory per node as a whole number and a unit, such as 64G or 500M")
         return match and match[1] + (match[2] or "M")
+
+    @field_validator("python")
+    @classmethod
+    def _program(cls, name: str | None) -> str | None:
+        """A bare name is looked up on the worker's node. Links are kept: a venv's python is one."""
+        if name is None:
+            return None
+        if not name.strip():
+            raise ValueError("it must be a Python program, or the folder of an environment")
+        path = absolute(Path(name))
+        return (
+            str(path / "bin" / "python") if (path / "bin" / "python").exists() else str(path) if "/" in name else name
+        )
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _variables(cls, variables: Any) -> Any:
+        if not isinstance(variables, dict):
+            raise ValueError("it must be a block of names and values, such as {NCCL_DEBUG: WARN}")
+        for name, value in variables.items():
+            if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII):
+                raise ValueError("a variable's name holds only letters, digits and _, and is followed by `: `")
+            if not isinstance(value, str | int | float) or "\0" in str(value):
+                raise ValueError(f"{name} must be one text or number. Write '' for an empty one")
+        return {name: str(value).lower() if isinstance(value, bool) else value for name, value in variables.items()}
+
+    @field_serializer("env")
+    def _names_only(self, variables: dict[str, str]) -> dict[str, str]:
+        """Any value may be a secret, so none is ever written out."""
+        return dict.fromkeys(variables, HIDDEN)

@@ -2,17 +2,16 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
-import tempfile
 
 import pytest
 
+from tests.support.cluster import assert_queue_empties, slurm
 from tests.support.commands import alive, has_stepped, hetsuite, start, until, workers_of
-from tests.support.harness import ROOT, read_lines, train, write_config
+from tests.support.harness import read_lines, train, write_config
 
-pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.xdist_group("slurm"), pytest.mark.usefixtures("cluster")]
 
 RUN = dict(recipe="grpo", device="cpu", reward_workers=None)
 APART = dict(
@@ -23,32 +22,9 @@ APART = dict(
 SMALL = dict(train={"gpus": 1, "slurm": {"partition": "train"}}, rollout={"gpus": 1, "slurm": {"partition": "infer"}})
 
 
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    search = os.environ["PATH"] + ":/usr/sbin"
-    missing = [name for name in ("slurmctld", "slurmd", "munged") if not shutil.which(name, path=search)]
-    if missing or os.geteuid():
-        reason = f"the test cluster needs {', '.join(missing) or 'root'}"
-        (pytest.fail if os.environ.get("HETSUITE_REQUIRE_SLURM") else pytest.skip)(reason)
-    script = ROOT / "slurm" / "test-cluster"
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
-        subprocess.run([script, "up", folder], check=True)
-        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
-        yield
-        subprocess.run([script, "down", folder], check=True)
-
-
 @pytest.fixture(scope="module")
 def local_completions(tmp_path_factory, tiny_model):
     return train(tmp_path_factory.mktemp("local"), tiny_model(), recipe="grpo").completions
-
-
-def slurm(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-def assert_queue_empties():
-    until(lambda: not slurm("squeue", "--noheader"), 30)
 
 
 def test_submit_runs_a_heterogeneous_job(tmp_path, tiny_model, local_completions):
