@@ -50,10 +50,11 @@ class RolloutRole:
         )
 
     def generate(self, command: Generate) -> Generated:
-        if command.version != self.version or not all(part.resident or part.saved for part in self.weights()):
+        if command.version == self.version and all(part.resident or part.saved for part in self.weights()):
+            self._pager.need(*self.weights())
+        elif command.requests or self.sampler.busy:
             raise RuntimeError(f"asked to sample with weights of version {command.version}, which were not published")
-        self._pager.need(*self.weights())
-        return _generate(self.sampler, command, keep_cache=not self._sleeps)
+        return Generated(self.sampler.generate(command), self.sampler.room)
 
 
 class TeacherSampler:
@@ -72,11 +73,4 @@ class TeacherSampler:
 
     def generate(self, command: Generate) -> Generated:
         self._pager.need(self._weights)
-        return _generate(self._sampler, command, keep_cache=False)
-
-
-def _generate(sampler: Sampler, command: Generate, keep_cache: bool) -> Generated:
-    results = sampler.generate(command)
-    if not keep_cache:
-        sampler.drop_cache()
-    return Generated(results, sampler._tokens_that_fit())
+        return Generated(self._sampler.generate(command), self._sampler.room)

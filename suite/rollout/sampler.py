@@ -1,5 +1,6 @@
-"""The built-in sampler: prefill each prompt once, then decode all its completions."""
+"""The built-in sampler: each prompt is prefilled once, and its completions join those that are being decoded."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -7,129 +8,121 @@ import torch
 from torch import Tensor
 
 from suite.config.sections import SamplingSettings
-from suite.data.batch import Array, Branch, Group
+from suite.data import batch
 from suite.data.microbatch import lay_out
-from suite.rollout.cache import Cache, cached_tokens, elements_per_token
+from suite.rollout.cache import Cache, elements_per_token
+from suite.rollout.ledger import Ledger
 from suite.rollout.network import Network
+from suite.rollout.schedule import Group, Schedule
 from suite.runtime import heartbeat, kernels
-from suite.runtime.messages import Completion, Generate, Request, Sampled
+from suite.runtime.messages import Generate, Sampled
 
 _PREFILL_TOKENS = 16_384
+_PAGE = 64  # tokens
 
 
 class Sampler:
     def __init__(self, network: Network, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
-        self.network, self._settings, self._stop_tokens, self._seed = (network, settings, list(stop_tokens), seed)
-        self._memory: Tensor | None = None
+        self.network, self._settings, self._stop_tokens, self._seed = (network, settings, stop_tokens, seed)
+        self._replays = bool(network.model.experts) and settings.moe_routing_replay
+        self._start_afresh()
 
-    def drop_cache(self) -> None:
-        self._memory = None
+    @property
+    def room(self) -> int:
+        return self._schedule.room
+
+    @property
+    def busy(self) -> bool:
+        return self._schedule.claimed > 0
 
     @torch.no_grad()
     def generate(self, command: Generate) -> list[Sampled]:
-        """One result per request."""
-        return [sampled for wave in self._waves(command.requests) for sampled in self._sample(wave)]
+        """The requests that end during this call."""
+        if not self.busy:
+            self._start_afresh()  # other roles may have taken or freed memory
+        for request in command.requests:
+            self._schedule.add(request)
+        for _ in itertools.count() if command.steps is None else range(command.steps):
+            if not self.busy:
+                break
+            self._step()
+        results = self._schedule.collect()
+        if not self.busy:
+            self._start_afresh()  # frees the cache
+        return results
 
-    def _waves(self, requests: list[Request]) -> Iterator[list[Request]]:
-        """As many requests at a time as fit the cache, and at least one."""
-        wave: list[Request] = []
-        room = self._settings.max_cache_tokens or self._tokens_that_fit()
-        for request in requests:
-            if wave and cached_tokens(*self._shape([*wave, request])) > room:
-                yield wave
-                wave = []
-            wave.append(request)
-        if wave:
-            yield wave
+    def _start_afresh(self) -> None:
+        network, model = self.network, self.network.model
+        self._cache = Cache(model, network.dtype, network.device, _PAGE)  # the old one must not count as taken
+        tokens = self._settings.max_cache_tokens or self._tokens_that_fit()
+        page = min(_PAGE, 1 << (tokens // 64).bit_length())  # a small cache is not to be lost to rounding
+        self._cache, self._schedule = Cache(model, network.dtype, network.device, page), Schedule(tokens, page)
+        self._ledger = Ledger(self._stop_tokens, (model.layers, model.top_k) if self._replays else None)
+        self._rows = np.zeros((0, 2), object)  # each one's group, and its sample
 
     def _tokens_that_fit(self) -> int:
-        """In half the free memory, the cache's own included. Prefill and the logits need some of the rest."""
-        network, held = self.network, 0 if self._memory is None else self._memory.nbytes
-        return (
-            (network.device.free_memory() + held) // 2 // (elements_per_token(network.model) * network.dtype.itemsize)
-        )
-
-    def _shape(self, wave: list[Request]) -> tuple[list[int], list[int], int]:
-        lengths, samples = ([len(request.prompt) for request in wave], [len(request.seeds) for request in wave])
-        return lengths, samples, self._settings.max_completion_length
-
-    def _new_cache(self, wave: list[Request]) -> Cache:
+        """In half the free memory: prefill and the logits need some of the rest. Rounded, so that runs repeat."""
         network = self.network
-        size = cached_tokens(*self._shape(wave)) * elements_per_token(network.model)
-        if self._memory is None or len(self._memory) < size:
-            self.drop_cache()  # first, so that the old and the new never exist together
-            self._memory = torch.empty(size, dtype=network.dtype, device=network.device.handle)
-        return Cache(self._memory, network.model, network.device, *self._shape(wave))
+        tokens = network.device.free_memory() // 2 // (elements_per_token(network.model) * network.dtype.itemsize)
+        coarse = max(0, tokens.bit_length() - 4)
+        return tokens >> coarse << coarse
 
-    def _sample(self, wave: list[Request]) -> Iterator[Sampled]:
-        cache = self._new_cache(wave)
-        hidden, prompt_experts = self._prefill(wave, cache)
-        owners = np.repeat(np.arange(len(wave)), [len(request.seeds) for request in wave])
-        logits = self.network.logits(hidden)[self.network.device.put(owners)]
-        # A sample's random numbers depend on the seed, the stream and its index, never on its batch or replica.
-        limit = self._settings.max_completion_length
-        seeds = [[self._seed, *seed] for request in wave for seed in request.seeds]
-        completions = iter(self._decode(logits, np.stack([np.random.RandomState(s).rand(limit) for s in seeds]), cache))
-        for request, experts in zip(wave, prompt_experts, strict=True):
-            yield Sampled(request.key, [next(completions) for _ in request.seeds], experts)
-
-    def _prefill(self, wave: list[Request], cache: Cache) -> tuple[Tensor, list[Array | None]]:
-        """Each prompt's last hidden state and routing."""
-        count = max(1, _PREFILL_TOKENS // max(len(request.prompt) for request in wave))
-        parts = [self._prefill_part(wave[first : first + count], first, cache) for first in range(0, len(wave), count)]
-        return torch.cat([hidden for hidden, _ in parts]), [experts for _, routing in parts for experts in routing]
-
-    def _prefill_part(self, requests: list[Request], first: int, cache: Cache) -> tuple[Tensor, list[Array | None]]:
+    def _step(self) -> None:
+        """One more token for every running completion, and the first for those that now have room."""
         heartbeat.beat()
-        network, put = self.network, self.network.device.put
-        nothing = np.zeros(0, np.int32)
-        batch = lay_out([Group(nothing, [Branch(request.prompt, nothing)]) for request in requests], "last")
-        segments, positions = kernels.Segments.of(batch, network.device), put(batch.positions)
-        prompts = put(first + np.repeat(np.arange(len(requests)), segments.query_lengths))
+        logits = [self._decode()] if len(self._ledger) else []
+        if groups := self._schedule.admit():
+            self._make_room()
+            logits += map(self._prefill, _in_parts(groups))
+        uniforms = self.network.device.put(self._ledger.next_uniforms())
+        drawn = self._draw(torch.cat(logits) if len(logits) > 1 else logits[0], uniforms).cpu().numpy()
+        if np.isnan(drawn).any():
+            raise FloatingPointError("the sampler's probabilities are not finite: the weights have diverged")
+        finished = self._ledger.append(*drawn)
+        if finished.any():
+            for (group, sample), completion in zip(self._rows[finished], self._ledger.retire(finished), strict=True):
+                self._schedule.finish(group, sample, completion)
+            self._rows = self._rows[~finished]
+            self._cache.retire(finished)
+
+    def _make_room(self) -> None:
+        """The cache takes only the memory that requests have claimed."""
+        schedule, capacity = self._schedule, self._cache.capacity
+        if capacity < schedule.admitted:
+            self._cache.grow(max(schedule.admitted, min(schedule.pages, max(schedule.claimed, 2 * capacity))))
+
+    def _decode(self) -> Tensor:
+        network = self.network
+        tokens = network.device.put(self._ledger.last_tokens())
+        hidden, experts = network.hidden(tokens, self._cache.advance(), self._cache.attend)
+        if experts is not None and self._replays:
+            self._ledger.note_experts(experts.cpu().numpy())
+        return network.logits(hidden)
+
+    def _prefill(self, groups: list[Group]) -> Tensor:
+        """Give each sample a row, and return the logits of its first token."""
+        heartbeat.beat()
+        network, put, nothing = self.network, self.network.device.put, np.zeros(0, np.int32)
+        rows = [(group, sample) for group in groups for sample in group.samples]
+        self._rows = np.concatenate([self._rows, np.array(rows, object)])
+        self._ledger.add(
+            [[self._seed, *group.order.request.seeds[sample]] for group, sample in rows],
+            [group.order.request.max_tokens for group, _ in rows],
+        )
+        prompts = [batch.Group(nothing, [batch.Branch(group.order.request.prompt, nothing)]) for group in groups]
+        packed, samples = lay_out(prompts, "last"), np.array([len(group.samples) for group in groups])
+        segments = kernels.Segments.of(packed, network.device)
+        store = self._cache.add(np.diff(packed.query_bounds).astype(np.int64), samples)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            cache.store_prompts(layer, prompts, positions, k, v)
+            store(layer, k, v)
             return kernels.attention(q, k, v, segments, network.model.windows[layer])
 
-        hidden, experts = network.hidden(put(batch.tokens), positions, attend)
-        if experts is None or not self._settings.moe_routing_replay:
-            return hidden[put(batch.reads)], [None] * len(requests)
-        return hidden[put(batch.reads)], list(np.split(experts.cpu().numpy(), batch.query_bounds[1:-1]))
-
-    def _decode(self, logits: Tensor, uniforms: Array, cache: Cache) -> list[Completion]:
-        network, put, model = self.network, self.network.device.put, self.network.model
-        samples, limit = uniforms.shape
-        tokens, logprobs = np.zeros((samples, limit), np.int32), np.zeros((samples, limit), np.float32)
-        replay = model.experts and self._settings.moe_routing_replay
-        routing = np.zeros((samples, limit, model.layers, model.top_k), np.int16) if replay else None
-        lengths, running = np.zeros(samples, np.int64), np.arange(samples)
-        for place in range(limit):
-            heartbeat.beat()
-            drawn = self._draw(logits, put(uniforms[running, place])).cpu().numpy()
-            if np.isnan(drawn).any():
-                raise FloatingPointError("the sampler's probabilities are not finite: the weights have diverged")
-            tokens[running, place], logprobs[running, place] = drawn
-            lengths[running] += 1
-            finished = np.isin(tokens[running, place], self._stop_tokens)
-            if finished.all() or place == limit - 1:
-                break
-            if finished.any():
-                running = running[cache.retire(finished)]
-            hidden, experts = network.hidden(
-                put(tokens[running, place].astype(np.int64)), cache.advance(), cache.attend
-            )
-            logits = network.logits(hidden)
-            if routing is not None and experts is not None:
-                routing[running, place] = experts.cpu().numpy()
-        return [
-            Completion(
-                tokens=tokens[row, :length],
-                logprobs=logprobs[row, :length],
-                truncated=int(tokens[row, length - 1]) not in self._stop_tokens,
-                experts=None if routing is None else routing[row, : length - 1],
-            )
-            for row, length in enumerate(lengths)
-        ]
+        hidden, experts = network.hidden(put(packed.tokens), put(packed.positions), attend)
+        if experts is not None and self._replays:
+            for group, routing in zip(groups, np.split(experts.cpu().numpy(), packed.query_bounds[1:-1]), strict=True):
+                group.order.prompt_experts = routing
+        return network.logits(hidden[put(packed.reads)])[put(np.arange(len(groups)).repeat(samples))]
 
     def _draw(self, logits: Tensor, uniforms: Tensor) -> Tensor:
         """[2, rows]: a token per row, and its log-probability under the full softmax, as the trainer scores it."""
@@ -142,6 +135,19 @@ class Sampler:
         tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
         tokens.clamp_(max=logits.size(1) - 1)
         return torch.cat([tokens.double(), logprobs.gather(1, tokens).double()], dim=1).T
+
+
+def _in_parts(groups: list[Group]) -> Iterator[list[Group]]:
+    """As many prompts at a time as one pass takes, and at least one."""
+    part: list[Group] = []
+    tokens = 0
+    for group in groups:
+        tokens += len(group.order.request.prompt)
+        if part and tokens > _PREFILL_TOKENS:
+            yield part
+            part, tokens = [], len(group.order.request.prompt)
+        part.append(group)
+    yield part
 
 
 def _most_likely(weights: Tensor, top_k: int, top_p: float) -> Tensor:

@@ -24,12 +24,12 @@ def requests(stream=(0, 1)):
 REQUESTS = requests()
 
 
-def make_sampler(folder, seed=0, **settings):
+def make_sampler(folder, seed=0, stops=STOPS, **settings):
     network = Network(read_architecture(folder), None, torch.float32, Device(torch.device("cpu"), gpu=False))
     for name, weight in parity.read_weights(folder).items():
         network.pieces.write(name, 0, weight.view(len(weight), -1))
     return Sampler(
-        network, SamplingSettings(**{"temperature": 0.6, "max_completion_length": 12} | settings), STOPS, seed
+        network, SamplingSettings(**{"temperature": 0.6, "max_completion_length": 12} | settings), stops, seed
     )
 
 
@@ -37,16 +37,22 @@ def tokens(sampler, requests=REQUESTS):
     return [each.tokens.tolist() for sampled in sampler.generate(Generate(0, requests)) for each in sampled.completions]
 
 
-@pytest.mark.parametrize(("family", "settings"), [*((family, {}) for family in tiny.FAMILIES), ("llama", {"top_k": 2})])
-def test_log_probabilities_are_those_of_transformers_full_softmax(tiny_model, family, settings):
-    results = make_sampler(tiny_model(family), **settings).generate(Generate(0, REQUESTS))
+def check_logprobs(folder, prompts, results):
     completions = [each for sampled in results for each in sampled.completions]
     groups = [
         Group(prompt, [Branch(each.tokens, np.ones(len(each.tokens), bool)) for each in sampled.completions])
-        for prompt, sampled in zip(PROMPTS, results, strict=True)
+        for prompt, sampled in zip(prompts, results, strict=True)
     ]
-    for each, want in zip(completions, parity.logprobs(parity.load(tiny_model(family)), groups, 0.6), strict=True):
+    for each, want in zip(completions, parity.logprobs(parity.load(folder), groups, 0.6), strict=True):
         np.testing.assert_allclose(each.logprobs, want.detach(), atol=2e-5)
+    return completions
+
+
+@pytest.mark.parametrize(("family", "settings"), [*((family, {}) for family in tiny.FAMILIES), ("llama", {"top_k": 2})])
+def test_log_probabilities_are_those_of_transformers_full_softmax(tiny_model, family, settings):
+    results = make_sampler(tiny_model(family), **settings).generate(Generate(0, REQUESTS))
+    completions = check_logprobs(tiny_model(family), PROMPTS, results)
+    for each in completions:
         assert not set(each.tokens[:-1]) & set(STOPS)
         assert each.truncated == (each.tokens[-1] not in STOPS) and (len(each.tokens) == 12 or not each.truncated)
     assert len({len(each.tokens) for each in completions}) > 1, "some samples must leave the batch early"
@@ -67,8 +73,40 @@ def test_a_prompt_is_computed_once_and_finished_samples_leave(tiny_model, monkey
     monkeypatch.setattr(sampler.network, "hidden", lambda ids, *rest: computed.append(len(ids)) or hidden(ids, *rest))
     lengths = list(map(len, tokens(sampler)))
     assert computed == [24, *(sum(length > place for length in lengths) for place in range(1, max(lengths)))]
-    cache = sampler._memory.data_ptr()
-    assert tokens(sampler) and sampler._memory.data_ptr() == cache
+    assert sampler._cache.capacity == 0, "an idle sampler holds no cache"
+
+
+@pytest.mark.parametrize(("family", "budget"), [("llama", 1), ("mistral", 70), ("qwen3_moe", 130), ("qwen2", 300)])
+def test_requests_that_join_late_or_wait_for_room_are_sampled_as_if_alone(tiny_model, family, budget):
+    random = np.random.RandomState(budget)
+    orders = [
+        Request(key, random.randint(14, 90, random.randint(1, 30)), [(key, n) for n in range(1 + key % 4)], 1 + key)
+        for key in range(14)
+    ]
+    sampler, found = make_sampler(tiny_model(family), max_cache_tokens=budget), []
+    for first in range(0, len(orders), 2):
+        found += sampler.generate(Generate(0, orders[first : first + 2], steps=first % 3 * 2))
+        assert sampler._cache.capacity * sampler._schedule.page <= max(budget, 29 + 14)
+    found += sampler.generate(Generate(0, []))
+    assert sorted(sampled.key for sampled in found) == list(range(len(orders))) and not sampler.busy
+    for got in found:
+        [want] = sampler.generate(Generate(0, [orders[got.key]]))
+        np.testing.assert_array_equal(got.prompt_experts, want.prompt_experts)
+        for a, b in zip(got.completions, want.completions, strict=True):
+            assert a.tokens.tolist() == b.tokens.tolist() and len(a.tokens) <= orders[got.key].max_tokens
+            np.testing.assert_array_equal(a.experts, b.experts)
+    check_logprobs(tiny_model(family), [orders[got.key].prompt for got in found], found)
+
+
+def test_a_waiting_request_starts_as_soon_as_a_sample_leaves_room(tiny_model):
+    sampler = make_sampler(tiny_model(), stops=(), max_cache_tokens=40)
+    short, long, late = (Request(key, PROMPTS[0], [(key,)], limit) for key, limit in enumerate((2, 12, 3)))
+    assert sampler.generate(Generate(0, [], steps=0)) == [] and sampler.room == 40
+    assert sampler.generate(Generate(0, [short, long, late], steps=0)) == [] and sampler.room == 40 - 11 - 21 - 12
+    ended = {
+        step: (sampled.key, sampler.room) for step in range(1, 14) for sampled in sampler.generate(Generate(0, [], 1))
+    }
+    assert ended == {2: (0, 7), 5: (2, 19), 12: (1, 40)}
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_k": 3}, {"top_p": 0.5}, {"top_k": 8, "top_p": 0.7}])
@@ -94,8 +132,9 @@ def test_bfloat16_decoding_keeps_large_attention_scores_apart(tiny_model):
     torch.manual_seed(0)
     q, k, v = (torch.randn(size, heads, 8).bfloat16() for size, heads in ((1, 8), (7, 2), (7, 2)))
     q[..., 0], k[..., 0] = 8, 150
-    cache = Cache(torch.empty(10_000, dtype=torch.bfloat16), model, device, [6], [1], 4)
-    cache.store_prompts(0, torch.zeros(6).long(), torch.arange(6), k[:6], v[:6])
+    cache = Cache(model, torch.bfloat16, device, page=4)
+    cache.grow(3)
+    cache.add(np.array([6]), np.array([1]))(0, k[:6], v[:6])
     cache.advance()
     want = torch.nn.functional.scaled_dot_product_attention(
         *(x.double().transpose(0, 1) for x in (q, k, v)), enable_gqa=True

@@ -1,0 +1,85 @@
+"""Which requests run and which wait. A completion claims the cache that its longest outcome would need."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from suite.data.batch import Array
+from suite.runtime.messages import Completion, Request, Sampled
+
+
+@dataclass(eq=False)
+class Order:
+    """A request, and what has come of it so far."""
+
+    request: Request
+    arrival: int
+    completions: dict[int, Completion] = field(default_factory=dict)
+    prompt_experts: Array | None = None
+
+
+@dataclass(eq=False)
+class Group:
+    """Samples that start together and share their prompt's pages: all of a request's, if they fit the cache."""
+
+    order: Order
+    samples: range
+    prompt_pages: int
+    sample_pages: int  # of each
+    unfinished: int
+
+    @property
+    def claim(self) -> int:
+        return self.prompt_pages + self.unfinished * self.sample_pages if self.unfinished else 0
+
+
+class Schedule:
+    """First come, first served."""
+
+    def __init__(self, tokens: int, page: int) -> None:
+        self.page, self.pages = page, tokens // page
+        self.claimed = 0  # pages, by running and waiting groups
+        self.admitted = 0  # pages, by running groups
+        self._waiting: deque[Group] = deque()
+        self._arrivals = 0
+        self._done: list[Order] = []
+
+    @property
+    def room(self) -> int:
+        return (self.pages - self.claimed) * self.page
+
+    def add(self, request: Request) -> None:
+        if not (len(request.prompt) and request.seeds and request.max_tokens > 0):
+            raise ValueError(f"request {request.key} needs a prompt, a seed, and room for at least one token")
+        order, count = Order(request, self._arrivals), len(request.seeds)
+        self._arrivals += 1
+        prompt, each = (-(-tokens // self.page) for tokens in (len(request.prompt), request.max_tokens))
+        together = max(1, (self.pages - prompt) // each)
+        for first in range(0, count, together):
+            samples = range(first, min(first + together, count))
+            self._waiting.append(Group(order, samples, prompt, each, len(samples)))
+            self.claimed += self._waiting[-1].claim
+
+    def admit(self) -> list[Group]:
+        """One that the whole cache cannot hold runs alone."""
+        groups = []
+        while self._waiting and (not self.admitted or self.admitted + self._waiting[0].claim <= self.pages):
+            groups.append(self._waiting.popleft())
+            self.admitted += groups[-1].claim
+        return groups
+
+    def finish(self, group: Group, sample: int, completion: Completion) -> None:
+        before = group.claim
+        group.unfinished -= 1
+        self.claimed -= before - group.claim
+        self.admitted -= before - group.claim
+        group.order.completions[sample] = completion
+        if len(group.order.completions) == len(group.order.request.seeds):
+            self._done.append(group.order)
+
+    def collect(self) -> list[Sampled]:
+        """The requests that have ended since the last call, in the order of their arrival."""
+        done, self._done = sorted(self._done, key=lambda order: order.arrival), []
+        return [
+            Sampled(order.request.key, [each for _, each in sorted(order.completions.items())], order.prompt_experts)
+            for order in done
+        ]
