@@ -50,6 +50,6 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "repetition_penalty": ((1,), "The trainer could not score the penalised distribution"),
     "sync_ref_model": ((False,), _REMOVE),
     "template": ((), "The model's own chat template is used; `chat_template` names another"),
-    "use_vllm": ((False,), "Remove it to use the built-in sampler"),
-    "vllm_tensor_parallel_size": ((1,), "Remove it to use the built-in sampler"),
+    "use_vllm": ((False,), "Only recipes that sample take it. Remove it"),
+    "vllm_tensor_parallel_size": ((1,), "Only recipes that sample take it. Remove it"),
 }
