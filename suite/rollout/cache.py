@@ -114,11 +114,11 @@ class Cache:
                 memory.index_copy_(1, gaps, memory.index_select(1, movers))
 
     def _storing(self, pages: Array, offsets: Array) -> Store:
-        heads = self._model.kv_heads
+        heads, layers = self._model.kv_heads, self._layers  # a cycle through `self` would outlive the sampling
         places = self._device.put(((pages[:, None] * heads + np.arange(heads)) * self._page + offsets[:, None]).ravel())
 
         def store(layer: int, k: Tensor, v: Tensor) -> None:
-            self._layers[layer].flatten(1, 3).index_copy_(1, places, torch.stack([k, v]).flatten(1, 2))
+            layers[layer].flatten(1, 3).index_copy_(1, places, torch.stack([k, v]).flatten(1, 2))
 
         return store
 
