@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +88,25 @@ class Device:
         if not self.gpu:
             return 8 << 30
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    def identity(self) -> tuple[str | None, str | None]:
+        """The GPU's name and UUID."""
+        if not self.gpu:
+            return None, None
+        properties = torch.cuda.get_device_properties(self.handle)
+        return properties.name, str(properties.uuid)
+
+    def mark(self) -> Any:
+        """The moment when the work queued so far will be done. It does not wait for that."""
+        if not self.gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        """Of two marks that the device has passed."""
+        return first.elapsed_time(second) / 1000 if self.gpu else second - first
 
     def take_peak_memory(self) -> int:
         """The most bytes that tensors held on the GPU since the last call; 0 on a CPU."""

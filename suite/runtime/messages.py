@@ -156,6 +156,13 @@ class Save(Message):
     optimizer: bool
 
 
+class Profile(Message):
+    """Start or end torch's profiler. The worker's Gauge does it."""
+
+    step: int
+    begin: bool
+
+
 def phase_of(command: Message) -> str:
     if isinstance(command, Forward):
         frozen = {"reference": "reference", "teacher": "teacher", "reward": "reward"}
@@ -164,5 +171,5 @@ def phase_of(command: Message) -> str:
     return phases.get(type(command), "start")
 
 
-Command = Probe | Join | Load | Publish | Generate | SendHead | Deliver | Save  # and Forward, of any loss
+Command = Profile | Probe | Join | Load | Publish | Generate | SendHead | Deliver | Save  # and Forward, of any loss
 Reply = Usage | Hello | Progress | Failure | Done | Probed | Generated | Forwarded

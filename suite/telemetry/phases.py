@@ -11,6 +11,7 @@ BACKGROUND = "background/"  # starts the counters of seconds that unwatched thre
 _thread = threading.local()
 _lock = threading.Lock()
 _counts: dict[str, float] = collections.defaultdict(float)
+_listeners: list[Callable[[], None]] = []
 
 
 class Stopwatch:
@@ -58,6 +59,16 @@ def take_counts() -> dict[str, float]:
         taken = dict(_counts)
         _counts.clear()
     return taken
+
+
+def own_work_done() -> None:
+    """Called before the gradients are reduced. After that all ranks take equally long, and a slow one cannot show."""
+    for listener in _listeners:
+        listener()
+
+
+def on_own_work_done(listener: Callable[[], None]) -> None:
+    _listeners[:] = [listener]
 
 
 def _count_background(name: str, start: float, end: float) -> None:

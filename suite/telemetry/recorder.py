@@ -33,7 +33,7 @@ class Recorder:
 
     def receive(self, worker: Hello, usage: Usage) -> None:
         """Called by one thread per worker."""
-        for name, peak in usage.memory.items():
+        for name, peak in usage.work.memory.items() if usage.work else ():
             self._memory[name] = max(peak, self._memory.get(name, 0))
 
     @contextlib.contextmanager

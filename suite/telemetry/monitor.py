@@ -1,0 +1,75 @@
+"""Sampling a process, its GPU and its machine in the background."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+
+from suite.telemetry.phases import Stopwatch
+from suite.telemetry.usage import Sample
+
+log = logging.getLogger(__name__)
+
+
+class Monitor:
+    """Only its own thread calls NVML, so a driver that hangs holds up nothing else."""
+
+    def __init__(
+        self, seconds: float, watch: Stopwatch, uuid: str | None, machine: bool, deliver: Callable[[Sample], None]
+    ) -> None:
+        """With `machine`, it also reads the whole machine. It takes no samples if `seconds` is 0."""
+        self._seconds, self._watch, self._uuid, self._machine, self._deliver = seconds, watch, uuid, machine, deliver
+        self._stopped = threading.Event()
+        if seconds:
+            threading.Thread(target=self._run, name="monitor", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        gpu, process = _read_gpu(self._uuid), psutil.Process()
+        next(gpu)
+        _read_host(process, self._machine)  # psutil measures the CPU from one call to the next
+        while not self._stopped.wait(self._seconds):
+            clock, phase = time.perf_counter(), self._watch.phase
+            values = next(gpu) | _read_host(process, self._machine)
+            rounded = {name: round(value, 3) for name, value in values.items() if isinstance(value, float)}
+            self._deliver(Sample(clock, phase, **values | rounded))
+
+
+def _read_gpu(uuid: str | None) -> Iterator[dict[str, Any]]:
+    """Without end. The first item is empty, and comes once the GPU is open."""
+    gpu, problem = None, None
+    try:
+        if uuid:
+            from suite.telemetry.nvml import Gpu
+
+            gpu = Gpu(uuid)
+    except Exception as error:
+        problem = str(error)
+    yield {}
+    try:
+        while gpu:
+            yield gpu.read()
+    except Exception as error:
+        problem = str(error)
+    if problem:
+        log.warning("%s, so it is not sampled", problem)
+        yield {"problem": problem}
+    while True:
+        yield {}
+
+
+def _read_host(process: psutil.Process, machine: bool) -> dict[str, Any]:
+    values = {}
+    with contextlib.suppress(OSError, psutil.Error):
+        values["process_memory_gib"] = process.memory_info().rss / 2**30
+        if machine:
+            memory = psutil.virtual_memory()
+            values["host_memory_gib"] = (memory.total - memory.available) / 2**30
+            values["host_cpu"] = psutil.cpu_percent() / 100
+    return values
