@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from suite.config.secrets import redact
 from suite.errors import ConfigError
 
 MAX_BYTES = 1 << 20
@@ -52,7 +53,9 @@ class Document:
         for name in key[:-1]:
             inner = block.get(name)
             if inner is not None and not isinstance(inner, dict):
-                raise ConfigError(f"cannot set {'.'.join(key)}: `{name}` is {inner!r}, not a block of keys.")
+                raise ConfigError(
+                    f"cannot set {'.'.join(key)}: `{name}` is {redact(repr(inner))}, not a block of keys."
+                )
             block[name] = dict(inner or {})  # a copy, as a YAML anchor may share it with another role
             block = block[name]
         block[key[-1]] = value
@@ -70,7 +73,8 @@ def read_document(path: Path, overrides: Sequence[str] = ()) -> Document:
     for text in overrides:
         name, equals, value = text.partition("=")
         if not (name and equals):
-            raise ConfigError(f"cannot read the override {text!r}. Write key=value, as in lr=1e-5 or train.gpus=8.")
+            fix = "Write key=value, as in lr=1e-5 or train.gpus=8"
+            raise ConfigError(f"cannot read the override {redact(text)!r}. {fix}.")
         document.override(tuple(name.split(".")), _parse(value, f"the override {name}", {}))
     return document
 

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from suite.config import swift
 from suite.config.document import Document, Key
+from suite.config.secrets import HIDDEN, redact
 from suite.config.settings import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -25,7 +26,7 @@ def read_entries(document: Document, block: Key, values: Any) -> Entries:
     """The keys of a block that are set, under their own names."""
     if not isinstance(values, dict):
         example = "{partition: gpu}" if block[-1] == "slurm" else "{gpus: 4}"
-        raise document.error(block, f"`{'.'.join(block)}: {values}` must be a block of keys, such as {example}.")
+        raise document.error(block, f"`{'.'.join(block)}: {show(values)}` must be a block of keys, such as {example}.")
     entries: Entries = {}
     for written, value in values.items():
         name, key = swift.ALIASES.get(written, str(written)), (*block, str(written))
@@ -53,7 +54,9 @@ def _explain(document: Document, error: Mapping[str, Any], entries: Entries) -> 
     if name not in entries:
         return document.error((), f"`{name}` is missing. Add it; `hetsuite init` lists examples.")
     key, value = entries[name]
-    return document.error(key, f"`{'.'.join(key)}: {show(value)}` cannot be used: {reason}.")
+    return document.error(
+        key, f"`{'.'.join(key)}: {HIDDEN if name == 'env' else show(value)}` cannot be used: {reason}."
+    )
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
@@ -63,5 +66,5 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 
 
 def show(value: Any) -> str:
-    text = str(value).lower() if isinstance(value, bool) else str(value)
+    text = str(value).lower() if isinstance(value, bool) else redact(str(value))
     return text if text and text.isprintable() and len(text) < 200 else repr(text[:200])

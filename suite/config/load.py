@@ -13,9 +13,11 @@ from suite.config.entries import Entries, Entry, build, read_entries, show, sugg
 from suite.config.online import RECIPES
 from suite.config.placement import ROLES, Hardware, place
 from suite.config.recipes import RecipeSettings
+from suite.config.secrets import HIDDEN, holds_secret
 from suite.config.settings import Settings
 from suite.config.slurm import SlurmSettings
 from suite.config.tracking import TrackingSettings
+from suite.config.translate import translate
 from suite.config.vllm import VllmSettings
 
 SHARED: dict[str, type[Settings]] = {
@@ -55,7 +57,9 @@ def from_document(document: Document) -> Config:
     kinds = _kinds(RECIPES[recipe])
     if "model" in teacher:
         teacher["reward_model" if recipe == "ppo" else "teacher_model"] = teacher.pop("model")
-    ignored = _check_names(document, top, blocks, recipe)
+    notices = translate(document, top, blocks, recipe)
+    if ignored := _check_names(document, top, blocks, recipe):
+        notices.append(f"These keys tune ms-swift and have no effect here: {', '.join(ignored)}.")
 
     shared = {name: entry for name, entry in teacher.items() if name not in sections.TeacherSettings.model_fields}
     entries = _defaults(document, top | train) | top | train | rollout | shared | {"recipe": Entry((), recipe)}
@@ -67,7 +71,7 @@ def from_document(document: Document) -> Config:
     hardware = {role: build(document, Hardware, top | blocks.get(role, {})) for role in roles}
     config = Config(
         name=document.name,
-        notices=(f"These keys tune ms-swift and have no effect here: {', '.join(ignored)}.",) if ignored else (),
+        notices=tuple(notices),
         pools=place(document, hardware, {role: _slurm(document, top, blocks.get(role, {})) for role in roles}),
         teacher=build(document, sections.TeacherSettings, top | teacher) if algorithm.teachers else None,
         **built,
@@ -115,6 +119,7 @@ def _foreign(document: Document, entries: Entries, known: set[str], recipe: str)
     for name, (key, value) in entries.items():
         if name in known:
             continue
+        shown = HIDDEN if name.lower() == "env" or holds_secret(f"{name}=1") else show(value)
         users = [
             other
             for other, kind in RECIPES.items()
@@ -125,18 +130,18 @@ def _foreign(document: Document, entries: Entries, known: set[str], recipe: str)
         elif name in swift.UNSUPPORTED:
             accepted, fix = swift.UNSUPPORTED[name]
             if value not in accepted:
-                raise document.error(key, f"`{'.'.join(key)}: {show(value)}` is not supported. {fix}.")
+                raise document.error(key, f"`{'.'.join(key)}: {shown}` is not supported. {fix}.")
         elif users:
             problem = f"`{name}` is a key of {', '.join(users)}, but the recipe is {recipe}."
             raise document.error(key, f"{problem} Set `recipe`, or remove the key.")
         elif name in SlurmSettings.model_fields:
-            raise document.error(key, f"`{name}` belongs in a slurm block: write `slurm: {{{name}: {value}}}`.")
+            raise document.error(key, f"`{name}` belongs in a slurm block: write `slurm: {{{name}: {shown}}}`.")
         elif isinstance(value, dict) and value.keys() & set(HARDWARE):
             fix = f"The roles are {', '.join(ROLES)}. {suggest(name, ROLES)}"
             raise document.error(key, f"unknown role `{'.'.join(key)}`. {fix}".strip())
         else:
             fix = suggest(name, {*known, *ROLES, "colocate_groups"}) or "docs/configuration.md lists the keys."
-            raise document.error(key, f"unknown key `{'.'.join(key)}` (value {show(value)}). {fix}")
+            raise document.error(key, f"unknown key `{'.'.join(key)}` (value {shown}). {fix}")
 
 
 def _slurm(document: Document, *layers: Entries) -> SlurmSettings:

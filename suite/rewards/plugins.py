@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import inspect
 import math
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -40,7 +41,7 @@ def check_reward(spec: str) -> None:
         ) from None
     except (SyntaxError, ValueError) as error:
         raise ConfigError(f"`reward_funcs`: {place} is not valid Python: {error}.") from None
-    functions = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    functions = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)]
     mentioned = {getattr(node, field, None) for node in nodes for field in ("id", "name", "asname")}
     if not mentioned & {name, "*", "globals"}:
         close = difflib.get_close_matches(name, functions, n=1) or functions
@@ -53,22 +54,45 @@ def load_reward(spec: str) -> Callable[..., Any]:
         return BUILT_IN[spec]
     place, _, name = spec.rpartition(":")
     try:
-        function = getattr(_import(place), name)
+        function = getattr(import_place(place), name)
+        if inspect.isclass(function):
+            function = _as_ms_swift_calls(function)
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
         line = f" at line {frames[-1].lineno}" if frames else ""
-        raise ConfigError(f"`reward_funcs`: cannot load {spec}: {type(error).__name__}{line}: {error}") from None
-    if not callable(function) or inspect.isclass(function):
+        theirs = isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "swift"
+        fix = ". Remove the imports from swift, the base class and the `orms` lines: none is needed" * theirs
+        raise ConfigError(f"`reward_funcs`: cannot load {spec}: {type(error).__name__}{line}: {error}{fix}") from None
+    if not callable(function):
         raise ConfigError(
             f"`reward_funcs`: {spec} is not a function. Write one that takes `completions` and `**kwargs`."
         )
     return function
 
 
+def _as_ms_swift_calls(kind: type) -> Callable[..., Any] | None:
+    """A class is made once, and its instance gets the completions first and as text."""
+    reward = kind(None) if "args" in inspect.signature(kind).parameters else kind()
+
+    def call(prompts: list[Any], completions: list[Any], completion_ids: list[list[int]], **columns: Any) -> Any:
+        chats = [
+            _as_turns(prompt, "user") + _as_turns(completion, "assistant")
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
+        offered = columns | {"messages": chats, "response_token_ids": completion_ids, "trainer_state": None}
+        return reward([chat[-1]["content"] for chat in chats], **_accepted(reward, offered))
+
+    return call if callable(reward) else None
+
+
+def _as_turns(value: Any, role: str) -> list[dict[str, Any]]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else list(value)
+
+
 @functools.cache
-def _import(place: str) -> ModuleType:
+def import_place(place: str) -> ModuleType:
     if not place.endswith(".py"):
-        sys.path.append(str(Path.cwd()))
+        sys.path.append(os.environ.get("HETSUITE_MODULES") or str(Path.cwd()))  # a queued job's frozen copy
         return importlib.import_module(place)
     sys.path.append(str(Path(place).parent))  # for the file's neighbours
     spec = importlib.util.spec_from_file_location(f"hetsuite_reward_{len(sys.modules)}", place)
@@ -99,12 +123,16 @@ def call_reward(spec: str, keywords: Keywords, sources: list[str], options: dict
 
 
 def _call(function: Callable[..., Any], keywords: Keywords, logged: dict[str, float]) -> Any:
-    parameters = inspect.signature(function).parameters
     offered: dict[str, Any] = keywords | {"log_metric": lambda name, value: logged.update({str(name): float(value)})}
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        offered = {name: value for name, value in offered.items() if name in parameters}
-    result = function(**offered)
+    result = function(**_accepted(function, offered))
     return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+
+
+def _accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return offered
+    return {name: value for name, value in offered.items() if name in parameters}
 
 
 @functools.cache

@@ -88,6 +88,8 @@ def test_a_faulty_reward_is_named_with_its_row(tmp_path, name, message):
         ("def reward(:", "not valid Python"),
         ("\nimport not_installed\ndef reward(): ...", "ModuleNotFoundError at line 2"),
         ("reward = 3", "is not a function"),
+        ("class reward: pass", "is not a function"),
+        ("from swift.rewards import ORM\nclass reward(ORM): pass", "Remove the imports from swift"),
     ],
 )
 def test_a_reward_that_cannot_load_is_a_config_error(tmp_path, source, message):
