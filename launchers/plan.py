@@ -1,19 +1,22 @@
 """What a config would do, worked out without torch and without starting anything."""
 
-import math
 import shlex
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from launchers.fit import advice, needed
+from launchers.gpus import sizes_of
 from launchers.job import Component, batch_script, components
+from launchers.memory import GIB, device_peaks, host_needs, ranks
+from launchers.request import check_request
+from launchers.workload import Workload
 from suite.config.config import Config
 from suite.config.parallel import stage_layers
 from suite.config.sections import Layout
 from suite.config.slurm import SlurmSettings
 from suite.data.check import count_rows
 from suite.errors import ConfigError
-from suite.models.adapters import choose_adapters
 from suite.models.architecture import Architecture
 
 
@@ -22,10 +25,12 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
     for_slurm = any(pool.slurm != SlurmSettings() for pool in config.pools)
     job, layout, notices = components(config, ask_cluster=for_slurm), config.layout, list(config.notices)
     command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(config.run.output_dir / "slurm")])
+    script = None
     try:
         script = batch_script(config, job, command)
+        if for_slurm:
+            check_request(config, job)
     except ConfigError as error:
-        script = None
         notices.append(f"`run` works, but `submit` would refuse: {error}")
     return {
         "recipe": config.algorithm.recipe,
@@ -33,6 +38,10 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
         "pools": [_pool(config, models, component) for component in job],
         "layers_per_stage": stage_layers(layout, model.layers),
         "batch": _batch(config),
+        "memory_assumes": {
+            "longest_sequence": Workload.of(config, model).longest,
+            "guessed": config.data.max_length is None,
+        },
         "output_dir": str(config.run.output_dir),
         "notices": notices,
         "batch_script": script,
@@ -41,7 +50,6 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
 
 def _pool(config: Config, models: dict[str, Architecture], component: Component) -> dict[str, Any]:
     pool, layout = component.pool, config.pool_layout(component.pool)
-    sizes = {name: size for role in pool.roles for name, size in _resident_bytes(config, models, role).items()}
     return {
         "roles": list(pool.roles),
         "gpus": pool.gpus,
@@ -51,7 +59,7 @@ def _pool(config: Config, models: dict[str, Architecture], component: Component)
         "gpu_type": pool.slurm.gpu_type,
         "cpus_per_gpu": component.cpus_per_gpu,
         "mem": component.mem,
-        "gib_per_gpu": {name: round(size / 2**30, 2) for name, size in sizes.items()},
+        **_memory(config, models, component),
     }
 
 
@@ -59,24 +67,29 @@ def _sizes(layout: Layout, gpus: int) -> dict[str, int]:
     return {name: getattr(layout, name) for name in ("tp", "pp", "vpp", "cp", "ep")} | {"dp": layout.dp(gpus)}
 
 
-def _resident_bytes(config: Config, models: dict[str, Architecture], role: str) -> dict[str, float]:
-    """The mean over a pool's GPUs, without activations."""
-    dtype = config.model.torch_dtype or ("float32" if config.runtime.device == "cpu" else "bfloat16")
-    width, layout, sizes = 4 if dtype == "float32" else 2, config.layout_of(role), dict[str, float]()
-    if role == "rollout":
-        return {"sampler": width * models["policy"].parameters}
-    for name, model in models.items():
-        if (name in config.algorithm.teachers) != (role == "teacher"):
-            continue
-        in_experts = 3 * model.layers * model.experts * model.ffn * model.hidden
-        held = ((model.parameters - in_experts) / layout.tp + in_experts / layout.ep) / layout.pp
-        sizes[name] = width * held
-        if name in ("policy", "critic"):
-            adapters = choose_adapters(config.lora, model)
-            trained = sum(map(math.prod, adapters.shapes().values())) if adapters else model.parameters
-            sizes[f"{name} gradients"] = 4 * (trained / layout.pp if adapters else held)
-            sizes[f"{name} optimizer"] = (8 if width == 4 else 12) * trained / config.pool("train").gpus
-    return sizes
+def _memory(config: Config, models: dict[str, Architecture], component: Component) -> dict[str, Any]:
+    pool, workers = component.pool, ranks(config, models, component.pool)
+    peaks, host = device_peaks(workers), host_needs(config, models, pool, component.nodes)
+    fullest = max(workers, key=lambda worker: max(worker.phases.values()))
+    sizes, peak = sizes_of(pool.slurm), max(peaks.values())
+    warning, overrides = advice(config, models, pool, component.gpus_per_node) or (None, [])
+    return {
+        "gib_per_gpu": {name: _gib(part.size) for name, part in fullest.parts.items()},
+        "memory": {
+            "phases_gib": {phase: _gib(size) for phase, size in peaks.items()},
+            "peak_gib": _gib(peak),
+            "needed_gib": _gib(needed(peak)) if fullest.gpu else None,
+            "gpu_gib": _gib(sizes[-1]) if sizes and fullest.gpu else None,
+            "host_gib": _gib(sum(host.values())),
+            "host_parts_gib": {name: _gib(size) for name, size in host.items()},
+            "warning": warning,
+            "suggestion": overrides,
+        },
+    }
+
+
+def _gib(size: float) -> float:
+    return round(size / GIB, 2)
 
 
 def _batch(config: Config) -> dict[str, Any]:
@@ -105,8 +118,12 @@ def describe(plan: dict[str, Any]) -> str:
         lines += ["", f"Pool: {' + '.join(pool['roles'])}", *_indented(_describe_pool(pool))]
         if "train" in pool["roles"] and plan["layers_per_stage"][1:]:
             lines.append(f"  layers per stage: {plan['layers_per_stage']}")
+    assumed = plan["memory_assumes"]
+    lines += ["", f"Memory is estimated for sequences of {assumed['longest_sequence']} tokens."]
+    lines[-1] += " That is a guess: `max_length` makes it a bound." * assumed["guessed"]
     lines += ["", "Batches", *_indented(_describe_batch(plan["batch"])), "", f"Run folder: {plan['output_dir']}"]
     lines += [f"Note: {notice}" for notice in plan["notices"]]
+    lines += [f"Warning: {warning}" for pool in plan["pools"] if (warning := pool["memory"]["warning"])]
     return "\n".join([*lines, "", "Batch script of `hetsuite submit`", plan["batch_script"] or "none"])
 
 
@@ -119,8 +136,17 @@ def _describe_pool(pool: dict[str, Any]) -> Iterator[str]:
     if layout := pool["layout"]:
         sizes = " x ".join(f"{name.upper()} {layout[name]}" for name in ("tp", "pp", "cp", "dp"))
         yield sizes + f", experts over {layout['ep']} GPUs" * (layout["ep"] > 1)
-    memory = ", ".join(f"{name} {size:g}" for name, size in pool["gib_per_gpu"].items())
-    yield f"GiB per GPU, before paging and activations: {memory}"
+    memory = pool["memory"]
+    yield f"GiB per GPU, by part: {_listed(pool['gib_per_gpu'])}"
+    yield f"GiB per GPU, by phase: {_listed(memory['phases_gib'])}"
+    if memory["needed_gib"]:
+        has = f"of {memory['gpu_gib']:.1f}" if memory["gpu_gib"] else "(`slurm.gpu_memory_gb` would have it checked)"
+        yield f"GiB per GPU, at the peak and with CUDA's own: {memory['needed_gib']:.1f} {has}"
+    yield f"GiB of host memory per node: {memory['host_gib']:.1f} ({_listed(memory['host_parts_gib'])})"
+
+
+def _listed(sizes: dict[str, float]) -> str:
+    return ", ".join(f"{name} {size:.{1 if size >= 1 else 2}f}" for name, size in sizes.items())
 
 
 def _describe_batch(batch: dict[str, Any]) -> Iterator[str]:

@@ -42,7 +42,7 @@ def stage_layers(layout: Layout, layers: int) -> list[int]:
 def check_layout(layout: Layout, model: Architecture, gpus: int, gpus_per_node: int | None = None) -> None:
     """Refuse an impossible layout, and name the valid one nearest to it."""
     per_node = gpus_per_node or gpus
-    if problem := _problem(layout, model, gpus, per_node):
+    if problem := layout_problem(layout, model, gpus, per_node):
         nearest = _nearest(layout, model, gpus, per_node)
         changes = [
             f"{key}={getattr(nearest, key) or 'null'}"
@@ -52,7 +52,7 @@ def check_layout(layout: Layout, model: Architecture, gpus: int, gpus_per_node: 
         raise ConfigError(f"{problem}. A valid layout on {gpus} GPUs: {' '.join(changes)}")
 
 
-def _problem(layout: Layout, model: Architecture, gpus: int, per_node: int) -> str | None:
+def layout_problem(layout: Layout, model: Architecture, gpus: int, per_node: int) -> str | None:
     tp, pp, vpp, cp, ep = (getattr(layout, key) for key in SIZES)
     tensor, pipeline, virtual, context, expert = (f"`{key}: {getattr(layout, key)}`" for key in SIZES)
     stages = stage_layers(layout, model.layers) if pp * vpp <= model.layers else [0]
@@ -96,7 +96,7 @@ def _nearest(layout: Layout, model: Architecture, gpus: int, per_node: int) -> L
         for sizes in sorted(itertools.product(*choices), key=distance)
         for ends in ({}, dict.fromkeys(ENDS))
     )
-    return next(candidate for candidate in candidates if not _problem(candidate, model, gpus, per_node))
+    return next(candidate for candidate in candidates if not layout_problem(candidate, model, gpus, per_node))
 
 
 def nodes_for(pool: Pool, together: int) -> list[int]:

@@ -6,11 +6,12 @@ import pytest
 
 import hetsuite as api
 from launchers import examples
+from tests.support import real_size
 from tests.support.commands import hetsuite
 from tests.support.harness import ROOT, write_config
 
 
-@pytest.mark.parametrize("name", examples.examples())
+@pytest.mark.parametrize("name", [name for name in examples.examples() if name not in real_size.EXAMPLES])
 def test_every_example_plans_after_init(tmp_path, monkeypatch, tiny_model, name):
     monkeypatch.chdir(tmp_path)
     examples.copy_example(name, tmp_path)
