@@ -8,8 +8,12 @@ _QWEN3 = dict(
     model_type="qwen3", vocab_size=151_936, head_dim=128, num_key_value_heads=8, max_position_embeddings=40_960
 )
 SHAPES = {
-    "Qwen/Qwen3-8B": _QWEN3 | dict(hidden_size=4096, intermediate_size=12_288, num_attention_heads=32, num_hidden_layers=36),
-    "Qwen/Qwen3-32B": _QWEN3 | dict(hidden_size=5120, intermediate_size=25_600, num_attention_heads=64, num_hidden_layers=64),
+    "Qwen/Qwen3-8B": _QWEN3 | dict(
+        hidden_size=4096, intermediate_size=12_288, num_attention_heads=32, num_hidden_layers=36
+    ),
+    "Qwen/Qwen3-32B": _QWEN3 | dict(
+        hidden_size=5120, intermediate_size=25_600, num_attention_heads=64, num_hidden_layers=64
+    ),
     "Qwen/Qwen3-30B-A3B": _QWEN3 | dict(
         model_type="qwen3_moe", hidden_size=2048, num_attention_heads=32, num_key_value_heads=4, num_hidden_layers=48,
         num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768,
