@@ -1,5 +1,6 @@
 """Groups laid out as one row of tokens, with explicit lengths and positions. The one place that shifts targets."""
 
+import collections
 from collections.abc import Sequence
 from typing import Literal
 
@@ -10,6 +11,8 @@ from suite.data.batch import Array, Group
 
 # Where a head reads: before each scored token, or at each sequence's last token.
 Readout = Literal["scored", "last"]
+_SHORTEST_STEM = 16
+_SMALLEST_SAVING = 1 / 32  # of a row's tokens. Less does not pay for gathering its keys.
 
 
 class Microbatch(Struct):
@@ -48,18 +51,28 @@ class _Row:
         return places
 
 
-def lay_out(groups: Sequence[Group], readout: Readout = "scored", multiple: int = 1) -> Microbatch:
-    """`multiple` divides the row's length, for layouts that split it between ranks."""
+def lay_out(groups: Sequence[Group], readout: Readout = "scored", multiple: int = 1, stems: bool = False) -> Microbatch:
+    """`multiple` divides the row's length, for layouts that split it between ranks.
+
+    With `stems`, the start that several groups have in common, such as a system prompt, is also laid out only once.
+    """
     row, nothing = _Row(), np.zeros(0, np.int64)
     reads, labels, experts = [], [], []
-    for group in groups:
-        alone = len(group.branches) == 1
-        prefix = nothing if alone else row.add(group.prefix, nothing)
+    # When tokens are scored, the last one is only a target: nothing reads its hidden state.
+    fed = slice(None if readout == "last" else -1)
+    trunks = [
+        np.concatenate([g.prefix, g.branches[0].tokens[fed]]) if len(g.branches) == 1 else g.prefix for g in groups
+    ]
+    laid: dict[bytes, Array] = {}
+    for group, trunk, shared in zip(
+        groups, trunks, _stems(groups, trunks) if stems else [0] * len(groups), strict=True
+    ):
+        if (stem := trunk[:shared].tobytes()) not in laid:
+            laid[stem] = row.add(trunk[:shared], nothing)
+        prefix = row.add(trunk[shared:], laid[stem])
         experts.append(group.experts)
         for branch in group.branches:
-            # When tokens are scored, the last one is only a target: nothing reads its hidden state.
-            fed = branch.tokens if readout == "last" else branch.tokens[:-1]
-            places = row.add(np.concatenate([group.prefix, fed]) if alone else fed, prefix)
+            places = prefix if len(group.branches) == 1 else row.add(branch.tokens[fed], prefix)
             experts.append(branch.experts)
             if readout == "last":
                 reads.append(places[-1:])
@@ -87,6 +100,25 @@ def lay_out(groups: Sequence[Group], readout: Readout = "scored", multiple: int 
         group_sizes=np.array([len(group.branches) for group in groups], np.int64),
         experts=_routing(experts, row.size) if readout == "scored" else None,
     )
+
+
+def _stems(groups: Sequence[Group], trunks: list[Array]) -> list[int]:
+    """How many tokens each trunk has in common with all the others that begin like it."""
+    alike = collections.defaultdict(list)
+    for index, trunk in enumerate(trunks):
+        if len(trunk) >= _SHORTEST_STEM:
+            alike[trunk[:_SHORTEST_STEM].tobytes()].append(index)
+    lengths, saved = [0] * len(trunks), 0
+    for members in (members for members in alike.values() if len(members) > 1):
+        shortest = min(len(trunks[index]) for index in members)
+        starts = np.stack([trunks[index][:shortest] for index in members])
+        length = int(np.append((starts != starts[0]).any(0), True).argmax())
+        saved += length * (len(members) - 1)
+        for index in members:
+            lengths[index] = length
+    gathers = any(len(group.prefix) and len(group.branches) > 1 for group in groups)
+    tokens = sum(len(group.prefix) + sum(len(branch.tokens) for branch in group.branches) for group in groups)
+    return lengths if gathers or saved >= _SMALLEST_SAVING * tokens else [0] * len(trunks)
 
 
 def _routing(parts: list[Array | None], size: int) -> Array | None:

@@ -7,17 +7,10 @@ from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tensor_parallel_region
 from torch import Tensor, nn
 
+from suite.engine.pointwise import RMSNorm, rotate
 from suite.engine.row import Row
 from suite.models.architecture import Architecture
 from suite.runtime import kernels
-
-
-class RMSNorm(nn.RMSNorm):
-    """torch's norm, marked so that Megatron sums its gradient over the ranks that share a sequence."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
 class Attention(nn.Module):
@@ -31,7 +24,7 @@ class Attention(nn.Module):
         self.tp, self.cp = pg_collection.tp, pg_collection.cp
         self.head_dim, self.kv_heads = model.head_dim, model.kv_heads
         self.window = model.windows[layer_number - 1]
-        self.recompute = config.recompute_granularity == "selective"
+        self.keeps_copies = config.recompute_granularity != "selective"
         queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
         self.widths = [width // self.tp.size() for width in (queries, keys, keys)]
         common = {"config": config, "init_method": config.init_method, "tp_group": self.tp}
@@ -48,15 +41,9 @@ class Attention(nn.Module):
     def forward(self, hidden_states: Tensor, *, packed_seq_params: Row, **_: Any) -> tuple[Tensor, None]:
         row = packed_seq_params
         q, k, v = self.linear_qkv(hidden_states)[0].squeeze(1).split(self.widths, dim=-1)
-        q = row.rotary(self.q_layernorm(q.unflatten(1, (-1, self.head_dim))))
-        k = row.rotary(self.k_layernorm(self._whole_heads(k)))
-        v = self._whole_heads(v)
-        # The kernel keeps little more than its inputs, so recomputing pays only where those are copied first.
-        copies = row.segments.key_index is not None or self.cp.size() > 1
-        if self.recompute and copies and torch.is_grad_enabled():
-            out = tensor_parallel.checkpoint(lambda *qkv: self._attend(row, *qkv), False, q, k, v)
-        else:
-            out = self._attend(row, q, k, v)
+        q = rotate(self.q_layernorm(q.unflatten(1, (-1, self.head_dim))), row.rotary)
+        k = rotate(self.k_layernorm(self._whole_heads(k)), row.rotary)
+        out = self._attend(row, q, k, self._whole_heads(v).contiguous())  # a view would keep q and k as they were
         return self.linear_proj(out.flatten(1).unsqueeze(1))
 
     def _whole_heads(self, x: Tensor) -> Tensor:
@@ -71,10 +58,10 @@ class Attention(nn.Module):
     def _attend(self, row: Row, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         ranks = self.cp.size()
         if ranks == 1:
-            return kernels.attention(q, k, v, row.segments, self.window)
+            return kernels.attention(q, k, v, row.segments, self.window, self.keeps_copies)
         if k.size(1) % ranks:
             k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
         # From a stretch of the tokens with all heads, to all tokens with some heads, and back.
         q, k, v = (tensor_parallel.all_to_all(self.cp, torch.cat(x.chunk(ranks, dim=1))) for x in (q, k, v))
-        out = kernels.attention(q, k, v, row.segments, self.window)
+        out = kernels.attention(q, k, v, row.segments, self.window, self.keeps_copies)
         return torch.cat(tensor_parallel.all_to_all(self.cp, out).chunk(ranks), dim=1)

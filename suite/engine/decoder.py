@@ -19,9 +19,11 @@ from torch import Tensor, nn
 
 from suite.config.parallel import stage_layers
 from suite.config.sections import Layout
-from suite.engine.attention import Attention, RMSNorm
+from suite.engine.attention import Attention
 from suite.engine.experts import Experts, Router
+from suite.engine.gradients import Lookup
 from suite.engine.heads import OutputHead
+from suite.engine.pointwise import RMSNorm, SwiGLU
 from suite.engine.row import Row
 from suite.losses.loss import Reading
 from suite.models.architecture import Architecture, Head
@@ -72,12 +74,17 @@ def build_chunks(
             position_embedding_type="none",  # Attention applies RoPE, at the row's explicit positions
             vp_stage=virtual if layout.vpp > 1 else None,
         )
+        if chunk.pre_process:
+            chunk.embedding.word_embeddings = Lookup(chunk.embedding.word_embeddings)
         if chunk.post_process:
             score = nn.Parameter(torch.empty(1, model.hidden, dtype=dtype))
             weight = {"lm": chunk.output_layer.weight, "score": score, "embedding": None}[head]
             chunk.output_layer = OutputHead(weight, vocab, device.head_chunk, config.sequence_parallel)
-        for layer in chunk.decoder.layers if model.experts else ():
-            layer.register_forward_pre_hook(_show_row_to_router, with_kwargs=True)
+        for layer in chunk.decoder.layers:
+            if model.experts:
+                layer.register_forward_pre_hook(_show_row_to_router, with_kwargs=True)
+            elif layer.layer_number == model.layers and not config.sequence_parallel:
+                _skip_unread_tokens(layer)
         chunks.append(chunk.to(device.handle))
     return chunks
 
@@ -86,12 +93,35 @@ def _show_row_to_router(layer: Any, _: Any, keywords: dict[str, Any]) -> None:
     layer.mlp.router.row = keywords["packed_seq_params"]
 
 
+def _skip_unread_tokens(layer: Any) -> None:
+    """The last layer's MLP matters only where the head reads."""
+
+    def note(_: Any, __: Any, keywords: dict[str, Any]) -> None:
+        row = keywords["packed_seq_params"]
+        layer.read_tokens, layer.all_tokens = row.read_tokens, row.tokens.size(1)
+
+    def narrow(_: Any, inputs: tuple[Tensor]) -> Tensor | None:
+        return None if layer.read_tokens is None else inputs[0].index_select(0, layer.read_tokens)
+
+    def widen(_: Any, __: Any, outputs: tuple[Tensor, None]) -> tuple[Tensor, None]:
+        if layer.read_tokens is None:
+            return outputs
+        zeros = outputs[0].new_zeros(layer.all_tokens, *outputs[0].shape[1:])
+        return zeros.index_copy_(0, layer.read_tokens, outputs[0]), None
+
+    layer.register_forward_pre_hook(note, with_kwargs=True)
+    layer.mlp.register_forward_pre_hook(narrow)
+    layer.mlp.register_forward_hook(widen)
+
+
 def _layer(model: Architecture) -> ModuleSpec:
     if model.experts:
         mlp = ModuleSpec(MoELayer, submodules=MoESubmodules(experts=Experts, router=functools.partial(Router, model)))
     else:
         linears = MLPSubmodules(
-            linear_fc1=tensor_parallel.ColumnParallelLinear, linear_fc2=tensor_parallel.RowParallelLinear
+            linear_fc1=tensor_parallel.ColumnParallelLinear,
+            activation_func=SwiGLU,
+            linear_fc2=tensor_parallel.RowParallelLinear,
         )
         mlp = ModuleSpec(MLP, submodules=linears)
     submodules = TransformerLayerSubmodules(
@@ -129,6 +159,7 @@ def _config(model: Architecture, layout: Layout, dtype: torch.dtype) -> Transfor
         "qk_layernorm": model.qk_norm,
         "gated_linear_unit": True,
         "activation_func": F.silu,
+        "use_te_activation_func": not model.experts,  # despite its name: the MLP takes the spec's activation
         "add_bias_linear": False,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,

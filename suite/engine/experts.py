@@ -7,6 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from suite.engine.pointwise import SwiGLU
 from suite.engine.row import Row
 from suite.models.architecture import Architecture
 from suite.runtime import kernels
@@ -61,10 +62,11 @@ class Experts(nn.Module):
         self.numbers = range(pg_collection.ep.rank() * count, (pg_collection.ep.rank() + 1) * count)
         self.gate_up = _parameter(config, count, 2 * config.moe_ffn_hidden_size, config.hidden_size)
         self.down = _parameter(config, count, config.hidden_size, config.moe_ffn_hidden_size)
+        self.activation = SwiGLU()
         for weight in (self.gate_up, self.down):
             weight.allreduce = False  # Megatron's mark for the experts' own data-parallel group
 
     def forward(self, hidden: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         counts = tokens_per_expert.tolist()  # the dispatcher has already moved them to the host
-        inner = kernels.swiglu(kernels.expert_linear(hidden, self.gate_up, counts))
+        inner = self.activation(kernels.expert_linear(hidden, self.gate_up, counts))
         return kernels.expert_linear(inner * weights[:, None], self.down, counts), None

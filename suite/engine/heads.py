@@ -45,7 +45,7 @@ class OutputHead(nn.Module):
         size = min(len(weight), self.vocab - first)
         shard = Shard(size, reading.temperature, self.chunk, self.tp)
         if reading.kind == "logprobs":
-            return LogProbs.apply(hidden, weight, row.labels - first, shard)
+            return LogProbs.apply(hidden, weight, row.labels - first, shard, row.slopes)
         # Several tensors of a chunk's size exist at once here.
         shard = Shard(size, reading.temperature, self.chunk // 4, self.tp)
         columns = [Divergence.apply(hidden, weight, Teaching(*row.teacher, reading.beta, reading.top_k), shard)]

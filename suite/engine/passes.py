@@ -13,8 +13,10 @@ from torch import Tensor
 from suite.data.microbatch import Microbatch, lay_out
 from suite.engine.model import Model
 from suite.engine.row import Row
-from suite.losses.loss import Outputs
+from suite.engine.vocabulary import Slopes
+from suite.losses.loss import Outputs, Sums
 from suite.runtime import heartbeat
+from suite.runtime.device import Device
 from suite.runtime.messages import Forward, Forwarded
 from suite.runtime.pager import Part
 from suite.weights.pieces import Pieces
@@ -64,7 +66,9 @@ class _Pass:
         # Only the last stage has results, and one of its ranks speaks for the others.
         self.speaks = not (mpu.get_tensor_model_parallel_rank() or mpu.get_context_parallel_rank())
         multiple = model.layout.cp * (model.layout.tp if model.config.sequence_parallel else 1)
-        self.batches = [lay_out(share.groups, command.reading.readout, multiple) for share in command.microbatches]
+        # Experts' routing is replayed and balanced for each group's own tokens.
+        readout, stems = command.reading.readout, not model.architecture.experts
+        self.batches = [lay_out(share.groups, readout, multiple, stems) for share in command.microbatches]
         self.balance_weight = balance / command.step_tokens
         self.balance_losses: list[dict[int, Tensor]] = []
 
@@ -74,9 +78,14 @@ class _Pass:
         parallel = model.config.sequence_parallel
         row = Row(self.batches[index], model.device, model.frequencies, model.dtype, parallel, self.balance_weight)
         self.balance_losses.append(row.balance_losses)
-        if self.lessons.head is not None and getattr(chunk, "module", chunk).post_process:
-            row.teacher = self._teacher_states(index, row, self.lessons.head), self.lessons.head
-        return chunk(row, self.command.reading), lambda values: self._finish(values, index)
+        objective = None
+        if getattr(chunk, "module", chunk).post_process:
+            if self.lessons.head is not None:
+                row.teacher = self._teacher_states(index, row, self.lessons.head), self.lessons.head
+            if self.command.loss and len(self.batches[index].lengths):
+                objective = _Objective(self.command, index, self.batches[index], model.device)
+                row.slopes = objective.slopes(row, whole=model.layout.cp == 1) if torch.is_grad_enabled() else None
+        return chunk(row, self.command.reading), lambda values: self._finish(values, index, objective)
 
     def _teacher_states(self, index: int, row: Row, head: Tensor) -> Tensor:
         states = [self.lessons.states.pop(place) for place in self.command.microbatches[index].places]
@@ -84,9 +93,9 @@ class _Pass:
             return head.new_zeros(0, head.size(1))
         return torch.cat(states)[torch.from_numpy(row.own_outputs)].to(head.device, non_blocking=True)
 
-    def _finish(self, values: Tensor, index: int) -> tuple[Tensor, int, Any]:
+    def _finish(self, values: Tensor, index: int, objective: "_Objective | None") -> tuple[Tensor, int, Any]:
         """The loss is already divided by the whole step's denominator, so Megatron's token count goes unused."""
-        command, batch, device = self.command, self.batches[index], self.model.device
+        command, batch = self.command, self.batches[index]
         if command.reading.kind == "hidden":
             if self.speaks and len(batch.lengths):
                 states = values.cpu().split(batch.lengths.tolist())
@@ -94,23 +103,10 @@ class _Pass:
             return values.new_zeros(()), 0, values.new_zeros(0, dtype=torch.float32)
         if command.loss is None:
             return values.new_zeros(()), 0, values if command.reading.kind == "embedding" else values[:, 0]
-        if not len(batch.lengths):
+        if objective is None:
             return values.sum(), 0, {}  # zero, but every parameter must still report a gradient
-        targets = {name: device.put(array) for name, array in command.microbatches[index].targets.items()}
-        total, metrics = command.loss(self._outputs(values, batch), command.loss.targets(**targets))
+        total, metrics = objective(values)
         return total / command.denominator, 0, metrics | {"loss": (total, 0)}
-
-    def _outputs(self, values: Tensor, batch: Microbatch) -> Outputs:
-        put, kind = self.model.device.put, self.command.reading.kind
-        return Outputs(
-            values=values if kind == "embedding" else values[:, 0],
-            entropy=values[:, 1].detach() if kind == "logprobs" else None,
-            lengths=put(batch.lengths),
-            sequence=put(np.repeat(np.arange(len(batch.lengths)), batch.lengths)),
-            group=put(np.repeat(np.arange(len(batch.group_sizes)), batch.group_sizes)),
-            groups=len(batch.group_sizes),
-            logprobs=values[:, 1] if self.command.reading.labels else None,
-        )
 
     def collect(self, results: list[Any]) -> Forwarded:
         results = results if self.speaks else []
@@ -125,3 +121,46 @@ class _Pass:
                 before = sums.get(name, (0.0, 0.0))
                 sums[name] = before[0] + total, before[1] + count
         return Forwarded(sums=sums)
+
+
+class _Objective:
+    """The loss of one microbatch, as a function of the head's outputs."""
+
+    def __init__(self, command: Forward[Any], index: int, batch: Microbatch, device: Device) -> None:
+        assert command.loss
+        self._command, self._loss, self._batch = command, command.loss, batch
+        arrays = command.microbatches[index].targets
+        self._targets = self._loss.targets(**{name: device.put(array) for name, array in arrays.items()})
+        self._lengths = device.put(batch.lengths)
+        self._sequence = device.put(np.repeat(np.arange(len(batch.lengths)), batch.lengths))
+        self._group = device.put(np.repeat(np.arange(len(batch.group_sizes)), batch.group_sizes))
+
+    def __call__(self, values: Tensor) -> tuple[Tensor, Sums]:
+        reading = self._command.reading
+        outputs = Outputs(
+            values=values if reading.kind == "embedding" else values[:, 0],
+            entropy=values[:, 1].detach() if reading.kind == "logprobs" else None,
+            lengths=self._lengths,
+            sequence=self._sequence,
+            group=self._group,
+            groups=len(self._batch.group_sizes),
+            logprobs=values[:, 1] if reading.labels else None,
+        )
+        return self._loss(outputs, self._targets)
+
+    def slopes(self, row: Row, whole: bool) -> Slopes | None:
+        """Any loss is a sum over sequences or groups, since microbatches may end at any. `whole`: the rank has all."""
+        outputs, count = row.outputs, row.output_count
+
+        def differentiate(own: Tensor) -> Tensor:
+            values = own.new_zeros(count, own.size(1)).index_copy_(0, outputs, own).requires_grad_()
+            with torch.enable_grad():
+                (gradient,) = torch.autograd.grad(self(values)[0] / self._command.denominator, values)
+            return gradient[:, 0].index_select(0, outputs)
+
+        if self._loss.per_token:
+            return Slopes(differentiate, None)
+        ends = np.cumsum(self._batch.lengths)
+        if self._loss.whole_groups:
+            ends = ends[np.cumsum(self._batch.group_sizes) - 1]
+        return Slopes(differentiate, ends.tolist()) if whole else None

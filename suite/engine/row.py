@@ -6,6 +6,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from suite.data.microbatch import Microbatch
+from suite.engine.vocabulary import Slopes
 from suite.runtime.device import Device
 from suite.runtime.kernels import Rotary, Segments
 
@@ -25,6 +26,7 @@ class Row(PackedSeqParams):
     teacher: tuple[
         torch.Tensor, torch.Tensor
     ]  # for a divergence: its hidden states at this rank's outputs, and its head
+    slopes: Slopes | None = None  # where the head can differentiate the loss as it goes
 
     def __init__(
         self,
@@ -46,6 +48,8 @@ class Row(PackedSeqParams):
         self.own_outputs = outputs
         self.outputs = device.put(outputs)  # the ones that this rank computes
         self.reads = device.put(batch.reads[outputs] - mine.start)
+        read = np.union1d(batch.reads[outputs] - mine.start, [0])  # never empty
+        self.read_tokens = device.put(read) if len(read) < 0.9 * len(mine) else None
         self.labels = device.put(batch.labels[outputs])
 
         if sequence_parallel:

@@ -15,6 +15,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
 from suite.config.sections import OptimizerSettings
+from suite.engine.gradients import accumulate_in_place
 from suite.engine.model import Model
 from suite.engine.passes import Lessons, run_pass
 from suite.runtime.messages import Forward, Forwarded
@@ -117,6 +118,7 @@ def _wrap(model: Model) -> list[Any]:
         overlap_param_gather=layout.overlap_param_gather,
     )
     wrapped = [DistributedDataParallel(config, settings, chunk) for chunk in model.chunks]
+    accumulate_in_place(wrapped)
     if settings.overlap_grad_reduce:
         config.no_sync_func = [ddp.no_sync for ddp in wrapped] if layout.vpp > 1 else wrapped[0].no_sync
     config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(chunks, None, **options)

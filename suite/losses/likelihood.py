@@ -9,6 +9,10 @@ from suite.losses.loss import Loss, NoTargets, Outputs, Sums
 class CrossEntropy(Loss, frozen=True):
     """The mean negative log-probability of the step's scored tokens."""
 
+    @property
+    def per_token(self) -> bool:
+        return True
+
     def denominator(self, groups: list[Group]) -> float:
         return scored_tokens(groups)
 

@@ -72,6 +72,15 @@ class Loss(Struct, frozen=True, tag=True):
     def reading(self) -> Reading:
         return Reading()
 
+    @property
+    def per_token(self) -> bool:
+        """Whether each token's gradient depends on that token's output alone."""
+        return False
+
+    def is_flat(self, targets: Any, places: range) -> bool:
+        """Whether these sequences add nothing to the loss or its gradient, whatever the model computes."""
+        return False
+
     def denominator(self, groups: list[Group]) -> float:
         return len(groups)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from suite.data.batch import Group, branches, scored_tokens
+from suite.data.batch import Array, Group, branches, scored_tokens
 from suite.losses.loss import Loss, Outputs, Reading, Sums
 
 T = TypeVar("T")
@@ -40,6 +40,14 @@ class ClippedPolicyLoss(Loss, frozen=True, kw_only=True):
     @property
     def reading(self) -> Reading:
         return Reading(temperature=self.temperature)
+
+    @property
+    def per_token(self) -> bool:
+        return self.level == "token" and not (self.correction or "").startswith("sequence")
+
+    def is_flat(self, targets: PolicyTargets[list[Array]], places: range) -> bool:
+        pulled = (self.beta and targets.reference) or (self.teacher_weight and targets.teacher)
+        return not pulled and not any(targets.advantages[place].any() for place in places)
 
     def denominator(self, groups: list[Group]) -> float:
         return len(branches(groups)) if self.tokens is None else max(self.tokens, 1)

@@ -1,5 +1,6 @@
 """The maths that the trainer and the sampler share. A GPU kernel takes the same arguments as its plain version."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,12 +41,31 @@ class Segments:
         return cls(*bounds, index, queries, keys, max(queries), max(keys))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
-    """Causal attention over [tokens, heads, dim]. A segment's last query is aligned with its last key."""
-    kernel = flash_attention if has_fast_kernels(q) else plain_attention
-    if segments.key_index is not None:
-        k, v = k.index_select(0, segments.key_index), v.index_select(0, segments.key_index)
-    return kernel(q, k, v, segments, window)
+def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, keep: bool = True) -> Tensor:
+    """Causal attention over [tokens, heads, dim]. A segment's last query is aligned with its last key.
+
+    Each segment gets a copy of the keys and values of its prefix. Unless told to `keep` them, backward copies again.
+    """
+    kernel, index = flash_attention if has_fast_kernels(q) else plain_attention, segments.key_index
+    if index is None:
+        return kernel(q, k, v, segments, window)
+    keys, values = k.index_select(0, index), v.index_select(0, index)
+    out = kernel(q, keys, values, segments, window)
+    if out.requires_grad and not keep:
+        _free_until_backward(out, [(keys.data, k.detach()), (values.data, v.detach())], index)
+    return out
+
+
+def _free_until_backward(out: Tensor, copies: list[tuple[Tensor, Tensor]], index: Tensor) -> None:
+    def refill(_: Tensor) -> None:
+        while copies:  # the hook outlives this layer's backward, so it must let go of them
+            copy, source = copies.pop()
+            copy.untyped_storage().resize_(copy.nbytes)
+            torch.index_select(source, 0, index, out=copy)
+
+    for copy, _ in copies:
+        copy.untyped_storage().resize_(0)
+    out.register_hook(refill)
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
@@ -99,6 +119,27 @@ def plain_product(a: Tensor, b: Tensor) -> Tensor:
     return a.float() @ b.float()
 
 
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add a @ b to a float32 matrix, where possible within the product's own kernel."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif has_fast_kernels(a) and _adds_widened(a.device, a.dtype):
+        torch.addmm(total, a, b, torch.float32, out=total)
+    else:
+        total += a @ b
+
+
+@functools.cache
+def _adds_widened(device: torch.device, dtype: torch.dtype) -> bool:
+    a = (torch.arange(16 * 8, device=device) % 5).view(16, 8).to(dtype)
+    total = torch.ones(8, 8, device=device)
+    try:
+        torch.addmm(total, a.T, a, torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return torch.equal(total, 1 + a.T.float() @ a.float())
+
+
 def expert_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
     """`x` holds `counts[e]` tokens for each expert e in turn; `weights` is [experts, outputs, inputs]."""
     aligned = not any(size % 8 for size in weights.shape[1:])  # the kernel needs rows of 16-byte multiples
@@ -136,11 +177,15 @@ class Rotary:
     def __init__(self, frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> None:
         angles = positions[:, None, None].float() * frequencies
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        self._cos, self._sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        self.cos, self.sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
     def __call__(self, x: Tensor) -> Tensor:
         """`x` is [tokens, heads, dim]."""
-        return torch.addcmul(x * self._cos, x.roll(x.size(-1) // 2, -1), self._sin)
+        return rotated(x, self.cos, self.sin, 1)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin, value=direction)
 
 
 def check_kernels(device: Device, dtype: torch.dtype, model: Architecture) -> None:

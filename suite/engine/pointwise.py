@@ -1,0 +1,100 @@
+"""A layer's norm, activation and rotation. Each keeps at most its input, and is one kernel each way on a GPU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from suite.runtime.compiled import compiled
+from suite.runtime.kernels import Rotary, rotated
+
+
+class RMSNorm(nn.Module):
+    """Its weight is marked, so that Megatron sums the gradient over the ranks that share a sequence."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Norm.apply(x, self.weight, self.eps)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out, scale = _normalize(x, weight, eps)
+        ctx.save_for_backward(x, weight, scale)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *_normalize_backward(gradient, *ctx.saved_tensors), None
+
+
+@compiled
+def _normalize(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = (length.square() / x.size(-1) + eps).rsqrt()
+    return (x * scale).mul_(weight).to(x.dtype), scale
+
+
+@compiled
+def _normalize_backward(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    unit = x * scale
+    product = gradient * unit
+    weight_gradient = product.sum((0, 1)).to(weight.dtype)
+    along = product.mul_(weight).mean(-1, keepdim=True)
+    return unit.mul_(-along).addcmul_(gradient, weight).mul_(scale).to(x.dtype), weight_gradient
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, **_: Any) -> None:
+        super().__init__()
+
+    def forward(self, gate_and_up: Tensor) -> Tensor:
+        return _Gate.apply(gate_and_up)
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_and_up)
+        return _gate(gate_and_up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _gate_backward(gradient, *ctx.saved_tensors)
+
+
+@compiled
+def _gate(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)
+
+
+@compiled
+def _gate_backward(gradient: Tensor, gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return torch.cat([torch.ops.aten.silu_backward(gradient, gate).mul_(up), F.silu(gate).mul_(gradient)], dim=-1)
+
+
+def rotate(x: Tensor, rotary: Rotary) -> Tensor:
+    return _Rotation.apply(x, rotary)
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rotary: Rotary) -> Tensor:
+        ctx.rotary = rotary
+        return _rotated(x, rotary.cos, rotary.sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _rotated(gradient, ctx.rotary.cos, ctx.rotary.sin, -1), None
+
+
+_rotated = compiled(rotated)
