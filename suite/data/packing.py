@@ -5,10 +5,26 @@ a microbatch exceeds the limits only when it holds a single bundle that cannot b
 """
 
 import heapq
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from suite.data.batch import Group
+from suite.data.batch import Group, scored_tokens
+from suite.models.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In units of one token's matrix products in the layers."""
+
+    key: float = 0.0  # of each key that a token attends to
+    output: float = 0.0  # of the head, at a scored token
+
+    @classmethod
+    def of(cls, model: Architecture) -> "Costs":
+        experts = 3 * model.top_k * model.hidden * model.ffn if model.experts else 0
+        layer = experts + sum(outputs * inputs for outputs, inputs in model.projections(0).values())
+        return cls(2 * model.heads * model.head_dim / layer, model.vocab * model.hidden / (model.layers * layer))
 
 
 @dataclass(frozen=True)
@@ -18,6 +34,7 @@ class Limits:
     ranks: int = 1
     multiple: int = 1  # of each rank's number of microbatches
     whole_groups: bool = False  # the loss compares a group's branches, so they must stay together
+    costs: Costs = field(default_factory=Costs)  # what is balanced
 
 
 @dataclass(frozen=True)
@@ -35,31 +52,53 @@ class Bundle:
     def places(self) -> range:
         return range(self.first, self.first + len(self.group.branches))
 
+    def cost(self, costs: Costs) -> float:
+        prefix, branches = len(self.group.prefix), self.group.branches
+        keys = prefix**2 / 2 + sum(len(branch.tokens) * (prefix + len(branch.tokens) / 2) for branch in branches)
+        return self.tokens + costs.key * keys + costs.output * scored_tokens([self.group])
+
     def cut(self, start: int, stop: int) -> "Bundle":
         group = self.group
         return Bundle(Group(group.prefix, group.branches[start:stop], group.experts), self.first + start)
 
 
-def pack(groups: Sequence[Group], limits: Limits) -> list[list[list[Bundle]]]:
+def whole_bundles(groups: Sequence[Group]) -> list[Bundle]:
+    firsts = itertools.accumulate((len(group.branches) for group in groups), initial=0)
+    return [Bundle(group, first) for group, first in zip(groups, firsts, strict=False)]
+
+
+def pack(wholes: Sequence[Bundle], limits: Limits) -> list[list[list[Bundle]]]:
     """For each rank, its microbatches. One may be empty where there are too few sequences to go round."""
-    bundles: list[Bundle] = []
-    first = 0
-    for group in groups:
-        whole = Bundle(group, first)
-        bundles += [whole] if limits.whole_groups else _fitted(whole, limits)
-        first += len(group.branches)
+    bundles = [part for whole in wholes for part in ([whole] if limits.whole_groups else _fitted(whole, limits))]
     if not limits.whole_groups:
         _feed_every_rank(bundles, limits.ranks)
 
     unit = limits.ranks * limits.multiple
     count = max(1, -(-sum(min(bundle.tokens, limits.tokens) for bundle in bundles) // (limits.tokens * unit)))
-    while (bins := _balance(bundles, count * unit, limits)) is None:
+    weighed = sorted(((bundle.cost(limits.costs), bundle) for bundle in bundles), key=lambda pair: -pair[0])
+    while (bins := _balance(weighed, count * unit, limits)) is None:
         count += max(1, count // 16)
-    bins.sort(key=lambda held: sum([bundle.tokens for bundle in held]), reverse=True)
-    rounds = [bins[start : start + limits.ranks] for start in range(0, len(bins), limits.ranks)]
-    for reverse in rounds[1::2]:  # deal back and forth, so that no rank always gets the heaviest
-        reverse.reverse()
-    return [[dealt[rank] for dealt in rounds] for rank in range(limits.ranks)]
+    return _deal(bins, limits.ranks)
+
+
+@dataclass
+class _Bin:
+    cost: float = 0.0
+    tokens: int = 0
+    seats: int = 0
+    bundles: list[Bundle] = field(default_factory=list)
+
+
+def _deal(bins: list[_Bin], ranks: int) -> list[list[list[Bundle]]]:
+    """In each round, the rank with the least work so far takes the costliest bin."""
+    bins = sorted(bins, key=lambda held: -held.cost)
+    dealt: list[list[list[Bundle]]] = [[] for _ in range(ranks)]
+    work = [0.0] * ranks
+    for start in range(0, len(bins), ranks):
+        for rank, held in zip(sorted(range(ranks), key=work.__getitem__), bins[start : start + ranks], strict=True):
+            dealt[rank].append(held.bundles)
+            work[rank] += held.cost
+    return dealt
 
 
 def _fitted(whole: Bundle, limits: Limits) -> Iterator[Bundle]:
@@ -81,20 +120,24 @@ def _feed_every_rank(bundles: list[Bundle], ranks: int) -> None:
         bundles += [largest.cut(0, size // 2), largest.cut(size // 2, size)]
 
 
-def _balance(bundles: list[Bundle], count: int, limits: Limits) -> list[list[Bundle]] | None:
-    """Put the longest bundle left into the lightest bin with a free seat. None if the bins are too few."""
-    bins: list[list[Bundle]] = [[] for _ in range(count)]
-    lightest = [(0, 0, index) for index in range(count)]  # tokens, seats taken, bin
-    for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
-        seats = 1 if limits.whole_groups else len(bundle.places)
-        passed = []
-        while lightest and limits.sequences and lightest[0][1] + seats > limits.sequences:
-            passed.append(heapq.heappop(lightest))
-        if not lightest or (lightest[0][1] and lightest[0][0] + bundle.tokens > limits.tokens):
+def _balance(weighed: list[tuple[float, Bundle]], count: int, limits: Limits) -> list[_Bin] | None:
+    """Put the costliest bundle left into the cheapest bin that has room. None if the bins are too few."""
+    bins = [_Bin() for _ in range(count)]
+    cheapest = [(0.0, index) for index in range(count)]
+    for cost, bundle in weighed:
+        tokens, seats, passed = bundle.tokens, 1 if limits.whole_groups else len(bundle.places), []
+        while cheapest:
+            held = bins[(entry := heapq.heappop(cheapest))[1]]
+            seated = not limits.sequences or held.seats + seats <= limits.sequences
+            if not held.bundles or (seated and held.tokens + tokens <= limits.tokens):
+                break
+            passed.append(entry)
+        else:
             return None
-        tokens, taken, index = heapq.heappop(lightest)
-        bins[index].append(bundle)
-        for entry in (*passed, (tokens + bundle.tokens, taken + seats, index)):
-            if entry[1] != limits.sequences:
-                heapq.heappush(lightest, entry)
+        held.cost, held.tokens, held.seats = held.cost + cost, held.tokens + tokens, held.seats + seats
+        held.bundles.append(bundle)
+        if held.seats != limits.sequences:
+            passed.append((held.cost, entry[1]))
+        for entry in passed:
+            heapq.heappush(cheapest, entry)
     return bins

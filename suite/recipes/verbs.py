@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from suite.config.config import Config
 from suite.data.batch import Array, Group, branches, scored_tokens
-from suite.data.packing import Bundle, Limits, pack
+from suite.data.packing import Bundle, Costs, Limits, pack, whole_bundles
 from suite.losses.loss import Loss, NoTargets, Reading
 from suite.runtime.messages import Deliver, Forward, Forwarded, Message, ModelName, Share, Transfer, phase_of
 from suite.runtime.workers import Worker, Workers
@@ -35,6 +35,7 @@ class Scorer:
     config: Config
     workers: Workers
     name: ModelName
+    costs: Costs = dataclasses.field(default=Costs(), kw_only=True)
 
     def read(self, groups: Sequence[Group], reading: Reading) -> list[Array]:
         """The head's outputs for each sequence."""
@@ -63,15 +64,18 @@ class Scorer:
 
     def _infer(self, groups: Sequence[Group], reading: Reading) -> Iterator[tuple[int, list[list[int]], Forwarded]]:
         """For each data-parallel rank: the worker that has its results, its microbatches' sequences, and the reply."""
-        packed = self._pack(groups, training=False, whole_groups=False)
+        packed = self._pack(self._bundles(groups), training=False, whole_groups=False)
         replies = self._forward(packed, Forward(self.name, [], reading), NoTargets())
         for index, own in enumerate(packed):
             rank = self._last_stage(index)[0]
             yield rank, [_places(bundles) for bundles in own], replies[rank]
 
-    def _pack(self, groups: Sequence[Group], training: bool, whole_groups: bool) -> Packed:
+    def _bundles(self, groups: Sequence[Group]) -> list[Bundle]:
         if self.name != "policy":  # the sampler's routing is the policy's alone
             groups = [Group(group.prefix, [replace(b, experts=None) for b in group.branches]) for group in groups]
+        return whole_bundles(groups)
+
+    def _pack(self, bundles: list[Bundle], training: bool, whole_groups: bool) -> Packed:
         batch, layout = self.config.batch, self.config.layout_of(self._role)
         budget = None if training else self.config.inference_budget(self._role)
         limits = Limits(
@@ -80,8 +84,9 @@ class Scorer:
             ranks=layout.dp(self.config.pool(self._role).gpus),
             multiple=layout.pp,  # the interleaved schedule needs it, and fewer would leave stages idle
             whole_groups=whole_groups,
+            costs=self.costs,
         )
-        return pack(groups, limits)
+        return pack(bundles, limits)
 
     def _last_stage(self, index: int) -> range:
         """The ranks that run the head for one data-parallel rank. Megatron orders ranks as tp, cp, dp, pp."""
@@ -112,19 +117,31 @@ class Policy(Scorer):
 
         Its metrics are those before the first update, except that the clipped share is the last one's.
         """
-        packed = self._pack(groups, self.training, loss.whole_groups)
+        trained, flat = self._set_flat_aside(self._bundles(groups), loss, targets)
+        packed = self._pack(trained, self.training, loss.whole_groups)
+        measured = self._pack(flat, False, loss.whole_groups) if flat else []
         if isinstance(targets, TeacherStates):
             self._deliver(targets, groups, packed)
         if targets is None or isinstance(targets, TeacherStates):
             targets = NoTargets()
-        tokens = sum(bundle.tokens for own in packed for microbatch in own for bundle in microbatch)
+        tokens = sum(bundle.tokens for own in packed + measured for microbatch in own for bundle in microbatch)
         fed = tokens - len(branches(groups)) * (loss.reading.readout == "scored")
         step = self.version + 1 if self.training else None
         command = Forward(self.name, [], loss.reading, loss, loss.denominator(groups), step, fed)
-        results = [_metrics(self._forward(packed, command, targets), command) for _ in range(updates)]
+        results = []
+        for _ in range(updates):
+            aside = self._forward(measured, replace(command, step=None), targets) if measured else []
+            results.append(_metrics(self._forward(packed, command, targets) + aside, command))
         self.version += self.training
         last = {name: value for name, value in results[-1].items() if name == "clip_fraction"}
         return results[0] | last | {"tokens": scored_tokens(groups) if loss.reading.readout == "scored" else tokens}
+
+    def _set_flat_aside(self, bundles: list[Bundle], loss: Loss, targets: Any) -> tuple[list[Bundle], list[Bundle]]:
+        """Groups without a gradient, as when all advantages are 0, get only the forward pass that the metrics need."""
+        if not self.training or self.config.model.moe_aux_loss_coeff:
+            return bundles, []
+        flat = {bundle.first for bundle in bundles if loss.is_flat(targets, bundle.places)}
+        return [b for b in bundles if b.first not in flat], [b for b in bundles if b.first in flat]
 
     def _deliver(self, states: TeacherStates, groups: list[Group], packed: Packed) -> None:
         sizes = [int(branch.scored.sum()) for branch in branches(groups)]
