@@ -27,6 +27,7 @@ class Lessons:
     """What passes from the teacher to the student. The states wait in host memory, by their sequence's place."""
 
     states: dict[int, Tensor] = field(default_factory=dict)
+    undelivered: dict[int, dict[int, Tensor]] = field(default_factory=dict)  # the teacher's, by batch
     head: Tensor | None = None  # on the student's last stage
     pieces: Pieces = field(default_factory=lambda: Pieces([]))
     parts: list[Part] = field(default_factory=list)
@@ -99,7 +100,8 @@ class _Pass:
         if command.reading.kind == "hidden":
             if self.speaks and len(batch.lengths):
                 states = values.cpu().split(batch.lengths.tolist())
-                self.lessons.states |= zip(command.microbatches[index].places, states, strict=True)
+                held = self.lessons.undelivered.setdefault(command.batch, {})
+                held |= zip(command.microbatches[index].places, states, strict=True)
             return values.new_zeros(()), 0, values.new_zeros(0, dtype=torch.float32)
         if command.loss is None:
             return values.new_zeros(()), 0, values if command.reading.kind == "embedding" else values[:, 0]

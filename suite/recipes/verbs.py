@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from suite.runtime.workers import Worker, Workers
 from suite.telemetry.metrics import Mean, Metrics, combine
 
 Packed = list[list[list[Bundle]]]  # for each data-parallel rank, its microbatches
+_BATCH_NUMBERS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class TeacherStates:
     """The teacher's last hidden states for a batch. They stay with the workers; this says which rank has each."""
 
     holders: dict[int, int]
+    batch: int
+    delivered: threading.Event = dataclasses.field(default_factory=threading.Event)
 
 
 @dataclass
@@ -55,17 +59,20 @@ class Scorer:
 
     def states(self, groups: Sequence[Group]) -> TeacherStates:
         """Targets for a loss that reads the divergence from this model."""
-        found = self._infer(groups, Reading("hidden"))
-        return TeacherStates({place: rank for rank, batches, _ in found for places in batches for place in places})
+        found = self._infer(groups, Reading("hidden"), batch := next(_BATCH_NUMBERS))
+        holders = {place: rank for rank, batches, _ in found for places in batches for place in places}
+        return TeacherStates(holders, batch)
 
     @property
     def _role(self) -> str:
         return "teacher" if self.name in ("teacher", "reward") else "train"
 
-    def _infer(self, groups: Sequence[Group], reading: Reading) -> Iterator[tuple[int, list[list[int]], Forwarded]]:
+    def _infer(
+        self, groups: Sequence[Group], reading: Reading, batch: int = 0
+    ) -> Iterator[tuple[int, list[list[int]], Forwarded]]:
         """For each data-parallel rank: the worker that has its results, its microbatches' sequences, and the reply."""
         packed = self._pack(self._bundles(groups), training=False, whole_groups=False)
-        replies = self._forward(packed, Forward(self.name, [], reading), NoTargets())
+        replies = self._forward(packed, Forward(self.name, [], reading, batch=batch), NoTargets())
         for index, own in enumerate(packed):
             rank = self._last_stage(index)[0]
             yield rank, [_places(bundles) for bundles in own], replies[rank]
@@ -150,7 +157,9 @@ class Policy(Scorer):
             for place, target in itertools.product(_places(list(itertools.chain(*own))), self._last_stage(index)):
                 routes[states.holders[place], target].append(place)
         transfers = [Transfer(*ends, places, [sizes[place] for place in places]) for ends, places in routes.items()]
-        self._call([(worker, Deliver(transfers)) for worker in self.workers.of("train", "teacher")], "teacher")
+        command = Deliver(transfers, states.batch)
+        self._call([(worker, command) for worker in self.workers.of("train", "teacher")], "teacher")
+        states.delivered.set()
 
 
 def _metrics(replies: list[Forwarded], command: Forward[Any]) -> Metrics:

@@ -127,6 +127,7 @@ class Forward(Message, Generic[L]):
     denominator: float = 1.0
     step: int | None = None
     step_tokens: int = 1  # that all ranks compute together
+    batch: int = 0  # a teacher holds the hidden states under this number until they are delivered
 
 
 class Forwarded(Message):
@@ -149,6 +150,7 @@ class Transfer(Struct):
 
 class Deliver(Message):
     transfers: list[Transfer]
+    batch: int
 
 
 class Save(Message):

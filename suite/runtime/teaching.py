@@ -63,16 +63,15 @@ class Courier:
         """All ranks go through the same list, so the earliest transfer left always has both its ends ready."""
         here = self._link.rank if self._link else rank
         new = functools.partial(torch.empty, dtype=self._dtype, device="cpu")
+        held = self._teacher.lessons.undelivered.pop(command.batch, {}) if self._teacher else {}
         for transfer in command.transfers:
             heartbeat.beat()
             target = self._first_train_rank + transfer.target
             if here == transfer.source and self._teacher:
-                states = torch.cat([self._teacher.lessons.states[place] for place in transfer.places])
+                states = torch.cat([held[place] for place in transfer.places])
             else:
                 states = new(sum(transfer.sizes) if here == target else 0, self._model.hidden)
             if self._link and here in (transfer.source, target) and transfer.source != target:
                 self._link.pass_on(states.view(-1), transfer.source, target, self._bucket_bytes)
             if here == target and self._train:
                 self._train.lessons.states |= zip(transfer.places, states.split(transfer.sizes), strict=True)
-        if self._teacher:
-            self._teacher.lessons.states.clear()
