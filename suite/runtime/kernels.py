@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ class Segments:
     key_lengths: list[int]
     longest_query: int
     longest_key: int
+    _bands: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, batch: Microbatch, device: Device) -> "Segments":
@@ -39,6 +40,17 @@ class Segments:
         index = None if batch.key_index is None else device.put(batch.key_index)
         bounds = device.put(batch.query_bounds), device.put(batch.key_bounds)
         return cls(*bounds, index, queries, keys, max(queries), max(keys))
+
+    def mask(self, queries: Tensor, first: int, keys: range, window: int) -> Tensor:
+        """For a block of queries from position `first` on. All masks are views of one, or memory would be quadratic."""
+        if (kind := (window, queries.dtype)) not in self._bands:
+            rows = torch.arange(min(self.longest_query, _QUERY_BLOCK), device=queries.device)[:, None]
+            behind = rows + self.longest_key - torch.arange(self.longest_key + len(rows), device=queries.device)
+            self._bands[kind] = queries.new_zeros(behind.shape).masked_fill_(
+                (behind < 0) | (behind >= window), -torch.inf
+            )
+        shift = self.longest_key - first
+        return self._bands[kind][: queries.size(2), keys.start + shift : keys.stop + shift]
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, keep: bool = True) -> Tensor:
@@ -87,22 +99,20 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window:
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     parts = (q.split(segments.query_lengths, 2), k.split(segments.key_lengths, 2), v.split(segments.key_lengths, 2))
-    outs = [_attend(query, key, value, window) for query, key, value in zip(*parts, strict=True)]
+    outs = [_attend(a, b, c, segments, window or segments.longest_key) for a, b, c in zip(*parts, strict=True)]
     return torch.cat([block[0].transpose(0, 1) for out in outs for block in out])
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> list[Tensor]:
-    window = window or k.size(2)
+def _attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int) -> list[Tensor]:
     if q.size(2) == k.size(2) <= window:
         return [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)]
     outs, stop = [], k.size(2) - q.size(2)
     for block in q.split(_QUERY_BLOCK, 2):
         first, stop = stop, stop + block.size(2)
         start = max(0, first - window + 1)
-        behind = torch.arange(first, stop, device=q.device)[:, None] - torch.arange(start, stop, device=q.device)
-        seen = (behind >= 0) & (behind < window)
+        mask = segments.mask(block, first, range(start, stop), window)
         keys, values = k[:, :, start:stop], v[:, :, start:stop]
-        outs.append(F.scaled_dot_product_attention(block, keys, values, seen, enable_gqa=True))
+        outs.append(F.scaled_dot_product_attention(block, keys, values, mask, enable_gqa=True))
     return outs
 
 

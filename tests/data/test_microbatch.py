@@ -43,3 +43,26 @@ def test_the_targets_are_the_answer_and_its_stop_token():
 def test_one_token_sequences_stay_apart():
     batch = lay_out(make_groups([(0, [size]) for size in (3, 1, 1, 2)]), "last")
     assert (batch.query_bounds.tolist(), batch.reads.tolist()) == ([0, 3, 4, 5, 7], [2, 3, 4, 6])
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(batches, st.sampled_from(["scored", "last"]), st.booleans())
+def test_a_start_that_groups_share_is_laid_out_once(groups, readout, scored):
+    stems = [np.arange(1000, 1020, dtype=np.int32), np.arange(2000, 2016, dtype=np.int32)]
+
+    def lengthened(group, stem):
+        if group.branches[1:]:
+            return Group(np.concatenate([stem, group.prefix]), group.branches)
+        mask = np.concatenate([scored & (stem > stem[0]), np.zeros(len(group.prefix), bool), group.branches[0].scored])
+        return Group(stem[:0], [Branch(np.concatenate([stem, group.prefix, group.branches[0].tokens]), mask)])
+
+    groups = [lengthened(group, stems[index % 2]) for index, group in enumerate(groups)]
+    shared, apart = (lay_out(groups, readout, stems=flag) for flag in (True, False))
+    assert len(set(shared.tokens.tolist())) == len(shared.tokens)
+    assert [context(shared, place) for place in shared.reads] == [context(apart, place) for place in apart.reads]
+    assert shared.labels.tolist() == apart.labels.tolist()
+
+
+def test_a_start_that_saves_next_to_nothing_is_not_shared():
+    rows = [np.concatenate([np.arange(16), np.full(1000, last)]).astype(np.int32) for last in (20, 21)]
+    assert lay_out([Group(row[:0], [Branch(row, row > 0)]) for row in rows], stems=True).key_index is None

@@ -44,7 +44,8 @@ def test_a_shared_prefix_gives_what_separate_sequences_give(monkeypatch, kernel,
     torch.manual_seed(0)
     q, k, v = inputs = [torch.randn(len(batch.tokens), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
 
-    got, want = kernels.attention(q, k, v, kernels.Segments.of(batch, CPU), window), torch.zeros_like(q)
+    got = kernels.attention(q, k, v, kernels.Segments.of(batch, CPU), window, keep=window == 1)
+    want = torch.zeros_like(q)
     for group in groups:
         for branch in group.branches:
             places = torch.tensor([batch.tokens.tolist().index(token) for token in (*group.prefix, *branch.tokens)])
