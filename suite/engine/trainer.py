@@ -19,6 +19,7 @@ from suite.engine.gradients import accumulate_in_place
 from suite.engine.model import Model
 from suite.engine.passes import Lessons, run_pass
 from suite.runtime.messages import Forward, Forwarded
+from suite.telemetry.phases import own_work_done
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +122,13 @@ def _wrap(model: Model) -> list[Any]:
     accumulate_in_place(wrapped)
     if settings.overlap_grad_reduce:
         config.no_sync_func = [ddp.no_sync for ddp in wrapped] if layout.vpp > 1 else wrapped[0].no_sync
-    config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(chunks, None, **options)
+    config.finalize_model_grads_func = _reduce_gradients
     return wrapped
+
+
+def _reduce_gradients(chunks: list[Any], _: Any, **options: Any) -> None:
+    own_work_done()
+    finalize_model_grads(chunks, None, **options)
 
 
 def _fused_adamw(groups: list[dict[str, Any]], settings: OptimizerSettings) -> torch.optim.AdamW:
