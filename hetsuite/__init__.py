@@ -1,6 +1,6 @@
 """The public Python API: the commands as functions. The packages `launchers` and `suite` are internal.
 
-`overrides` are the command line's, such as "lr=1e-5" or "train.gpus=8".
+`overrides` are the command line's, such as "lr=1e-5" or "train.gpus=8". `site` is its `--site`.
 """
 
 from os import PathLike
@@ -9,31 +9,38 @@ from typing import Any
 
 from suite.errors import ConfigError, RunError
 
-__all__ = ["ConfigError", "RunError", "export", "plan", "run", "submit"]
+__all__ = ["ConfigError", "RunError", "export", "plan", "run", "status", "submit"]
 
 
-def plan(config: str | PathLike[str], *overrides: str) -> dict[str, Any]:
+def plan(config: str | PathLike[str], *overrides: str, site: str | None = None) -> dict[str, Any]:
     """Check a config file, and return what `hetsuite plan --json` prints."""
     from launchers.plan import make_plan
     from suite.config.preflight import load_checked
 
-    return make_plan(*load_checked(Path(config), overrides))
+    return make_plan(*load_checked(Path(config), overrides, site))
 
 
-def run(config: str | PathLike[str], *overrides: str) -> Path:
+def run(config: str | PathLike[str], *overrides: str, site: str | None = None) -> Path:
     """Train or resume in the foreground, and return the last checkpoint."""
     from launchers.run import run
     from suite.config.preflight import load_checked
 
-    return run(load_checked(Path(config), overrides)[0])
+    return run(load_checked(Path(config), overrides, site)[0])
 
 
-def submit(config: str | PathLike[str], *overrides: str) -> str:
+def submit(config: str | PathLike[str], *overrides: str, site: str | None = None) -> str:
     """Queue the run with Slurm, and return the job's id."""
     from launchers.executor import submit
     from suite.config.preflight import load_checked
 
-    return submit(load_checked(Path(config), overrides)[0])
+    return submit(load_checked(Path(config), overrides, site)[0])
+
+
+def status(run: str | PathLike[str]) -> dict[str, Any]:
+    """Return what `hetsuite status --json` prints."""
+    from launchers.status import status_of
+
+    return status_of(Path(run))
 
 
 def export(

@@ -105,7 +105,69 @@ def submit(
     job_id = executor.submit(settings)
     print(job_id, flush=True)
     if wait:
-        raise typer.Exit(executor.follow(settings, job_id))
+        from launchers.follow import follow
+
+        raise typer.Exit(follow(settings, job_id))
+
+
+@app.command()
+def status(
+    run: RunFolder,
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing the step and each pool's phase.")] = False,
+) -> None:
+    """Show a run's state, step, job and workers."""
+    from launchers import status
+
+    if watch and not as_json:
+        return status.watch(run)
+    found = status.status_of(run)
+    print(json.dumps(found, indent=2) if as_json else status.describe(found))
+
+
+@app.command()
+def logs(
+    run: RunFolder,
+    role: Annotated[str, typer.Option(help="controller, train, rollout, teacher or slurm.")] = "controller",
+    rank: Annotated[int | None, typer.Option(help="By default all of the role's.")] = None,
+    lines: Annotated[int | None, typer.Option("--lines", "-n", min=0, help="Only the last ones.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,
+) -> None:
+    """Show the log of the controller, or of a role's workers."""
+    from launchers.logs import show_logs
+
+    show_logs(run, "train" if role == "controller" and rank is not None else role, rank, lines, follow)
+
+
+@app.command()
+def stacks(run: RunFolder) -> None:
+    """Show the Python stack of the controller and of every worker."""
+    from launchers import requests
+
+    print(requests.stacks(run))
+
+
+@app.command()
+def cancel(run: RunFolder, save: Annotated[bool, typer.Option(help="Finish the step and save first.")] = True) -> None:
+    """Stop a run, or take it out of the queue."""
+    from launchers import requests
+
+    print(requests.cancel(run, save))
+
+
+@app.command()
+def doctor(
+    config: Annotated[Path | None, typer.Argument(metavar="[CONFIG]", help="Check this file's pools.")] = None,
+    overrides: Overrides = None,
+    site: Site = None,
+) -> None:
+    """Check this machine or allocation: versions, devices, and the bandwidth between pools."""
+    from launchers import doctor
+    from launchers.run import interruptible
+
+    with interruptible():
+        for line in doctor.examine(checked(config, overrides, site)[0] if config else doctor.config_for_hardware(site)):
+            print(line, flush=True)
 
 
 @app.command()

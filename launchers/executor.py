@@ -1,47 +1,39 @@
-"""Queueing the controller through submitit, which has no heterogeneous jobs of its own, and following it."""
+"""Queueing the controller through submitit, which has no heterogeneous jobs of its own."""
 
 import contextlib
 import os
 import shutil
 import signal
-import sys
-import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import submitit
 from submitit.core.utils import FailedJobError
 
-from launchers import cluster, run
-from launchers.freeze import freeze
-from launchers.job import Component, batch_script, components, slurm_log
+from launchers import run
+from launchers.freeze import frozen, thaw
+from launchers.job import batch_script, components
+from launchers.occupancy import check_free, record_queued
 from launchers.request import check_request
 from suite.config.config import Config
-from suite.errors import ConfigError, RunError
-from suite.run_folder import read_status
+from suite.errors import ConfigError
 
-_EXIT_STATUS = {"completed": 0, "failed": 1, "refused": 2}
-_ENDED = {
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "BOOT_FAIL",
-    "DEADLINE",
-    "PREEMPTED",
-}
+_ENVIRONMENT_KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
+_DEVICES = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"
 
 
 class HeterogeneousExecutor(submitit.SlurmExecutor):
     """The job's one task is its batch step, the controller. That starts the workers with srun."""
 
-    def __init__(self, config: Config, job: list[Component]) -> None:
+    def __init__(self, config: Config, after: str | None) -> None:
         super().__init__(config.run.output_dir / "slurm")
-        self._config, self._job = config, job
+        self._config, self._after = config, after
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
-        return batch_script(self._config, self._job, command)
+        return batch_script(self._config, components(self._config, ask_cluster=True), command)
+
+    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        return ["sbatch", *([f"--dependency=afterany:{self._after}"] if self._after else []), str(submission_file_path)]
 
 
 def submit(config: Config) -> str:
@@ -55,11 +47,17 @@ def submit(config: Config) -> str:
     batch_script(config, job, "")  # refuses a path that Slurm would misread
     pools = tuple(component.pool.model_copy(update={"nnodes": component.nodes}) for component in job)
     config = config.model_copy(update={"pools": pools})
+    check_free(config)
     check_inputs(config)
-    config = freeze(config)
+    with frozen(config) as text, _without_inherited_job(config):
+        job_id = _queue(config, text)
+    record_queued(config, job_id)
+    return job_id
+
+
+def _queue(config: Config, text: str, after: str | None = None) -> str:
     try:
-        with _without_inherited_job(config):
-            return HeterogeneousExecutor(config, job).submit(_batch_step, config.model_dump_json()).job_id
+        return HeterogeneousExecutor(config, after).submit(_batch_step, text).job_id
     except FailedJobError as error:
         reason = str(error).strip()
         raise ConfigError(
@@ -67,59 +65,30 @@ def submit(config: Config) -> str:
         ) from None
 
 
-def _batch_step(config: str) -> None:
-    signal.signal(signal.SIGCONT, signal.SIG_DFL)  # submitit logs it; `run` replaces its SIGTERM handler
+def _batch_step(text: str) -> None:
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)  # submitit logs it
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would requeue without a save
+    job_id = os.environ["SLURM_JOB_ID"]
+
+    def submit_successor() -> str:
+        with _without_inherited_job(config):
+            return _queue(config, text, after=job_id)
+
     with run.exit_on_errors():
-        run.run(Config.model_validate_json(config))
+        config = thaw(text)
+        run.run(config, submit_successor=submit_successor)
 
 
 @contextlib.contextmanager
 def _without_inherited_job(config: Config) -> Iterator[None]:
     """Variables of a surrounding job would reach the new one, and SBATCH_ ones would override its script."""
-    kept = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
+    kept = set(_ENVIRONMENT_KEPT)
     for key in ("account", "qos", "partition", "reservation"):
         if not any(getattr(pool.slurm, key) for pool in config.pools):
             kept.add(f"SBATCH_{key.upper()}")
-    prefixes = "SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_"
+    prefixes = "SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_", *(_DEVICES if "SLURM_JOB_ID" in os.environ else ())
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(prefixes) and name not in kept}
     try:
         yield
     finally:
         os.environ.update(hidden)
-
-
-def follow(config: Config, job_id: str) -> int:
-    """Copy the job's output to ours until it ends, and return its exit status. An interrupt cancels the job."""
-    shown, started = 0, time.monotonic()
-    try:
-        with run.interruptible():
-            while True:
-                states = _states(job_id)
-                with contextlib.suppress(FileNotFoundError), slurm_log(config, job_id).open("rb") as log:
-                    log.seek(shown)
-                    shown += len(text := log.read())
-                    print(text.decode(errors="replace"), end="", flush=True)
-                if _ENDED.issuperset(states):
-                    return _exit_status(config, job_id, states)
-                time.sleep(min(10, 1 + (time.monotonic() - started) / 60))  # spare a shared slurmctld
-    except KeyboardInterrupt:
-        cluster.ask("scancel", job_id)
-        print(f"Cancelled job {job_id}.", file=sys.stderr)
-        raise
-
-
-def _states(job_id: str) -> list[str]:
-    try:
-        return cluster.job_states(job_id)
-    except RunError:
-        return ["UNKNOWN"]  # a busy slurmctld is no reason to stop following
-
-
-def _exit_status(config: Config, job_id: str, states: list[str]) -> int:
-    status = read_status(config)
-    if status.get("job_id") == job_id and status["state"] in _EXIT_STATUS:
-        return _EXIT_STATUS[status["state"]]
-    if states[:1] == ["COMPLETED"]:  # a shared file system may show the file late
-        return 0
-    print(f"Job {job_id} ended as {', '.join(states) or 'unknown'}. Submit the same config to resume.", file=sys.stderr)
-    return 1

@@ -2,17 +2,14 @@
 
 import os
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
+from launchers.environment import worker_command
 from suite.config.placement import Pool
 from suite.runtime.launcher import TICKET, Process, Ticket
-
-# -P keeps the user's folder off the module path, where a file such as random.py would break the worker.
-WORKER = (sys.executable, "-u", "-P", "-m", "suite.runtime.worker")
 
 
 def spawn(command: Sequence[str], ticket: Ticket, threads: int, environment: Mapping[str, str] = os.environ) -> Process:
@@ -28,13 +25,16 @@ class LocalLauncher:
     address = "127.0.0.1"
     job_id: str | None = None
 
-    def __init__(self, pools: Sequence[Pool], command: Sequence[str] = WORKER) -> None:
-        self._pools, self._command = list(pools), command
+    def __init__(self, pools: Sequence[Pool], command: Sequence[str] = (), at_once: bool = False) -> None:
+        """Pools that take turns each use all the cores; `at_once`, they share them."""
+        self._pools, self._command, self._at_once = list(pools), command, at_once
 
     def start(self, pool: Pool, ticket: Ticket) -> list[Process]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = min(cores // pool.gpus, 16)  # pools take turns, so each may use all the cores
-        return [spawn(self._command, msgspec.structs.replace(ticket, rank=rank), threads) for rank in range(pool.gpus)]
+        threads = min(cores // sum(each.gpus for each in (self._pools if self._at_once else [pool])), 16)
+        command, environment = self._command or worker_command(pool), os.environ | pool.slurm.env
+        tickets = (msgspec.structs.replace(ticket, rank=rank) for rank in range(pool.gpus))
+        return [spawn(command, each, threads, environment) for each in tickets]
 
     def first_gpu(self, pool: Pool, node: str) -> int:
         return sum(earlier.gpus for earlier in self._pools[: self._pools.index(pool)])

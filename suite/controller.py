@@ -2,23 +2,32 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from suite.config.config import Config
 from suite.config.online import GkdSettings
+from suite.control import Control
 from suite.data.order import Order
+from suite.errors import Stopped, WorkerFault
 from suite.inputs import Inputs, head_notices, read_inputs
 from suite.models.families import read_architecture
-from suite.recipes.checkpoints import Checkpoint, Checkpoints, Saver
+from suite.recipes.checkpoints import Checkpoint, Checkpoints
 from suite.recipes.experiment import check_same, experiment
+from suite.recipes.pace import Pace
+from suite.recipes.saver import Saver
+from suite.restarts import Restarts
 from suite.rewards.scoring import Rewards
-from suite.run_folder import check_free, make_folder, write_arguments
+from suite.run_folder import make_folder, write_arguments
+from suite.runtime import debugger
 from suite.runtime.launcher import Launcher
 from suite.runtime.messages import Load, SendHead
 from suite.runtime.startup import Startup
-from suite.runtime.workers import Workers
+from suite.runtime.workers import Worker, Workers
 from suite.telemetry.display import Display
 from suite.telemetry.recorder import Recorder
 from suite.weights.folder import OPTIMIZER, Description
@@ -29,41 +38,71 @@ if TYPE_CHECKING:
 
 def check_inputs(config: Config) -> None:
     """Before a job queues: refuse what the run would refuse, and fill the caches that it will read offline."""
-    make_folder(config)
-    check_free(config)
     resumed = Checkpoints(config.run.output_dir).latest()
     stored = resumed.record.experiment if resumed else {}
     check_same(config, stored, experiment(config))
     check_same(config, stored, {"rows": read_inputs(config).data.train.fingerprint})
 
 
-def train(config: Config, launcher: Launcher) -> Path:
-    """Run or resume to the last step, and return the last checkpoint."""
-    checkpoints = Checkpoints(config.run.output_dir)
-    with open_run(config, launcher) as (run, inputs, saver, display, recorder):
+def train(config: Config, launcher: Launcher, control: Control | None = None) -> Path:
+    """Run or resume to the last step, starting the workers again after a fault. Return the last checkpoint."""
+    control, restarts = control or Control(), Restarts(config.runtime.max_restarts)
+    with (
+        Display(make_folder(config) / "controller.log") as display,
+        Recorder(config, launcher.job_id, display.say) as recorder,
+    ):
+        debugger.install("controller", debugger.converse)
+        try:
+            while True:
+                try:
+                    return _attempt(config, launcher, control, display, recorder)
+                except WorkerFault as fault:
+                    display.end_steps()
+                    control.after_fault()
+                    if control.reason:
+                        display.record(str(fault))
+                        raise Stopped(f"Stopped without saving, since {control.reason}.") from None
+                    display.say(text := restarts.admit(fault, control.progress.get("step", 0) + 1))
+                    recorder.event("restart", text.partition("\n")[0])
+                    control.progress["restarts"] = restarts.count
+        except Stopped as stop:
+            recorder.event("stop", str(stop))
+            raise
+        finally:
+            Checkpoints(config.run.output_dir).remove_drafts()
+
+
+def _attempt(config: Config, launcher: Launcher, control: Control, display: Display, recorder: Recorder) -> Path:
+    checkpoints, started = Checkpoints(config.run.output_dir), time.monotonic()
+    with open_run(config, launcher, control, display, recorder) as (run, inputs, saver):
         from suite.recipes.loop import Loop, finish
 
+        saver.tidy()
         order = _order(config, len(inputs.data.train), checkpoints.latest())
+        control.progress |= {"step": run.policy.version, "steps": order.steps}
         if run.policy.version < order.steps:
             steps = range(run.policy.version + 1, order.steps + 1)
             run.batches = ([inputs.data.train[index] for index in order.indices(step)] for step in steps)
-            Loop(config, run, order, inputs.data.validation, saver, display, recorder).train()
+            pace = Pace(config.run.save_minutes, control, start_seconds=time.monotonic() - started)
+            Loop(config, run, order, inputs.data.validation, saver, pace, display, recorder).train()
         else:
             display.say(f"This run has already finished {run.policy.version} steps. Make it longer to go on.")
         return finish(config, checkpoints, display)
 
 
 @contextlib.contextmanager
-def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs, Saver, Display, Recorder]]:
+def open_run(
+    config: Config, launcher: Launcher, control: Control, display: Display, recorder: Recorder
+) -> Iterator[tuple["Run", Inputs, Saver]]:
     """Everything that can refuse the run does so before a model loads or a file of an earlier run changes."""
     logs, identity = make_folder(config), experiment(config)
     if resumed := Checkpoints(config.run.output_dir).latest():
         check_same(config, resumed.record.experiment, identity)
+    done = resumed.progress.step if resumed else 0
+    control.progress["step"], control.trained = done, False
     with contextlib.ExitStack() as stack:
-        display = stack.enter_context(Display(logs / "controller.log"))
-        recorder = stack.enter_context(Recorder(config, launcher.job_id, display.say))
-        workers = stack.enter_context(Workers(config.pools, launcher, logs, recorder.receive))
-        startup = Startup(config, workers)
+        workers = stack.enter_context(Workers(config.pools, launcher, logs, recorder.receive, control.signalled))
+        control.workers, startup = workers, Startup(config, workers)
         rewards = None
         if config.rewards and config.sampling:
             rewards = stack.enter_context(Rewards(config.rewards, config.sampling.max_completion_length, workers.check))
@@ -80,10 +119,10 @@ def open_run(config: Config, launcher: Launcher) -> Iterator[tuple["Run", Inputs
             check_same(config, resumed.record.experiment, identity)
         write_arguments(config, dtype)
         _announce(config, f"{dtype}; {'GPUs' if on_gpu else 'CPU ranks'}", resumed, display)
-        saver = Saver(config, inputs.models["policy"], _describe(config, inputs, dtype), identity)
-        done, total = resumed.progress.step if resumed else 0, _order(config, len(inputs.data.train), resumed).steps
-        recorder.begin(read_architecture(inputs.models["policy"]), dtype, done, total)
-        yield stack.enter_context(_load(config, workers, inputs, rewards, resumed)), inputs, saver, display, recorder
+        source, description = inputs.models["policy"], _describe(config, inputs, dtype)
+        saver = Saver(config, workers, inputs.tokenizer, source, description, identity, display.record)
+        recorder.begin(read_architecture(source), dtype, done, _order(config, len(inputs.data.train), resumed).steps)
+        yield stack.enter_context(_load(config, workers, inputs, rewards, resumed)), inputs, saver
 
 
 def _schedule_notices(config: Config, inputs: Inputs, resumed: Checkpoint | None) -> Iterator[str]:
@@ -114,15 +153,19 @@ def _load(
     models, limit = {name: str(folder) for name, folder in inputs.models.items()}, config.runtime.startup_timeout
     steps, checkpoint = _order(config, len(inputs.data.train), resumed).steps, str(resumed.path) if resumed else None
     command = Load(models, inputs.vocab, checkpoint, steps, inputs.tokenizer.stop_tokens)
-    sent = [workers.send(worker, command) for worker in workers.all]
+    debugged = replace(command, debug=True)
+    sent = [workers.send(worker, debugged if _is_debugged(config, worker) else command) for worker in workers.all]
 
     from suite.recipes.run import assemble
 
     workers.wait(sent, "start", limit, "startup_timeout")
     if isinstance(config.algorithm, GkdSettings):
-        sent = [workers.send(worker, SendHead()) for worker in workers.of("train", "teacher")]
-        workers.wait(sent, "start", limit, "startup_timeout")
+        workers.call(workers.of("train", "teacher"), SendHead(), limit, "startup_timeout")
     return assemble(config, workers, inputs, rewards, resumed.progress.step if resumed else 0)
+
+
+def _is_debugged(config: Config, worker: Worker) -> bool:
+    return config.runtime.debug_worker in [f"{role}-{worker.rank}" for role in worker.pool.roles]
 
 
 def _order(config: Config, rows: int, resumed: Checkpoint | None) -> Order:

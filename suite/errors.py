@@ -1,4 +1,6 @@
-"""The two kinds of failure that users see as a message instead of a traceback."""
+"""The failures that users see as a message instead of a traceback."""
+
+FULL_DISK = "The disk or the quota is full. Earlier checkpoints are whole: free some space, and run again to resume."
 
 
 class ConfigError(Exception):
@@ -7,3 +9,15 @@ class ConfigError(Exception):
 
 class RunError(Exception):
     """The run failed after it had started. The command exits with status 1."""
+
+
+class WorkerFault(RunError):
+    """A worker crashed or hung, which a restart may cure. `cause` is the same for two faults that are one error."""
+
+    def __init__(self, text: str, cause: str | None = None, advice: str = "") -> None:
+        super().__init__(text)
+        self.cause, self.advice = cause, advice
+
+
+class Stopped(RunError):
+    """The run ended early because it was asked to, and can go on from its last checkpoint."""

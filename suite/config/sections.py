@@ -36,6 +36,7 @@ class RunSettings(Settings):
     save_minutes: NonNegative = 30
     save_total_limit: Count | None = None
     no_save_optim: bool = False
+    async_save: bool = True
     eval_steps: Count | None = None
     eval_iters: Annotated[int, Field(ge=-1)] = -1
     metric_for_best_model: str | None = None
@@ -58,6 +59,7 @@ class RuntimeSettings(Settings):
     stall_timeout: Positive = 600
     save_timeout: Positive = 3600
     max_restarts: Natural = 2
+    debug_worker: Annotated[str, Field(pattern=r"^(train|rollout|teacher)-\d+$")] | None = None
     weight_bucket_mb: Positive = 256
 
     @property

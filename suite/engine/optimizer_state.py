@@ -4,10 +4,14 @@ Each rank writes and reads the rectangles that its own shards cover. Nothing is 
 nor the padding of the vocabulary is stored, so any layout can resume from any other.
 """
 
+import functools
+import multiprocessing.dummy
 import queue
 from collections import defaultdict
 from collections.abc import Iterator
+from inspect import signature
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -16,16 +20,25 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 
 from suite.engine.trainer import Trainer
+from suite.runtime.background import Writes
 from suite.weights.pieces import Piece, matrix_shape
 
 
-def save(trainer: Trainer, folder: Path) -> None:
-    # The default is a queue served by a spawned process, which would outlive a killed worker.
+def save(trainer: Trainer, folder: Path, writes: Writes) -> None:
+    # Threads in place of Megatron's processes, which would outlive a killed worker; 0.16 forks them mid-step.
     filesystem_async._results_queue = queue.Queue()
+    filesystem_async.mp = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)
     state = _state(trainer, _update_count(trainer))
+    overlap = writes.can_hold(sum(sharded.data.nbytes for sharded in state.values()))
     for sharded in state.values():  # Megatron's own copies would be pinned, and stay in torch's cache for good
-        sharded.data = sharded.data.cpu()
-    dist_checkpointing.save(state, folder)
+        sharded.data = sharded.data.to("cpu", copy=overlap)
+    options = {"async_strategy": "mcore"} if "async_strategy" in signature(dist_checkpointing.save).parameters else {}
+    request = dist_checkpointing.save(state, folder, async_sharded_save=True, **options)
+    if request.async_fn:
+        rank, _, results = request.async_fn_args
+        writes.start(functools.partial(request.async_fn, rank, request.preload_fn(), results))
+    writes.afterwards += request.finalize_fns
+    writes.written(wait=not overlap)
 
 
 def load(trainer: Trainer, folder: Path) -> None:

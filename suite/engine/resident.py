@@ -1,5 +1,8 @@
 """A model in a worker, with its parts in the pager, and which of them each verb needs on the device."""
 
+import collections
+import functools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ from suite.engine import optimizer_state
 from suite.engine.model import Model
 from suite.engine.passes import Lessons, run_pass
 from suite.engine.trainer import Trainer
+from suite.runtime.background import Writes
 from suite.runtime.messages import Forward, Forwarded
 from suite.runtime.pager import Pager, Part
 from suite.weights.files import write_weights
@@ -68,18 +72,20 @@ class Learner:
             self.trainer.settle()  # before any verb can page the weights out
         return result
 
-    def save(self, folder: Path, with_optimizer: bool, bucket_bytes: int) -> None:
-        model = self.model
+    def save_optimizer(self, folder: Path, writes: Writes) -> None:
+        self._pager.need(*self._optimizer)
+        optimizer_state.save(self.trainer, folder / OPTIMIZER, writes)
+
+    def save_weights(self, folder: Path, bucket_bytes: int, writes: Writes) -> None:
+        model, shapes = self.model, self.model.trained_shapes
         self._pager.need(self._trained)
         self.trainer.settle()
-        stream = (
-            rows for bucket in model.stream(model.trained_shapes, bucket_bytes, everywhere=False) for rows in bucket
-        )
-        if dist.get_rank() == 0:
-            write_weights(folder, model.trained_shapes, model.dtype, stream, adapter=model.adapters is not None)
+        stream = (rows for bucket in model.stream(shapes, bucket_bytes, everywhere=False) for rows in bucket)
+        write = functools.partial(write_weights, folder, shapes, model.dtype, adapter=model.adapters is not None)
+        if dist.get_rank():
+            collections.deque(stream, maxlen=0)
+        elif writes.can_hold(sum(map(math.prod, shapes.values())) * model.dtype.itemsize):
+            copies = collections.deque((name, first, rows.to("cpu", copy=True)) for name, first, rows in stream)
+            writes.start(functools.partial(write, (copies.popleft() for _ in range(len(copies)))))
         else:
-            for _ in stream:
-                pass
-        if with_optimizer:
-            self._pager.need(*self._optimizer)
-            optimizer_state.save(self.trainer, folder / OPTIMIZER)
+            write(stream)

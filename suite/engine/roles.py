@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 
 from suite.config.config import Config
@@ -16,9 +18,10 @@ from suite.engine.trainer import Trainer
 from suite.models.adapters import choose_adapters
 from suite.models.architecture import EMBEDDING, LM_HEAD, SCORE_HEAD, Head
 from suite.models.families import read_architecture
+from suite.runtime.background import Writes
 from suite.runtime.device import Device
 from suite.runtime.kernels import check_kernels
-from suite.runtime.messages import Forward, Forwarded, Load, Save
+from suite.runtime.messages import Commit, Committed, Forward, Forwarded, Load, Save
 from suite.runtime.pager import Pager
 from suite.weights.folder import CRITIC
 from suite.weights.pieces import Piece, Pieces
@@ -49,6 +52,7 @@ class TrainRole(_Role):
         self._models: dict[str, Frozen | Learner] = {}
         if "reference" in load.models:
             self._models["reference"] = self._frozen("reference", config.layout, paging.offload_model)
+        self._writes: Writes | None = None
         self._learners: dict[str, Learner] = {}  # by their folder in a checkpoint
         if isinstance(config.algorithm, PpoSettings):
             self._learner("critic", "score", config.optimizer.scaled_to(config.algorithm.critic_lr), CRITIC)
@@ -64,8 +68,21 @@ class TrainRole(_Role):
         )
 
     def save(self, command: Save) -> None:
-        for folder, learner in self._learners.items():
-            learner.save(Path(command.folder, folder), command.optimizer, self._config.runtime.weight_bucket_bytes)
+        writes = self._writes = Writes(command.overlap)
+        for name, learner in self._learners.items():
+            folder = Path(command.folder, name)
+            if command.optimizer:
+                learner.save_optimizer(folder, writes)
+            learner.save_weights(folder, self._config.runtime.weight_bucket_bytes, writes)
+
+    def commit(self, command: Commit) -> Committed:
+        assert self._writes
+        unwritten = self._device.put(np.array([not self._writes.written(command.wait)], np.int32))
+        dist.all_reduce(unwritten)
+        if done := not unwritten.item():
+            self._writes.finish()
+            self._writes = None
+        return Committed(done)
 
     def _learner(self, name: str, head: Head, optimizer: OptimizerSettings, folder: str) -> Learner:
         config, source = self._config, Path(self._load.models[name])

@@ -1,28 +1,20 @@
 """A run's checkpoints. One is written under a hidden name, and appears only when it is whole."""
 
-import contextlib
 import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from suite.config.config import Config
 from suite.errors import ConfigError
-from suite.models.adapters import choose_adapters
-from suite.models.families import read_architecture
-from suite.runtime.messages import Save
-from suite.weights.folder import CRITIC, OPTIMIZER, RECORD, Description, describe_adapter, describe_model
-
-if TYPE_CHECKING:
-    from suite.recipes.run import Run
+from suite.weights.folder import RECORD, Description
 
 FORMAT_VERSION = 1
+_TEMPORARY_KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +23,7 @@ class Progress:
     rows: int  # trained on so far
     score: float | None  # the validation metric that chooses the best
     validation: str  # names the rows that gave the score
+    temporary: bool = False  # saved by the clock or for a stop, only to resume from
 
 
 class Record(msgspec.Struct):
@@ -73,8 +66,11 @@ class Checkpoint:
     def export(self, folder: Path) -> None:
         from suite.weights.export import export
 
-        with _atomically(folder) as draft:
-            export(self.path, self.record.model, draft)
+        try:
+            export(self.path, self.record.model, begin_draft(folder))
+            complete(folder)
+        finally:
+            shutil.rmtree(draft_of(folder), ignore_errors=True)
 
 
 class Checkpoints:
@@ -99,70 +95,41 @@ class Checkpoints:
         comparable = (each for each in scored if each.progress.validation == scored[-1].progress.validation)
         return max(comparable, key=merit, default=None)
 
-    def prune(self, keep: int) -> None:
-        """The best one stays, even beyond the limit."""
-        best = self.best()
-        others = [checkpoint for checkpoint in self.all()[:-1] if checkpoint != best]
-        room = max(0, keep - 1 - (best is not None and best != self.latest()))
-        for checkpoint in others[: max(0, len(others) - room)]:
-            for path in (checkpoint.path, checkpoint.merged):
+    def prune(self, keep: int | None) -> None:
+        """The best one stays, even beyond the limit. Temporary ones have a limit of their own."""
+        best, every = self.best(), self.all()
+        surplus = [each for each in every if each.progress.temporary][:-_TEMPORARY_KEPT]
+        if keep and (regular := [each for each in every if not each.progress.temporary]):
+            others = [checkpoint for checkpoint in regular[:-1] if checkpoint != best]
+            room = max(0, keep - 1 - (best is not None and best != regular[-1]))
+            surplus += others[: max(0, len(others) - room)]
+        for checkpoint in surplus:
+            for path in (checkpoint.merged, checkpoint.path):
                 if path.exists():
-                    shutil.rmtree(path.rename(_draft(path)))
+                    shutil.rmtree(path.rename(draft_of(path)))
+
+    def remove_drafts(self) -> None:
+        for stale in self._folder.glob(".checkpoint-*.partial"):
+            shutil.rmtree(stale, ignore_errors=True)
 
 
-@dataclass(frozen=True)
-class Saver:
-    config: Config
-    source: Path  # the model that the run started from
-    description: Description
-    experiment: dict[str, Any]
-
-    def save(self, progress: Progress, run: "Run") -> Path:
-        config, folder = self.config, self.config.run.output_dir
-        path, workers = folder / f"checkpoint-{progress.step}", run.policy.workers
-        record = Record(FORMAT_VERSION, progress, config.higher_is_better, self.description, self.experiment)
-        for stale in folder.glob(".checkpoint-*.partial"):
-            shutil.rmtree(stale)
-        with _atomically(path) as draft:
-            command = Save(str(draft), optimizer=not config.run.no_save_optim)
-            for learner in (draft, draft / CRITIC) if "critic" in config.models else (draft,):
-                (learner / OPTIMIZER if command.optimizer else learner).mkdir(parents=True, exist_ok=True)
-            sent = [workers.send(worker, command) for worker in workers.of("train")]
-            run.tokenizer.save(
-                draft, chat_template=self.description.head != "embedding", pad_token_id=self.description.pad_token
-            )
-            if adapters := choose_adapters(config.lora, read_architecture(self.source)):
-                describe_adapter(draft, config.model.model, adapters, self.description.head)
-            else:
-                describe_model(draft, self.source, self.description)
-            workers.wait(sent, "save", config.runtime.save_timeout, "save_timeout")
-            (draft / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(record)))
-        if adapters and config.lora.merge_lora:
-            Checkpoint(path, record).export(Checkpoint(path, record).merged)
-        if config.run.save_total_limit:
-            Checkpoints(folder).prune(config.run.save_total_limit)
-        return path
-
-
-def _draft(path: Path) -> Path:
+def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-@contextlib.contextmanager
-def _atomically(path: Path) -> Iterator[Path]:
-    """Yield an empty folder, and give it the name `path` once its files are on disk."""
-    draft = _draft(path)
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for file in draft.rglob("*"):
-            if file.is_file():
-                with file.open("rb") as opened:
-                    os.fsync(opened.fileno())
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
+def begin_draft(path: Path) -> Path:
+    """An empty folder, which `complete` will give the name `path`."""
+    shutil.rmtree(draft_of(path), ignore_errors=True)
+    draft_of(path).mkdir(parents=True)
+    return draft_of(path)
+
+
+def complete(path: Path) -> None:
+    draft = draft_of(path)
+    for file in draft.rglob("*"):
+        if file.is_file():
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
     if path.exists() and any(path.iterdir()):  # half-written, or another tool's: either way not ours to delete
         path.rename(path.with_name(f"replaced-{path.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
     draft.rename(path)

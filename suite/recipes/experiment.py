@@ -22,6 +22,9 @@ MAY_CHANGE = {
     *ROLES,
     *(
         "colocate_groups",
+        "max_lag",
+        "tool_timeout",
+        "tool_workers",
         "trust_remote_code",
         "merge_lora",
         "lr_decay_iters",

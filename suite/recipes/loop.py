@@ -9,13 +9,16 @@ from suite.config.config import Config
 from suite.data.batch import Example
 from suite.data.dataset import Dataset
 from suite.data.order import Order
-from suite.errors import ConfigError, RunError
+from suite.errors import ConfigError, RunError, Stopped
 from suite.recipes import catalogue
-from suite.recipes.checkpoints import Checkpoints, Progress, Saver
+from suite.recipes.checkpoints import Checkpoints, Progress
+from suite.recipes.pace import Pace
 from suite.recipes.run import Run
+from suite.recipes.saver import Saver
 from suite.telemetry.display import Display, summary
 from suite.telemetry.journal import Journal, Row
 from suite.telemetry.metrics import combine, numbers
+from suite.telemetry.profiler import profiled
 from suite.telemetry.recorder import Recorder
 
 _FINAL_KEYS = ("last_model_checkpoint", "best_model_checkpoint", "best_metric")
@@ -31,22 +34,25 @@ class Loop:
         order: Order,
         validation: Dataset,
         saver: Saver,
+        pace: Pace,
         display: Display,
         recorder: Recorder,
     ) -> None:
-        self._recorder = recorder
+        self._recorder, self._pace, self._control = recorder, pace, pace.control
         self._config, self._settings = config, config.run
         self._run, self._order, self._saver, self._display = run, order, saver, display
         self._validation = validation if config.run.eval_iters and len(validation) else None
         self._log = Journal(config.run.output_dir / "logging.jsonl")
         self._completions = Journal(config.run.output_dir / "completions.jsonl")
-        self._skipped = 0  # steps in a row
+        self._skipped = self._all_skipped = 0  # steps in a row, and in the whole run
+        self._step_seconds = 0.0  # smoothed
         self._warned = False
 
     def train(self) -> None:
         done, last = self._run.policy.version, self._order.steps
         self._log.rewind(done, without=_FINAL_KEYS)
         self._completions.rewind(done)
+        self._all_skipped = max((row.get("skipped_steps", 0) for row in self._log), default=0)
         if not done:
             self._validate(0, "Before training")
         self._display.begin_steps(done, last)
@@ -54,25 +60,35 @@ class Loop:
         due = False
         for step in range(done + 1, last + 1):
             row: Row = {"step": step}
-            with self._recorder.step(row):
+            with profiled(self._config, self._run.policy.workers, step), self._recorder.step(row):
                 row |= numbers(next(recipe))
+            self._control.trained = True
             # A save waits until what was sampled has been trained on, so that resuming repeats the run exactly.
+            may_save = (step - done) % self._config.algorithm.steps_per_batch == 0
             due = due or self._is_due(step, self._settings.save_steps)
-            saves = step == last or (due and (step - done) % self._config.algorithm.steps_per_batch == 0)
+            saves = step == last or (due and may_save)
             due = due and not saves
             self._record(row, logged=saves or step == 1 or step % self._settings.logging_steps == 0)
             if step == last:
                 self._display.end_steps()
             validates = saves or (self._settings.eval_steps and step % self._settings.eval_steps == 0)
             score = self._validate(step, "After training" if step == last else None) if validates else None
-            if saves:
-                self._save(step, score)
+            self._saver.settle(wait=False)
+            by_the_clock = may_save and self._pace.wants_save(self._saver.seconds)
+            if saves or by_the_clock:
+                self._save(step, score if saves else None, temporary=not saves)
 
     def _is_due(self, step: int, every: int) -> bool:
         return self._order.ends_epoch(step) if self._settings.save_strategy == "epoch" else step % every == 0
 
     def _record(self, row: Row, logged: bool) -> None:
         self._skipped = self._skipped + 1 if row["grad_norm"] is None else 0
+        self._all_skipped += bool(self._skipped)
+        if self._all_skipped:
+            row["skipped_steps"] = self._all_skipped
+        self._step_seconds += (row["step_time"] - self._step_seconds) * (0.3 if self._step_seconds else 1)
+        self._control.progress |= {key: row[key] for key in ("step", "loss", "reward") if key in row}
+        self._control.progress["seconds_left"] = round(self._step_seconds * (self._order.steps - row["step"]))
         if logged or self._skipped:
             self._log.append([row])
             self._recorder.log(row)
@@ -121,12 +137,17 @@ class Loop:
         for start in range(0, len(rows), size)[: most if most > 0 else None]:
             yield [rows[index] for index in range(start, min(start + size, len(rows)))]
 
-    def _save(self, step: int, score: float | None) -> None:
-        started = time.perf_counter()
+    def _save(self, step: int, score: float | None, temporary: bool) -> None:
+        """A temporary checkpoint leaves no trace in the metrics, which so stay those of an unbroken run."""
+        started, finished, reason = time.perf_counter(), step == self._order.steps, self._control.reason
         rows = min(self._order.rows_before(step + 1), self._order.total_rows)
         judged_on = f"{self._validation.fingerprint}/{self._settings.eval_iters}" if self._validation else ""
-        self._display.record(f"saved {self._saver.save(Progress(step, rows, score, judged_on), self._run)}")
-        self._log.amend({"save_time": time.perf_counter() - started}, having="step_time")
+        self._saver.save(Progress(step, rows, score, judged_on, temporary), wait=finished or bool(reason))
+        self._pace.saved()
+        if not temporary:
+            self._log.amend({"save_time": time.perf_counter() - started}, having="step_time")
+        if reason and not finished:
+            raise Stopped(f"Saved step {step} and stopped, since {reason}.")
 
 
 def finish(config: Config, checkpoints: Checkpoints, display: Display) -> Path:

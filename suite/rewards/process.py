@@ -13,6 +13,7 @@ from typing import Any
 
 from suite.errors import ConfigError, RunError
 from suite.rewards.plugins import Keywords, Result, call_reward, load_reward
+from suite.runtime import debugger
 
 
 class RewardProcess:
@@ -52,12 +53,15 @@ class RewardProcess:
         if not line:
             raise RunError(f"the process of the reward {name} died with status {self._process.wait()}.")
         kind, content = json.loads(line)
+        if kind == "prompt":
+            return self._exchange([debugger.converse(content)], name)
         if kind != "ok":
             raise ConfigError(content) if kind == ConfigError.__name__ else RunError(content)
         return content
 
 
 def _serve(descriptor: int, specs: list[str]) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm's warning; the controller still has a step to finish
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     file = socket.socket(fileno=descriptor).makefile("rw", encoding="utf-8")
     os.set_inheritable(descriptor, False)
@@ -66,6 +70,11 @@ def _serve(descriptor: int, specs: list[str]) -> None:
         sys.stdout.flush()
         print(json.dumps([kind, content]), file=file, flush=True)
 
+    def ask(text: str) -> str:
+        answer("prompt", text)
+        return json.loads(file.readline())[0]
+
+    debugger.install("reward", ask)
     try:
         answer("ok", len([load_reward(spec) for spec in specs]))
         for line in iter(file.readline, ""):

@@ -30,7 +30,31 @@ class Progress(Message):
 
 class Failure(Message):
     text: str
-    users_fault: bool  # a ConfigError, which needs no traceback
+    kind: Literal["config", "memory", "disk", "other"]
+
+
+class Signalled(Message):
+    """Slurm warns a job's steps, and not always its batch script."""
+
+    number: int
+
+
+class AskStacks(Message):
+    """Answered at once with Stacks, outside the order of commands."""
+
+
+class Stacks(Message):
+    text: str
+
+
+class Prompt(Message):
+    """A debugger in the worker waits for a line, which Typed brings outside the order of commands."""
+
+    text: str
+
+
+class Typed(Message):
+    line: str
 
 
 class Done(Message):
@@ -62,6 +86,7 @@ class Load(Message):
     checkpoint: str | None
     steps: int
     stop_tokens: tuple[int, ...]
+    debug: bool = False  # stop in the debugger first
 
 
 class Publish(Message):
@@ -156,6 +181,28 @@ class Deliver(Message):
 class Save(Message):
     folder: str
     optimizer: bool
+    overlap: bool  # copy to the host and write in the background, where there is room
+
+
+class Commit(Message):
+    """Finish the last Save, if all ranks have written their files."""
+
+    wait: bool  # until they have
+
+
+class Committed(Message):
+    done: bool
+
+
+class Measure(Message):
+    """Time a transfer over each group that the worker is in."""
+
+    size: int  # bytes
+
+
+class Measured(Message):
+    device: str
+    rates: dict[str, float]  # bytes per second, by group
 
 
 class Profile(Message):
@@ -169,9 +216,12 @@ def phase_of(command: Message) -> str:
     if isinstance(command, Forward):
         frozen = {"reference": "reference", "teacher": "teacher", "reward": "reward"}
         return frozen.get(command.model, "train")
-    phases = {Generate: "generate", Publish: "publish", Deliver: "teacher", Save: "save"}
+    phases = {Generate: "generate", Publish: "publish", Deliver: "teacher", Save: "save", Commit: "save"}
     return phases.get(type(command), "start")
 
 
-Command = Profile | Probe | Join | Load | Publish | Generate | SendHead | Deliver | Save  # and Forward, of any loss
-Reply = Usage | Hello | Progress | Failure | Done | Probed | Generated | Forwarded
+# Forward, of any loss, is a command too.
+Command = Probe | Join | Measure | Load | Publish | Generate | SendHead | Deliver | Save | Commit | Profile
+Aside = AskStacks | Typed
+Reply = Done | Probed | Measured | Generated | Forwarded | Committed
+Notice = Hello | Usage | Progress | Failure | Signalled | Stacks | Prompt

@@ -17,10 +17,9 @@ class Startup:
         """Return whether the run is on GPUs."""
         workers, limit = self._workers, (self._config.runtime.startup_timeout, "startup_timeout")
         found: list[Probed] = workers.wait(self._probes, "start", *limit)
-        gpus = [
-            self._gpu(worker, probed, any(other.gpus for other in found))
-            for worker, probed in zip(workers.all, found, strict=True)
-        ]
+        any_gpu = any(probed.gpus for probed in found)
+        gpus = [self._gpu(worker, probed, any_gpu) for worker, probed in zip(workers.all, found, strict=True)]
+        self.versions = [probed.versions for probed in found]
         self._compare_versions(found)
         store = found[0].store
         assert store

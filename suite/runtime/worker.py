@@ -1,9 +1,12 @@
 """A worker's process: connect to the controller, then do as told until the connection closes."""
 
+import contextlib
+import errno
 import faulthandler
 import logging
 import os
 import queue
+import re
 import signal
 import socket
 import sys
@@ -11,13 +14,13 @@ import tempfile
 import threading
 import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import msgspec
 import psutil
 
 from suite.errors import ConfigError
-from suite.runtime import heartbeat, messages
+from suite.runtime import debugger, heartbeat, messages
 from suite.runtime.channel import Channel
 from suite.runtime.launcher import TICKET, Ticket, worker_log
 
@@ -25,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 def main() -> NoReturn:
+    warnings: queue.SimpleQueue[int] = queue.SimpleQueue()
+    signal.signal(signal.SIGUSR2, lambda number, _: warnings.put(number))
     ticket = msgspec.json.decode(os.environ.pop(TICKET), type=Ticket)
     if ticket.rank is None:
         rank, local_rank = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_LOCALID"])
@@ -39,39 +44,80 @@ def main() -> NoReturn:
     connection = socket.create_connection((ticket.address, ticket.port), timeout=60)
     address = connection.getsockname()[0]
     _set_environment(address)
-    commands = messages.Command | messages.Forward[AnyLoss]
+    commands = messages.Command | messages.Aside | messages.Forward[AnyLoss]
     channel = Channel(connection, bytes.fromhex(ticket.secret), accepting=False, receives=commands)
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     channel.send(messages.Hello(ticket.pool, rank, local_rank, node, os.getpid()))
     heartbeat.listen(lambda: channel.send(messages.Progress()))
+    signal.signal(signal.SIGTERM, lambda number, _: warnings.put(number))  # preemption, with time left to save
 
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
+    typed: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, inbox, typed), daemon=True).start()
+    threading.Thread(target=_pass_on, args=(warnings, channel), daemon=True).start()
+
+    def ask(text: str) -> str:
+        channel.send(messages.Prompt(text))
+        return typed.get()
+
+    debugger.install(f"{ticket.pool} {rank}", ask)
     gauge = Gauge(ticket.pool, rank, channel.send)
     host = Host(ticket.pool, rank, address, gauge)
     try:
         while True:
             with gauge.measuring(command := inbox.get()):
-                reply = host.handle(command)
+                if isinstance(command, messages.Load) and command.debug:
+                    breakpoint()  # `debug_worker`: set breakpoints with `b FILE:LINE`, then `continue`
+                if isinstance(command, messages.Commit) and host.train:
+                    reply: messages.Message = host.train.commit(command)
+                elif isinstance(command, messages.Measure):
+                    from suite.runtime.bandwidth import measure
+
+                    reply = measure(command.size, host._device, host._links)
+                elif isinstance(command, messages.Profile):
+                    reply = messages.Done()
+                else:
+                    reply = host.handle(command)
             channel.send(reply)
-    except Exception as error:
+    except BaseException as error:  # torch's checkpointing raises one that is no Exception
+        text = traceback.format_exc()
         log.exception("failed")
-        users_fault = isinstance(error, ConfigError)
-        channel.send(messages.Failure(str(error) if users_fault else traceback.format_exc(), users_fault))
+        channel.send(messages.Failure(str(error) if isinstance(error, ConfigError) else text, _kind(error, text)))
     while True:  # Leaving now would make the peers fail too, and hide which error came first.
         signal.pause()
 
 
-def _listen(channel: Channel, inbox: queue.SimpleQueue[Any]) -> None:
+def _kind(error: BaseException, trace: str) -> Literal["config", "memory", "disk", "other"]:
+    """By the text, since libraries wrap these errors in their own."""
+    if isinstance(error, ConfigError):
+        return "config"
+    if any(os.strerror(number) in trace for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+        return "disk"
+    return "memory" if re.search("MemoryError|out of memory|can't allocate memory", trace) else "other"
+
+
+def _listen(channel: Channel, inbox: queue.SimpleQueue[Any], typed: queue.SimpleQueue[str]) -> None:
     """End the process when the controller goes, even while the main thread is stuck in a collective."""
     try:
         while True:
-            inbox.put(channel.receive())
+            match message := channel.receive():
+                case messages.AskStacks():
+                    channel.send(messages.Stacks(debugger.main_stack()))
+                case messages.Typed():
+                    typed.put(message.line)
+                case _:
+                    inbox.put(message)
     except OSError:
         os._exit(0)
     except Exception:
         log.exception("cannot read a command")
         os._exit(1)
+
+
+def _pass_on(warnings: queue.SimpleQueue[int], channel: Channel) -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            channel.send(messages.Signalled(warnings.get()))
 
 
 def _log_to(path: Path) -> None:

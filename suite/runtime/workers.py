@@ -16,15 +16,39 @@ from pathlib import Path
 from typing import Any, Self
 
 from suite.config.placement import Pool
-from suite.errors import ConfigError, RunError
+from suite.errors import RunError
+from suite.runtime import debugger, faults
 from suite.runtime.channel import Channel
-from suite.runtime.launcher import Launcher, Process, Ticket, worker_log
-from suite.runtime.messages import Failure, Hello, Message, Progress, Reply
+from suite.runtime.launcher import Launcher, Process, Ticket
+from suite.runtime.messages import (
+    AskStacks,
+    Failure,
+    Hello,
+    Message,
+    Notice,
+    Progress,
+    Prompt,
+    Reply,
+    Signalled,
+    Stacks,
+    Typed,
+    phase_of,
+)
 from suite.telemetry import phases
 from suite.telemetry.usage import Usage
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 0.5  # for a death to show, since its peers' errors may arrive first
+_ANSWER_SECONDS = 5
+_CLOSED = "the workers have been stopped."
+
+
+class Call(Future[Any]):
+    """A command's reply, once it has come."""
+
+    def __init__(self, worker: "Worker", phase: str) -> None:
+        super().__init__()
+        self.worker, self.phase = worker, phase
 
 
 @dataclass(eq=False)
@@ -34,7 +58,9 @@ class Worker:
     process: Process | None = None
     channel: Channel | None = None
     hello: Future[Hello] = field(default_factory=Future)
-    awaited: collections.deque[Future[Any]] = field(default_factory=collections.deque)
+    awaited: collections.deque[Call] = field(default_factory=collections.deque)
+    heard: float = 0.0  # when it last made progress
+    stack: Future[str] | None = None
     # Sends wait for the connection, and block on a frozen worker, so each worker has a thread for them.
     outbox: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
@@ -49,14 +75,18 @@ class Workers:
         pools: Sequence[Pool],
         launcher: Launcher,
         logs: Path,
-        observe: Callable[[Hello, Usage], None] | None = None,
+        observe: Callable[[Hello, Usage], None] = lambda *_: None,
+        warn: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self._observe = observe
+        """`observe` gets the workers' measurements, and `warn` their signals. Any thread may use the methods."""
+        self._observe, self._warn = observe, warn
         self.launcher, self._pools, self._logs = launcher, pools, logs
         self.all = [Worker(pool, rank) for pool in pools for rank in range(pool.gpus)]
+        self._by_place = {(worker.pool.name, worker.rank): worker for worker in self.all}
         self._secret = secrets.token_bytes(32)
         self._faults: list[tuple[Worker, Failure | None]] = []  # None: it vanished
-        self._last_progress = time.monotonic()
+        self._sending, self._closed = threading.RLock(), False
+        self._thread = threading.local()
 
     def __enter__(self) -> Self:
         self._listener = socket.create_server((self.launcher.address, 0), backlog=4096)
@@ -76,89 +106,97 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         """A worker exits when its connection closes. Signals deal with those that cannot."""
+        self._closed = True
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
-        for worker in self.all:
-            worker.hello.cancel()
-            worker.outbox.shutdown(wait=False, cancel_futures=True)
-            if worker.channel:
-                worker.channel.close()
+        with self._sending:
+            for worker in self.all:
+                worker.hello.cancel()
+                worker.outbox.shutdown(wait=False, cancel_futures=True)
+                if worker.channel:
+                    worker.channel.close()
         running = {worker.process for worker in self.all if worker.process}
         patience = 3 if all(worker.channel for worker in self.all) else 0
-        for seconds, last_word in ((patience, signal.SIGTERM), (7, signal.SIGKILL), (5, signal.SIGKILL)):
+        for number, seconds in ((signal.SIGCONT, patience), (signal.SIGTERM, 7), (signal.SIGKILL, 5)):
+            for process in running:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, number)
             deadline = time.monotonic() + seconds
             while (running := {p for p in running if p.poll() is None}) and time.monotonic() < deadline:
                 time.sleep(0.02)
-            for process in running:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, last_word)
 
     def of(self, *roles: str) -> list[Worker]:
         return [worker for worker in self.all if set(roles) & set(worker.pool.roles)]
 
-    def send(self, worker: Worker, command: Message) -> Future[Any]:
-        def deliver() -> None:
-            worker.hello.result()
-            assert worker.channel
-            worker.channel.send(command)  # if this fails, the reading thread reports the loss
+    def together(self) -> contextlib.AbstractContextManager[Any]:
+        """Around the sends of one collective, so that all workers get several threads' commands in one order."""
+        return self._sending
 
-        reply: Future[Any] = Future()
-        worker.awaited.append(reply)
-        worker.outbox.submit(deliver)
-        return reply
+    def send(self, worker: Worker, command: Message) -> Call:
+        call = Call(worker, phase_of(command))
+        with self._sending:
+            self._post(worker, command, call)
+        return call
 
-    def wait(self, replies: Sequence[Future[Any]], phase: str, timeout: float, key: str) -> list[Any]:
-        """Give up after `timeout` seconds in which no worker made progress; `key` is the setting for it."""
+    def call(self, workers: Sequence[Worker], command: Message, timeout: float, key: str) -> list[Any]:
+        with self.together():
+            calls = [self.send(worker, command) for worker in workers]
+        return self.wait(calls, phase_of(command), timeout, key)
+
+    def wait(self, calls: Sequence[Call], phase: str, timeout: float, key: str) -> list[Any]:
+        """Give up after `timeout` seconds in which none of their workers made progress; `key` is its setting."""
         with phases.phase(phase):
-            return self._wait(replies, phase, timeout, key)
+            started = debugger.clock()
+            while late := futures.wait(calls, _POLL_SECONDS).not_done:
+                getattr(self._thread, "check", bool)()
+                self.check()
+                if debugger.clock() - max(started, *(call.worker.heard for call in calls)) > timeout:
+                    waited_for = [call.worker for call in calls if call in late]
+                    raise faults.hang(self.stacks(waited_for), phase, timeout, key)
+            return [call.result() for call in calls]
 
-    def _wait(self, replies: Sequence[Future[Any]], phase: str, timeout: float, key: str) -> list[Any]:
-        self._last_progress = time.monotonic()
-        while futures.wait(replies, _POLL_SECONDS).not_done:
-            self.check()
-            if time.monotonic() - self._last_progress > timeout:
-                late = [str(worker) for worker in self.all if worker.awaited]
-                names = ", ".join(late[:8]) + f" and {len(late) - 8} more" * (len(late) > 8)
-                raise RunError(
-                    f"no progress for {timeout:g} s in the phase {phase}; waiting for {names}. "
-                    f"Their logs are in {self._logs}. If the work is only slow, raise `{key}`."
-                )
-        return [reply.result() for reply in replies]
+    def watch_also(self, check: Callable[[], None]) -> None:
+        """This thread's waits also call `check`, which may raise to give them up."""
+        self._thread.check = check
 
     def check(self) -> None:
         """Raise the first fault, if there has been any."""
+        if self._closed:
+            raise RunError(_CLOSED)
         ended = [worker for worker in self.all if worker.process and worker.process.poll() is not None]
         if not (self._faults or ended):
             return
         time.sleep(_GRACE_SECONDS)
         ended.sort(key=lambda worker: worker.channel is not None)
         if vanished := [worker for worker, failure in self._faults if failure is None] or ended:
-            raise RunError(self._obituary(vanished[0]))
+            raise faults.death(vanished[0], self._logs)
         worker, failure = self._faults[0]
         assert failure
-        raise (
-            ConfigError(failure.text) if failure.users_fault else RunError(f"{worker} failed:\n{failure.text.rstrip()}")
-        )
+        raise faults.failure(worker, failure)
 
-    def _obituary(self, worker: Worker) -> str:
-        status = worker.process and worker.process.poll()
-        text = f"{worker} died"
-        if status and status < 0:
-            text += f" from {signal.Signals(-status).name}"
-        elif status:
-            text += f" with exit status {status}"
-        if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
-            text += ". Unless someone killed it, the node or the job probably ran out of memory"
-        for path in (
-            worker_log(self._logs, worker.pool.name, worker.rank),
-            self._logs / f"{worker.pool.name}-start.log",
-        ):
-            with contextlib.suppress(OSError), path.open("rb") as file:
-                file.seek(max(0, path.stat().st_size - 4000))
-                if lines := file.read().decode(errors="replace").splitlines()[-30:]:
-                    text += f"\nThe end of {path}:\n" + "\n".join(f"  {line}" for line in lines)
-        return text
+    def stacks(self, workers: Sequence[Worker]) -> dict[Worker, str | None]:
+        """None for a worker that does not answer."""
+        with self._sending:
+            for worker in () if self._closed else workers:
+                if worker.stack is None or worker.stack.done():
+                    worker.stack = Future()
+                    self._post(worker, AskStacks())
+            asked = {worker: worker.stack for worker in workers if worker.stack}
+        futures.wait([stack for worker, stack in asked.items() if worker.channel], _ANSWER_SECONDS)
+        return {worker: stack.result() if stack.done() else None for worker, stack in asked.items()}
+
+    def _post(self, worker: Worker, message: Message, call: Call | None = None) -> None:
+        def deliver() -> None:
+            worker.hello.result()
+            assert worker.channel
+            worker.channel.send(message)  # if this fails, the reading thread reports the loss
+
+        if self._closed:
+            raise RunError(_CLOSED)
+        if call:
+            worker.awaited.append(call)
+        worker.outbox.submit(deliver)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):  # the listener was closed
@@ -167,25 +205,35 @@ class Workers:
 
     def _read(self, connection: socket.socket) -> None:
         try:
-            channel = Channel(connection, self._secret, accepting=True, receives=Reply)
+            channel = Channel(connection, self._secret, accepting=True, receives=Reply | Notice)
             hello = channel.receive()
         except OSError:
             return  # a stranger
-        worker = self.of(hello.pool)[hello.rank]
-        if not worker.hello.set_running_or_notify_cancel():
-            return channel.close()  # the run ended while it was starting
-        worker.channel = channel
-        worker.hello.set_result(hello)
+        worker = self._by_place[hello.pool, hello.rank]
+        with self._sending:
+            if not worker.hello.set_running_or_notify_cancel():
+                return channel.close()  # the run ended while it was starting
+            worker.channel = channel
+            worker.hello.set_result(hello)
         try:
             while True:
-                if isinstance(message := channel.receive(), Usage):
-                    if self._observe:
-                        self._observe(hello, message)
-                    continue
-                self._last_progress = time.monotonic()
-                if isinstance(message, Failure):
-                    self._faults.append((worker, message))
-                elif not isinstance(message, Progress):
-                    worker.awaited.popleft().set_result(message)
+                self._take(worker, channel.receive())
         except OSError:
             self._faults.append((worker, None))
+
+    def _take(self, worker: Worker, message: Reply | Notice) -> None:
+        match message:
+            case Usage():
+                self._observe(worker.hello.result(), message)
+            case Signalled():
+                self._warn(message.number)
+            case Stacks() if worker.stack:
+                worker.stack.set_result(message.text)
+            case Prompt() if worker.channel:
+                worker.channel.send(Typed(debugger.converse(message.text)))
+            case Failure():
+                self._faults.append((worker, message))
+            case _:
+                worker.heard = debugger.clock()
+                if not isinstance(message, Progress):
+                    worker.awaited.popleft().set_result(message)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,8 @@ def write_weights(
             save_file(named, folder / files[name], metadata={"format": "pt"})
             named.clear()
             (folder / files[name]).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+            with (folder / files[name]).open("rb") as written:
+                os.fsync(written.fileno())  # on this node, whose cache holds it
     if len(last) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         (folder / INDEX).write_text(json.dumps(index, indent=2))

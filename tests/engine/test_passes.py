@@ -3,12 +3,11 @@ import pytest
 import torch
 import transformers
 
-from suite import controller
 from suite.config.preflight import load_checked
 from suite.data.batch import Branch, Group
 from suite.losses.loss import Reading
 from tests.support import parity, tiny
-from tests.support.harness import forking_launcher, layout, train, write_config
+from tests.support.harness import layout, open_run, train, write_config
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 slow = pytest.mark.slow
@@ -70,7 +69,7 @@ def test_smollm_by_name_gives_transformers_logits(tmp_path, pp):
     groups = [Group(text[:1], [Branch(text[1:], np.ones(len(text) - 1, bool))]), Group(text, candidates)]
 
     config, _ = load_checked(write_config(tmp_path, SMOLLM, max_tokens_per_microbatch=4096, **layout(pp=pp)), ())
-    with forking_launcher(config, tmp_path) as launcher, controller.open_run(config, launcher) as (run, *_):
+    with open_run(config, tmp_path) as run:
         along, *after = run.policy.logprobs(groups)
         (contrast,) = run.policy.read(groups[:1], Reading("contrast", tokens=(7268, 100)))
     with torch.no_grad():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import sys
 from dataclasses import dataclass, field
@@ -14,12 +15,15 @@ import msgspec
 import torch
 import yaml
 
+from launchers import run
 from launchers.local import LocalLauncher
 from suite import controller
 from suite.config.preflight import load_checked
+from suite.control import Control
 from suite.recipes.verbs import Policy
 from suite.runtime import device
 from suite.runtime.launcher import TICKET
+from suite.telemetry.display import Display
 from tests.support import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -27,7 +31,7 @@ LR, EPS, DECAY, CLIP = 1e-2, 1e-5, 0.1, 0.5
 DEFAULTS = dict(
     torch_dtype="float32", train_iters=2, global_batch_size=8, logging_steps=1, dataset_shuffle=False,
     lr=LR, lr_decay_style="constant", adam_eps=EPS, weight_decay=DECAY, clip_grad=CLIP,
-    max_tokens_per_microbatch=48, weight_bucket_mb=0.01, offload_bucket_mb=0.03, stall_timeout=120,
+    max_tokens_per_microbatch=48, weight_bucket_mb=0.01, offload_bucket_mb=0.03, stall_timeout=120, max_restarts=0,
 )  # fmt: skip
 GRPO = dict(
     recipe="grpo", reward_funcs=[f"{ROOT}/tests/support/reward.py:varied"], reward_workers=0, global_batch_size=16,
@@ -107,10 +111,44 @@ def train(folder, model, strict=False, tensors=True, report=False, **settings):
     with (
         forking_launcher(config, folder, strict, tensors) as launcher,
         mock.patch.object(Policy, "train_step", recorded),
-        contextlib.nullcontext() if report else mock.patch("suite.telemetry.report.write_report"),
+        _reporting(report),
     ):
         trace.checkpoint = controller.train(config, launcher)
     return trace
+
+
+@contextlib.contextmanager
+def open_run(config, folder):
+    """Loaded workers, for calling the verbs by hand."""
+    with (
+        forking_launcher(config, folder) as launcher,
+        controller.open_run(config, launcher, Control(), Display(folder / "controller.log"), mock.Mock()) as opened,
+    ):
+        yield opened[0]
+
+
+def launch(path, *overrides, report=False):
+    """`hetsuite run` in a process of its own, which starts at once. Its output goes to output.log beside the config."""
+    process = _server().Process(target=_forked_run, args=(path, overrides, report, dict(os.environ)))
+    process.start()
+    return process
+
+
+def _forked_run(path, overrides, report, environment):
+    os.setsid()
+    os.environ.update(environment)
+    with (path.parent / "output.log").open("a") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+    multiprocessing.forkserver._forkserver.ensure_running = lambda: None  # its workers come from the same server
+    with run.exit_on_errors(), _reporting(report):
+        config, _ = load_checked(path, overrides)
+        with forking_launcher(config, path.parent) as launcher:
+            run.run(config, launcher)
+
+
+def _reporting(report):
+    return contextlib.nullcontext() if report else mock.patch("suite.telemetry.report.write_report")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,71 @@
+"""A run's life inside a Slurm job: the deadline, the warnings, and going on in another job."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+from launchers import cluster
+from launchers.job_state import JobState, has_lost_nodes, job_state
+from suite.control import CANCELLED, LOST_NODE, Control
+from suite.errors import ConfigError, RunError
+
+_DEADLINE_SECONDS = 120  # between two questions, since an administrator may move the limit
+
+
+class JobControl(Control):
+    def __init__(self, job_id: str, requeue: bool, submit_successor: Callable[[], str] | None) -> None:
+        super().__init__()
+        self._job_id, self._requeue, self._submit_successor = job_id, requeue, submit_successor
+        self._requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self._asked, self._terminated = -float("inf"), False
+        self._handing_over = threading.Lock()
+
+    def signalled(self, number: int) -> None:
+        super().signalled(number)
+        self._terminated |= number == signal.SIGTERM
+
+    def watch(self) -> None:
+        """A job that is ending has only seconds left, so its successor cannot wait for the save."""
+        if self._terminated or time.monotonic() - self._asked > _DEADLINE_SECONDS:
+            terminated, self._terminated, self._asked = self._terminated, False, time.monotonic()
+            if job := job_state(self._job_id):
+                self.deadline = None if job.seconds_left is None else self._asked + job.seconds_left
+                if terminated and not job.running:
+                    self._goes_on(job)
+
+    def after_fault(self) -> None:
+        if (job := job_state(self._job_id)) and not job.running:
+            self.reason = self.reason or f"job {self._job_id} is ending"
+        elif job and has_lost_nodes(job):
+            self.reason = self.reason or LOST_NODE
+
+    def carry_on(self, record: Callable[[], None]) -> bool:
+        job = job_state(self._job_id)
+        if not (job and job.batch):
+            return False
+        if job.running and self._requeue:
+            record()
+            try:
+                cluster.ask("scontrol", "requeue", self._job_id)
+                return True
+            except RunError as error:
+                print(f"Note: {error}", flush=True)
+        return self._goes_on(job)
+
+    def _goes_on(self, job: JobState) -> bool:
+        """Whether Slurm has requeued the job, or it has a successor. One that achieved nothing gets none."""
+        with self._handing_over:
+            if "successor" in self.progress or any(part.restarts > self._requeues for part in job.parts):
+                return True
+            futile = not self.saves and job.seconds_left == 0
+            if self.reason == CANCELLED or futile or not (self._submit_successor and (job.running or job.evicted)):
+                return False
+            try:
+                self.progress["successor"] = self._submit_successor()
+            except (ConfigError, RunError, OSError) as error:
+                print(f"Warning: no successor could be submitted. {error}", flush=True)
+                return False
+            print(f"Job {self.progress['successor']} will go on from the last checkpoint.", flush=True)
+            return True

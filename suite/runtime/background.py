@@ -1,0 +1,57 @@
+"""Writing a checkpoint's files while training goes on, where the host has room for a copy."""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+_CGROUP_FILES = {  # the root, the limit, and the entry of memory.stat for what cannot be dropped
+    "": ("/sys/fs/cgroup", "memory.max", "anon"),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+}
+
+
+class Writes:
+    """One save's work on this rank. Each `afterwards` may hold collectives, so `finish` runs on all ranks at once."""
+
+    def __init__(self, overlap: bool) -> None:
+        self._overlap, self._thread = overlap, ThreadPoolExecutor(1, "save")
+        self._running: list[Future[None]] = []
+        self.afterwards: list[Callable[[], None]] = []
+
+    def can_hold(self, size: int) -> bool:
+        """With as much again to spare, for the node's other ranks and for the next step."""
+        return self._overlap and 2 * size < host_room()
+
+    def start(self, write: Callable[[], None]) -> None:
+        self._running.append(self._thread.submit(write))
+
+    def written(self, wait: bool) -> bool:
+        """Raise what a write has raised."""
+        for each in self._running:
+            if not (wait or each.done()):
+                return False
+            each.result()
+        return True
+
+    def finish(self) -> None:
+        for step in self.afterwards:
+            step()
+        self._thread.shutdown()
+
+
+def host_room() -> int:
+    """Bytes that this process could still take, within the machine and within its job's limit."""
+    room, groups = psutil.virtual_memory().available, Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller in _CGROUP_FILES:
+            root, limit, entry = _CGROUP_FILES[controller]
+            for folder in (Path(f"{root}{each}") for each in (Path(group), *Path(group).parents)):
+                with contextlib.suppress(OSError, ValueError, KeyError):  # not mounted, or "max"
+                    used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    held = int(used[entry]) + int(used.get("total_shmem") or used.get("shmem") or 0)
+                    room = min(room, int((folder / limit).read_text()) - held)
+    return room
