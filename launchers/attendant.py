@@ -75,4 +75,4 @@ class Attendant:
                 hello = worker.hello.result()
                 place = {"rank": worker.rank, "host": hello.node, "pid": hello.pid}
                 workers.append({"roles": pool["roles"], "pool": worker.pool.name} | place)
-        return self._control.progress | {"pools": pools, "workers": workers}
+        return self._control.progress | {"stopping": self._control.reason or "", "pools": pools, "workers": workers}

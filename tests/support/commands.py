@@ -16,18 +16,18 @@ def hetsuite(*arguments, cwd=None, before=(), env=None):
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=280)
 
 
-def start(*arguments, before=()):
+def start(*arguments, before=(), stdin=None):
     command = [*before, HETSUITE, *map(str, arguments)]
     return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+        command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
     )
 
 
-def until(condition, seconds=150):
+def until(condition, seconds=150, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
+        time.sleep(pause)
     return result
 
 

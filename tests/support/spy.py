@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import threading
 import time
 from pathlib import Path
@@ -26,6 +27,8 @@ SETTINGS = "HETSUITE_SPY"
 
 def main():
     settings = json.loads(os.environ[SETTINGS])
+    if limit := os.environ.get("HETSUITE_SPY_FILE_LIMIT"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit), int(limit)))
     with contextlib.ExitStack() as stack:
         strict = None
         if settings["strict"]:
@@ -113,6 +116,8 @@ class _Spy:
 
     def _update(self, trainer, step):
         """Elements outside this rank's optimizer shard are not reduced here, so they are left as NaN."""
+        if str(step) == os.environ.get("HETSUITE_SPY_FULL_AT"):
+            raise torch.OutOfMemoryError("CUDA out of memory")
         spans, found = {shard.parameter: shard.span for shard in trainer.shards}, []
         for piece in trainer.model.pieces if self.tensors else ():
             if span := spans.get(piece.tensor):
