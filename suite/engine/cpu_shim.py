@@ -25,6 +25,7 @@ def install() -> None:
     _redirect_device()
     _redirect_streams()
     _redirect_type_names()
+    _import_megatron()
     _redirect_random_state()
     _adapt_collectives()
 
@@ -106,6 +107,16 @@ def _redirect_type_names() -> None:
         return _TypeName(result) if isinstance(result, str) else result
 
     _patch(torch.Tensor, type=tensor_type)
+
+
+def _import_megatron() -> None:
+    """Its `torch.compile` decorators would import the compiler, which takes a second and is not used on a CPU."""
+    original = torch.compile
+    _patch(torch, compile=lambda function=None, **_: function or (lambda function: function))
+    try:
+        importlib.import_module("megatron.core")
+    finally:
+        _patch(torch, compile=original)
 
 
 def _redirect_random_state() -> None:

@@ -41,6 +41,7 @@ def _allow_no_gradient(node: Any, weight: Any) -> None:
         if gradients[0] is None:
             weight.grad = weight.new_zeros(()).expand(weight.shape)
 
+    weight.zero_out_wgrad = False  # with it, DDP adds a tied weight's gradient whatever it is told
     node.register_prehook(stand_in)
 
 

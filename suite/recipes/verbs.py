@@ -108,7 +108,8 @@ class Scorer:
         return self._call(calls, phase_of(command))
 
     def _call(self, calls: Sequence[tuple[Worker, Message]], phase: str) -> list[Any]:
-        replies = [self.workers.send(worker, command) for worker, command in calls]
+        with self.workers.together():
+            replies = [self.workers.send(worker, command) for worker, command in calls]
         return self.workers.wait(replies, phase, self.config.runtime.stall_timeout, "stall_timeout")
 
 
