@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ import torch
 
 from suite import controller
 from suite.config.preflight import load_checked
+from suite.control import Control
 from suite.data.batch import Branch, Group, branches
 from suite.losses.likelihood import CrossEntropy
 from suite.losses.policy import ClippedPolicyLoss, PolicyTargets
 from suite.losses.preference import DpoLoss, DpoTargets
+from suite.telemetry.display import Display
 from suite.telemetry.metrics import numbers
 from tests.support import parity, tiny
 from tests.support.harness import forking_launcher, layout, read_lines, train, write_config
@@ -27,7 +30,7 @@ def policy_of(folder, model, strict=True, tensors=False, **settings):
     config, _ = load_checked(write_config(folder, model, **settings), ())
     with (
         forking_launcher(config, folder, strict, tensors) as launcher,
-        controller.open_run(config, launcher) as (run, *_),
+        controller.open_run(config, launcher, Control(), Display(folder / "controller.log"), mock.Mock()) as (run, *_),
     ):
         yield run.policy
 
