@@ -14,6 +14,8 @@ from suite.models.architecture import SCORE_HEAD
 from suite.models.families import read_architecture
 from suite.models.hub import model_folder, weight_files
 from suite.rewards.builtin import NEED_ANSWERS
+from suite.tools.dialogue import Dialogue
+from suite.tools.toolbox import describe_tools
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Inputs:
     reward_tokenizer: Tokenizer | None
     max_length: int
     data: Data
+    dialogue: Dialogue | None  # with tools or an environment
 
 
 def read_inputs(config: Config, weights: bool = True) -> Inputs:
@@ -49,10 +52,14 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
     max_length = config.data.max_length or (room if room > 0 else positions)
     algorithm = config.algorithm
     loss = algorithm.loss_type if isinstance(algorithm, EmbeddingSettings | RankingSettings) else None
-    data = load_data(config.data, algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed, loss=loss)
+    tools = describe_tools(config.sampling) if config.sampling and config.sampling.multi_turn else None
+    dialogue = None if tools is None else Dialogue(tokenizer, tools)
+    data = load_data(
+        config.data, algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed, loss=loss, tools=tools
+    )
     _check_recipe(config, tokenizer, data)
     vocab = min(read_architecture(models[name]).vocab for name in ("policy", "teacher") if name in models)
-    return Inputs(models, vocab, tokenizer, reward_tokenizer, max_length, data)
+    return Inputs(models, vocab, tokenizer, reward_tokenizer, max_length, data, dialogue)
 
 
 def _check_recipe(config: Config, tokenizer: Tokenizer, data: Data) -> None:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from suite.config.data import DataSettings
-from suite.config.online import Algorithm, PpoSettings
+from suite.config.online import Algorithm, PpoSettings, RewardedSettings
 from suite.config.parallel import nodes_for
 from suite.config.placement import Pool
 from suite.config.sections import (
@@ -73,6 +73,32 @@ class Config(Settings):
         """The consecutive rollout ranks that hold one copy of the policy."""
         return self.vllm.vllm_tensor_parallel_size if self.vllm and self.uses_vllm else 1
 
+    @property
+    def max_lag(self) -> int:
+        return self.sampling.max_lag if self.sampling else 0
+
+    @property
+    def teacher_pool_samples(self) -> bool:
+        """Whether a teacher's pass and sampling have to take turns on the same GPUs."""
+        if not self.algorithm.teachers:
+            return False
+        return "rollout" in self.pool("teacher").roles or getattr(self.algorithm, "seq_kd", False)
+
+    @property
+    def batches_ahead(self) -> int:
+        """How many batches are under way while one trains. The last step of each must stay within `max_lag`."""
+        batches = max(0, (self.max_lag + 1) // self.algorithm.steps_per_batch - 1)
+        return min(batches, 1) if self.teacher_pool_samples else batches
+
+    @property
+    def correction(self) -> str | None:
+        """For the sampler's log-probabilities. It is on by default where they differ from the trainer's."""
+        if not isinstance(self.algorithm, RewardedSettings) or not self.sampling:
+            return None
+        if mode := self.algorithm.rollout_importance_sampling_mode:
+            return None if mode == "none" else mode
+        return "token_truncate" if (self.max_lag or self.uses_vllm) and not self.sampling.truncates else None
+
     def inference_budget(self, role: str) -> int | None:
         return (self.teacher if self.teacher and role == "teacher" else self.batch).max_tokens_per_inference_batch
 
@@ -100,9 +126,15 @@ class Config(Settings):
         return models | ({"reference": self.reference_model} if self.reference_model else {})
 
     @property
+    def reward_count(self) -> int:
+        """The functions, the environment and the reward model."""
+        if not (self.rewards and self.sampling):
+            return 0
+        return len(self.rewards.reward_funcs) + bool(self.sampling.environment) + ("reward" in self.algorithm.teachers)
+
+    @property
     def best_metric(self) -> str:
-        unrewarded = self.rewards and not self.rewards.reward_funcs and "reward" not in self.algorithm.teachers
-        default = "teacher_kl" if unrewarded else self.algorithm.best_metric
+        default = "teacher_kl" if self.rewards and not self.reward_count else self.algorithm.best_metric
         return (self.run.metric_for_best_model or default).removeprefix("eval_")
 
     @property

@@ -17,10 +17,15 @@ def check_together(document: Document, config: Config, keys: Mapping[str, Key]) 
         _check_rewards(document, config, algorithm, keys)
         if config.sampling and config.sampling.truncates:
             problem = "with `top_p` or `top_k`, samples come from a narrower distribution than the trainer scores"
-            if algorithm.rollout_importance_sampling_mode:
+            if config.correction:
                 key = keys["rollout_importance_sampling_mode"]
                 raise document.error(key, f"{problem}, which `{key[-1]}` cannot correct. Remove one of them.")
             notices.append(f"{problem.capitalize()}.")
+            if config.max_lag or config.uses_vllm:
+                notices.append("The loss is therefore not corrected for the sampler's log-probabilities.")
+    if config.max_lag:
+        _check_lag(document, config, keys["max_lag"])
+    _check_turns(document, config, keys)
     if isinstance(algorithm, GkdSettings) and not algorithm.samples and "rollout" in document.values:
         notices.append("With `lmbda: 0` no sampler starts, so the rollout block's hardware is not used.")
     if isinstance(algorithm, GkdSettings) and algorithm.samples and config.data.loss_scale == "all":
@@ -43,6 +48,45 @@ def _check_batch(document: Document, config: Config, key: Key) -> None:
     raise document.error(key, f"`global_batch_size: {size}` {problem}. Use a multiple of {multiple}.")
 
 
+def _check_lag(document: Document, config: Config, key: Key) -> None:
+    algorithm, trainer = config.algorithm, config.pool("train").roles
+    if "rollout" in trainer:
+        problem = "needs the sampler to work while the trainer does, but they share a pool"
+        fix = "Give the rollout block `gpus` of its own, outside train's colocate group"
+    elif not config.batches_ahead:
+        steps = algorithm.steps_per_batch
+        problem = f"leaves nothing to overlap, since `steps_per_generation: {steps}` alone lags by up to {steps - 1}"
+        fix = f"Set it to {2 * steps - 1} or more"
+    elif "teacher" in trainer and config.teacher_pool_samples:
+        problem = "needs the teacher to sample for `seq_kd` while the trainer trains, but they share a pool"
+        fix = "Give the teacher `gpus` of its own"
+    elif algorithm.samples and config.paging.sleep_level == 2 and len(config.pool("rollout").roles) > 1:
+        problem = "needs the sampler to keep its weights through the teacher's pass, but `sleep_level: 2` drops them"
+        fix = "Set `sleep_level: 1`"
+    else:
+        return
+    raise document.error(key, f"`max_lag: {config.max_lag}` {problem}. {fix}, or remove `max_lag`.")
+
+
+def _check_turns(document: Document, config: Config, keys: Mapping[str, Key]) -> None:
+    algorithm, sampling = config.algorithm, config.sampling
+    if not sampling:
+        return
+    if not sampling.multi_turn and (sampling.max_turns or 1) > 1:
+        problem = f"`max_turns: {sampling.max_turns}` needs something that answers the model"
+        raise document.error(keys["max_turns"], f"{problem}. Set `tools` or `environment`, or remove it.")
+    if sampling.tools and sampling.max_turns == 1:
+        problem = "`max_turns: 1` ends an episode before any tool can answer"
+        raise document.error(keys["max_turns"], f"{problem}. Set it to 2 or more.")
+    names = [spec.rpartition(":")[2] for spec in sampling.tools]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise document.error(keys["tools"], f"`tools` has two named {twice[0]}, and calls go by name. Rename one.")
+    if sampling.multi_turn and isinstance(algorithm, GkdSettings) and algorithm.rows != "prompt":
+        key = keys["tools" if sampling.tools else "environment"]
+        problem = f"`{key[-1]}` needs every step to be sampled, but some would train on the rows' answers"
+        raise document.error(key, f"{problem}. Set `lmbda: 1`, or `seq_kd: true`.")
+
+
 def _check_teacher_layout(document: Document, config: Config) -> None:
     if not config.teacher or config.pool("teacher").name != "train":
         return
@@ -53,8 +97,8 @@ def _check_teacher_layout(document: Document, config: Config) -> None:
 
 
 def _check_rewards(document: Document, config: Config, algorithm: RewardedSettings, keys: Mapping[str, Key]) -> None:
-    assert config.rewards
-    count, weights = len(config.rewards.reward_funcs) + bool(algorithm.reward_model), config.rewards.reward_weights
+    assert config.rewards and config.sampling
+    count, weights = config.reward_count, config.rewards.reward_weights
     if not count and not algorithm.teachers:
         raise document.error(
             (), f"recipe {config.algorithm.recipe} has no reward. Set `reward_funcs`, or a `reward_model`."
@@ -64,7 +108,6 @@ def _check_rewards(document: Document, config: Config, algorithm: RewardedSettin
         raise document.error(keys["num_generations"], f"{problem}. 8 is usual.")
     if weights is not None and len(weights) != count:
         found = f"{len(weights)} values for {len(config.rewards.reward_funcs)} `reward_funcs`"
-        problem = f"`reward_weights` has {found}" + " and the `reward_model`, which comes last" * bool(
-            algorithm.reward_model
-        )
-        raise document.error(keys["reward_weights"], f"{problem}. Give one each.")
+        found += ", then the `environment`" * bool(config.sampling.environment)
+        found += " and the `reward_model`, which comes last" * bool(algorithm.reward_model)
+        raise document.error(keys["reward_weights"], f"`reward_weights` has {found}. Give one each.")

@@ -11,7 +11,7 @@ from suite.config.settings import Count, NonNegative, Positive
 from suite.data.batch import RowKind
 
 Share = Annotated[float, Field(ge=0, le=1)]
-Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"]
 
 
 class RewardedSettings(ReferenceSettings):

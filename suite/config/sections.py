@@ -224,6 +224,16 @@ class PagingSettings(Settings):
         return self.model_copy(update=chosen if colocated else chosen | {"sleep_level": 0})
 
 
+def _plugin(spec: str) -> str:
+    place, _, name = spec.rpartition(":")
+    if not place or not name.isidentifier():
+        raise ValueError("it must be file.py:name or module:name")
+    return f"{absolute(Path(place))}:{name}" if place.endswith(".py") else spec
+
+
+Plugin = Annotated[str, AfterValidator(_plugin)]
+
+
 class SamplingSettings(Settings):
     temperature: float = 0.9
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -231,6 +241,13 @@ class SamplingSettings(Settings):
     max_completion_length: Count = 512
     max_cache_tokens: Count | None = None
     moe_routing_replay: bool = True
+    max_lag: Natural = 0
+
+    tools: OneOrMore[Plugin] = ()
+    environment: Plugin | None = None
+    max_turns: Count | None = None
+    tool_timeout: Annotated[float, Field(gt=0, le=86_400)] = 30
+    tool_workers: Count = 8
 
     @field_validator("temperature")
     @classmethod
@@ -242,6 +259,10 @@ class SamplingSettings(Settings):
     @property
     def truncates(self) -> bool:
         return self.top_p < 1 or self.top_k > 0
+
+    @property
+    def multi_turn(self) -> bool:
+        return bool(self.tools or self.environment)
 
 
 class RewardSettings(Settings):

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -64,11 +65,18 @@ class Data:
 
 
 def load_data(
-    settings: DataSettings, kind: RowKind, tokenizer: Tokenizer, *, max_length: int, seed: int, loss: str | None = None
+    settings: DataSettings,
+    kind: RowKind,
+    tokenizer: Tokenizer,
+    *,
+    max_length: int,
+    seed: int,
+    loss: str | None = None,
+    tools: list[dict[str, Any]] | None = None,
 ) -> Data:
-    """`loss` names a retrieval loss, whose rows must suit it."""
+    """`loss` names a retrieval loss, whose rows must suit it. `tools` are shown in every prompt."""
     check_settings(settings, kind)
-    maker = ExampleMaker(settings, kind, tokenizer, max_length, loss)
+    maker = ExampleMaker(settings, kind, tokenizer, max_length, loss, tools)
     draw = seed if settings.dataset_shuffle else None
     # Every source is found first, so that a misspelt one does not wait for the others' tokens.
     sources = [(find_source(Spec.parse(text), False), False) for text in settings.dataset]

@@ -38,6 +38,7 @@ class ExampleMaker:
     tokenizer: Tokenizer
     max_length: int
     loss: str | None = None
+    tools: list[dict[str, Any]] | None = None  # where prompts open episodes of several turns; it may then be empty
 
     def __call__(self, value: Any) -> tuple[list[Example], list[str]]:
         """The row's examples, and what the user should know about them. Raises RowError."""
@@ -63,8 +64,13 @@ class ExampleMaker:
         return Masker(self.tokenizer, self.settings, scale, self.max_length)
 
     def _prompt(self, row: Prompt, notes: list[str]) -> Example:
-        (prompt,) = self._fit([unscored(self._masker.prompt(row.chat, notes))], notes)
-        given = row.chat.messages if row.chat.text is None else row.chat.text
+        chat = row.chat
+        if self.tools is not None:
+            if chat.tools:
+                notes.append("its own tools are left out, since only the config's `tools` can be called")
+            chat = Chat(chat.messages, self.tools or None)
+        (prompt,) = self._fit([unscored(self._masker.prompt(chat, notes))], notes)
+        given = chat.messages if chat.text is None else chat.text
         return Example("", Group(prompt.tokens, []), prompt=given, columns=row.columns)
 
     def _chat(self, chat: Chat, notes: list[str]) -> Example:

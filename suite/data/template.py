@@ -89,6 +89,12 @@ class ChatTemplate:
             raise RowError("the chat template ends its answer with no stop token; set `chat_template`")
         return start, stop.end()
 
+    def after_answer(self, text: str, start: int) -> tuple[str, str]:
+        """The stop token of the answer that `text[start]` lies in, and all that follows it."""
+        if not (stop := self._stop.search(text, start)):
+            raise RowError("the chat template ends its answer with no stop token; set `chat_template`")
+        return stop[0], text[stop.end() :]
+
     def _answer_start(self, chat: Chat, text: str, index: int) -> int:
         try:
             prompt = self.render(Chat(chat.messages[:index], chat.tools), generation_prompt=True)

@@ -56,7 +56,8 @@ def _key(source: Source, maker: ExampleMaker, seed: int | None) -> str:
     sample = source.spec.sample and (source.spec.sample, seed)
     raw = maker.settings.chat_template == "none"
     parts = [files, sample, settings, raw, maker.kind, maker.loss, maker.max_length, maker.tokenizer.fingerprint]
-    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:40]
+    tools = [] if maker.tools is None else [maker.tools]
+    return hashlib.sha256(json.dumps([*parts, *tools], default=str).encode()).hexdigest()[:40]
 
 
 def _tokenised(

@@ -55,6 +55,20 @@ class Tokenizer:
         """A `tokenizers.Encoding` of exactly this text, with `ids` and `offsets`."""
         return self._backend.encode(text, add_special_tokens=False)
 
+    def encode_literally(self, text: str) -> list[int]:
+        """What looks like a special token stays ordinary text."""
+        return self._literal_backend.encode(text, add_special_tokens=False).ids
+
+    @cached_property
+    def _literal_backend(self) -> Any:
+        backend = copy.deepcopy(self._backend)
+        backend.encode_special_tokens = True
+        return backend
+
+    @cached_property
+    def special_texts(self) -> list[str]:
+        return [token.content for token in self._backend.get_added_tokens_decoder().values() if token.special]
+
     def encode_framed(self, text: str) -> list[int]:
         """With the special tokens that `tokenizer(text)` adds."""
         return self._backend.encode(text).ids

@@ -1,6 +1,8 @@
 """Generalised knowledge distillation."""
 
+import dataclasses
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -8,24 +10,35 @@ from msgspec.structs import replace
 from suite.config.online import GkdSettings
 from suite.data.batch import Example, Group
 from suite.losses.distillation import DistillationLoss
-from suite.recipes.run import Run
+from suite.recipes.run import Draw, Run, Samples
 from suite.telemetry.metrics import Metrics
+
+
+@dataclasses.dataclass(frozen=True)
+class _Answers:
+    groups: list[Group]
+    samples: Samples | None = None
+    own: bool = False  # the student's
 
 
 def gkd(run: Run, settings: GkdSettings) -> Iterator[Metrics]:
     """Match the teacher's distribution at each token of answers from the student, the teacher or the rows."""
-    for examples in run.batches:
-        # Validation takes the answers that do not change as the student learns, where there are any.
-        own = run.random(0).rand() < settings.lmbda if run.policy.training else settings.lmbda == 1
-        groups, sampling = [example.group for example in examples], Metrics()
-        if own or settings.seq_kd:
-            prompts = [_prompt(run, example) for example in examples]
-            rollouts, sampling = run.sample(prompts, "policy" if own else "teacher")
-            groups = [rollout.group() for rollout in rollouts]
-        sft_weight = 0 if own else settings.sft_alpha
+    for answers, states in run.prepared(partial(_answers, run, settings), lambda a: (a, run.teacher_states(a.groups))):
+        sampling = run.use(answers.samples) if answers.samples else {}
+        sft_weight = 0 if answers.own else settings.sft_alpha
         loss = DistillationLoss(settings.beta, run.temperature, settings.gkd_logits_topk, sft_weight)
-        metrics = run.policy.train_step(groups, loss, run.teacher.states(groups))
-        yield metrics | sampling | ({"on_policy": int(own)} if run.policy.training else {})
+        metrics = run.policy.train_step(answers.groups, loss, states)
+        yield metrics | sampling | ({"on_policy": int(answers.own)} if run.policy.training else {})
+
+
+def _answers(run: Run, settings: GkdSettings, draw: Draw) -> _Answers:
+    # Validation takes the answers that do not change as the student learns, where there are any.
+    own = run.random(draw, 0).rand() < settings.lmbda if run.policy.training else settings.lmbda == 1
+    if not (own or settings.seq_kd):
+        return _Answers([example.group for example in draw.examples])
+    prompts = dataclasses.replace(draw, examples=[_prompt(run, example) for example in draw.examples])
+    samples = run.sample(prompts, "policy" if own else "teacher")
+    return _Answers([rollout.group() for rollout in samples.rollouts], samples, own)
 
 
 def _prompt(run: Run, example: Example) -> Example:

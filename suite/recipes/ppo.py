@@ -17,16 +17,15 @@ from suite.telemetry.metrics import Mean, Metrics
 def ppo(run: Run, settings: PpoSettings) -> Iterator[Metrics]:
     """Move towards the tokens that turned out better than the critic expected, and correct the critic."""
     epochs, value_loss = settings.num_ppo_epochs, ClippedValueLoss(settings.cliprange_value, settings.vf_coef)
-    for examples in run.batches:
-        rollouts, scores, sampling = run.sample_and_reward(examples)
-        scored = ~np.isnan(scores.total.reshape(len(examples), -1))
+    for samples in run.prepared(run.sample, run.reward):
+        rollouts, scored, sampling = samples.rollouts, ~np.isnan(samples.rewards), run.use(samples)
         groups = [rollout.group(flags) for rollout, flags in zip(rollouts, scored, strict=True)]
         values = run.critic.read(groups, Reading("values"))
         reference = run.reference.logprobs(groups, run.temperature) if settings.kl_coef else None
         old = run.policy.logprobs(groups, run.temperature) if reference or epochs > 1 else None
 
         drifts = list(map(np.subtract, old, reference)) if old and reference else list(map(np.zeros_like, values))
-        rewards = map(token_rewards, scores.total, (settings.kl_coef * drift for drift in drifts))
+        rewards = map(token_rewards, samples.rewards.flat, (settings.kl_coef * drift for drift in drifts))
         gains = [
             generalized_advantages(r, v, settings.gamma, settings.lam) for r, v in zip(rewards, values, strict=True)
         ]
@@ -36,7 +35,7 @@ def ppo(run: Run, settings: PpoSettings) -> Iterator[Metrics]:
             temperature=run.temperature,
             low=1 - settings.cliprange,
             high=1 + settings.cliprange,
-            correction=settings.rollout_importance_sampling_mode,
+            correction=run.policy.config.correction,
             correction_limit=settings.rollout_importance_sampling_threshold,
             tokens=scored_tokens(groups),
         )
@@ -44,7 +43,7 @@ def ppo(run: Run, settings: PpoSettings) -> Iterator[Metrics]:
         policy = run.policy.train_step(
             groups, loss, PolicyTargets(advantages, sampled_logprobs(rollouts, groups), old), epochs
         )
-        extra: Metrics = {"zero_advantage_share": Mean.of([not each.any() for each in advantages]), "lag": 0}
+        extra: Metrics = {"zero_advantage_share": Mean.of([not each.any() for each in advantages])}
         extra |= {f"value_{name}": critic[name] for name in ("loss", "grad_norm", "clip_fraction")}
         yield policy | sampling | extra | ({"kl": Mean.of(np.concatenate(drifts))} if reference else {})
 

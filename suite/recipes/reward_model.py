@@ -1,15 +1,17 @@
 """Scoring completions with a reward model, which the teacher role serves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from suite.data.batch import Array, Branch, Example
 from suite.data.examples import share_prefix, up_to_score
-from suite.data.messages import turn
+from suite.data.messages import Message, turn
 from suite.data.report import RowError
 from suite.data.rows import Chat
 from suite.data.tokenizer import Tokenizer
+from suite.data.tool_text import spell_out_tools
 from suite.errors import RunError
 from suite.losses.loss import Reading
 from suite.recipes.verbs import Scorer
@@ -22,10 +24,10 @@ class RewardModel:
     model: Scorer
     tokenizer: Tokenizer
 
-    def __call__(self, examples: list[Example], texts: list[str]) -> Array:
+    def __call__(self, examples: list[Example], answers: Sequence[str | list[Message]]) -> Array:
         """One entry per completion; those of a prompt follow each other."""
         size = self.model.config.algorithm.samples_per_row
-        whole = list(map(self._conversation, examples, texts))
+        whole = list(map(self._conversation, examples, answers))
         groups = [share_prefix(whole[start : start + size]) for start in range(0, len(whole), size)]
         scores = np.concatenate(self.model.read(groups, Reading("score")))
         for example, score in zip(examples, scores, strict=True):
@@ -33,16 +35,20 @@ class RewardModel:
                 raise RunError(f"`reward_model` scored a completion of the row {example.source} as {score}.")
         return scores
 
-    def _conversation(self, example: Example, text: str) -> Branch:
+    def _conversation(self, example: Example, answer: str | list[Message]) -> Branch:
         prompt, system, template = example.prompt or "", self.model.config.data.system, self.tokenizer.template
         messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
         if system and messages[0]["role"] != "system":
             messages = [turn("system", system), *messages]
+        if isinstance(answer, str):
+            chat = Chat([*messages, turn("assistant", answer)])
+        else:  # as plain turns, which every template takes, whatever calls the policy made
+            chat = spell_out_tools(Chat([*messages, *answer]))
         try:
             if template:
-                ids = self.tokenizer.encode(template.render(Chat([*messages, turn("assistant", text)]))).ids
+                ids = self.tokenizer.encode(template.render(chat)).ids
             else:
-                ids = self.tokenizer.encode_framed("".join(message["content"] for message in messages) + text)
+                ids = self.tokenizer.encode_framed("".join(message["content"] for message in chat.messages))
         except RowError as error:
             raise RunError(f"`reward_model` cannot read the row {example.source}: {error.detail}") from None
         return up_to_score(Branch(np.array(ids, np.int32), np.zeros(len(ids), bool)), self.tokenizer)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import re
+import threading
 from fractions import Fraction
 from typing import Any
 
@@ -53,8 +54,11 @@ def _plain(text: str) -> str:
 def _equal_as_maths(given: str | None, reply: str, wanted: str) -> bool:
     if not (library := _math_verify()):
         return False
-    answer, found = (library.parse(f"\\boxed{{{text.strip('$ ')}}}" if text else reply) for text in (wanted, given))
-    return bool(answer) and library.verify(answer, found)
+    # Its time limit is an alarm, which only the main thread may set.
+    seconds = 5 if threading.current_thread() is threading.main_thread() else None
+    texts = (f"\\boxed{{{text.strip('$ ')}}}" if text else reply for text in (wanted, given))
+    answer, found = (library.parse(text, parsing_timeout=seconds) for text in texts)
+    return bool(answer) and library.verify(answer, found, timeout_seconds=seconds)
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Tools and environments: what answers the model between its turns."""

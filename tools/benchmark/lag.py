@@ -1,0 +1,93 @@
+"""Steps per minute of GRPO with `max_lag: 1` against `max_lag: 0`, with one CPU core for each of the two pools.
+
+Run it with .venv/bin/python on an otherwise idle machine. The case makes sampling about as long as training.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from launchers.local import LocalLauncher
+from suite import controller
+from suite.config.placement import Pool
+from suite.config.preflight import load_checked
+from suite.runtime.launcher import Process, Ticket
+
+CASE = {
+    "recipe": "grpo",
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "device": "cpu",
+    "train": {"gpus": 1},
+    "rollout": {"gpus": 1},
+    "reward_funcs": f"{Path(__file__).resolve().with_name('reward.py')}:never_constant",
+    "system": "Be thorough.",
+    "global_batch_size": 4,
+    "num_generations": 4,
+    "max_completion_length": 48,
+    "temperature": 1.0,
+    "beta": 0.0,
+    "lr": 1e-6,
+    "lr_decay_style": "constant",
+    "dataset_shuffle": False,
+    "logging_steps": 1,
+    "no_save_optim": True,
+}
+TOPICS = ("rivers", "bridges", "bees", "clocks", "deserts", "ships", "maps", "bread")
+
+
+class OneCoreEach(LocalLauncher):
+    def start(self, pool: Pool, ticket: Ticket) -> list[Process]:
+        """A process inherits the cores of the thread that starts it."""
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[pool.name == "rollout"]])
+        try:
+            return super().start(pool, ticket)
+        finally:
+            os.sched_setaffinity(0, cores)
+
+
+def timed_rows(max_lag: int, steps: int) -> list[dict[str, Any]]:
+    """Without the first step, which warms up, and the last, beside which nothing is left to sample."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        rows = (json.dumps({"prompt": f"Write a long essay about {topic}."}) for topic in TOPICS)
+        (folder / "rows.jsonl").write_text("\n".join(rows))
+        own = {"dataset": f"{folder}/rows.jsonl", "output_dir": name, "max_lag": max_lag, "train_iters": steps + 2}
+        (folder / "config.yaml").write_text(json.dumps(CASE | own))
+        config, _ = load_checked(folder / "config.yaml", ())
+        with contextlib.redirect_stdout(io.StringIO()):
+            controller.train(config, OneCoreEach(config.pools))
+        return list(map(json.loads, (folder / "logging.jsonl").read_text().splitlines()))[1:-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=6, help="timed at each lag")
+    steps = parser.parse_args().steps
+    if len(os.sched_getaffinity(0)) < 2:
+        sys.exit("This needs two CPU cores.")
+    os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="")
+    rates = []
+    for max_lag in (0, 1):
+        rows = timed_rows(max_lag, steps)
+        means = {key: statistics.fmean(row.get(key) or 0 for row in rows) for key in rows[0]}
+        rates.append(60 / means["step_time"])
+        phases = ", ".join(
+            f"{name} {means.get(f'time/{name}', 0):.1f} s" for name in ("generate", "train", "publish", "wait")
+        )
+        print(
+            f"max_lag {max_lag}: {rates[-1]:.1f} steps a minute ({phases}; length {means['completion_length']:.1f})",
+            flush=True,
+        )
+    print(f"max_lag 1 is {rates[1] / rates[0]:.2f} times as fast")
+
+
+if __name__ == "__main__":
+    main()
