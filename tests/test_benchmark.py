@@ -58,5 +58,5 @@ def test_both_sides_get_the_same_tokens(tmp_path, tiny_model, benchmark, name):
         chats = [prompt + reply for reply in row.values()] or [prompt]
         wanted = tiny.tokenizer().apply_chat_template(chats, add_generation_prompt=not row, return_dict=False)
         found = [[*group.prefix, *branch.tokens] for branch in group.branches] or [group.prefix.tolist()]
-        assert found == [ids[:-1] if row else ids for ids in wanted]  # no one needs the line break after the stop token
+        assert found == [ids[:-1] if name == "dpo" else ids for ids in wanted]  # a pair ends at its stop tokens
         assert len(group.prefix) == 512 or name != "long"

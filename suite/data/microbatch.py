@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from suite.data.batch import Array, Group
+from suite.data.batch import Array, Branch, Group
 
 # Where a head reads: before each scored token, or at each sequence's last token.
 Readout = Literal["scored", "last"]
@@ -51,28 +51,27 @@ class _Row:
         return places
 
 
-def lay_out(groups: Sequence[Group], readout: Readout = "scored", multiple: int = 1, stems: bool = False) -> Microbatch:
+def lay_out(groups: Sequence[Group], readout: Readout = "scored", multiple: int = 1, lean: bool = False) -> Microbatch:
     """`multiple` divides the row's length, for layouts that split it between ranks.
 
-    With `stems`, the start that several groups have in common, such as a system prompt, is also laid out only once.
+    A `lean` row has a start that several groups share, such as a system prompt, only once, and nothing after a
+    sequence's last output. It cannot replay routing.
     """
     row, nothing = _Row(), np.zeros(0, np.int64)
     reads, labels, experts = [], [], []
-    # When tokens are scored, the last one is only a target: nothing reads its hidden state.
-    fed = slice(None if readout == "last" else -1)
+    fed = [[_fed(branch, readout, lean) for branch in group.branches] for group in groups]
+    # What is laid out before a group's branches part. A single branch is all trunk.
     trunks = [
-        np.concatenate([g.prefix, g.branches[0].tokens[fed]]) if len(g.branches) == 1 else g.prefix for g in groups
+        np.concatenate([g.prefix, *own]) if len(own) == 1 else g.prefix for g, own in zip(groups, fed, strict=True)
     ]
-    laid: dict[bytes, Array] = {}
-    for group, trunk, shared in zip(
-        groups, trunks, _stems(groups, trunks) if stems else [0] * len(groups), strict=True
-    ):
+    stems, laid = _stems(groups, trunks) if lean else [0] * len(groups), {b"": nothing}
+    for group, tails, trunk, shared in zip(groups, fed, trunks, stems, strict=True):
         if (stem := trunk[:shared].tobytes()) not in laid:
             laid[stem] = row.add(trunk[:shared], nothing)
         prefix = row.add(trunk[shared:], laid[stem])
         experts.append(group.experts)
-        for branch in group.branches:
-            places = prefix if len(group.branches) == 1 else row.add(branch.tokens[fed], prefix)
+        for branch, tail in zip(group.branches, tails, strict=True):
+            places = prefix if len(tails) == 1 else row.add(tail, prefix)
             experts.append(branch.experts)
             if readout == "last":
                 reads.append(places[-1:])
@@ -98,8 +97,15 @@ def lay_out(groups: Sequence[Group], readout: Readout = "scored", multiple: int 
         labels=np.concatenate([nothing, *labels]),
         lengths=np.array([len(places) for places in reads], np.int64),
         group_sizes=np.array([len(group.branches) for group in groups], np.int64),
-        experts=_routing(experts, row.size) if readout == "scored" else None,
+        experts=_routing(experts, row.size) if readout == "scored" and not lean else None,
     )
+
+
+def _fed(branch: Branch, readout: Readout, lean: bool) -> Array:
+    """When tokens are scored, the last one is only a target: nothing reads its hidden state."""
+    if readout == "last":
+        return branch.tokens
+    return branch.tokens[: np.flatnonzero(branch.scored).max(initial=0) if lean else -1]
 
 
 def _stems(groups: Sequence[Group], trunks: list[Array]) -> list[int]:

@@ -68,8 +68,8 @@ class _Pass:
         self.speaks = not (mpu.get_tensor_model_parallel_rank() or mpu.get_context_parallel_rank())
         multiple = model.layout.cp * (model.layout.tp if model.config.sequence_parallel else 1)
         # Experts' routing is replayed and balanced for each group's own tokens.
-        readout, stems = command.reading.readout, not model.architecture.experts
-        self.batches = [lay_out(share.groups, readout, multiple, stems) for share in command.microbatches]
+        readout, lean = command.reading.readout, not model.architecture.experts
+        self.batches = [lay_out(share.groups, readout, multiple, lean) for share in command.microbatches]
         self.balance_weight = balance / command.step_tokens
         self.balance_losses: list[dict[int, Tensor]] = []
 

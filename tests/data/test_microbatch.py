@@ -57,12 +57,18 @@ def test_a_start_that_groups_share_is_laid_out_once(groups, readout, scored):
         return Group(stem[:0], [Branch(np.concatenate([stem, group.prefix, group.branches[0].tokens]), mask)])
 
     groups = [lengthened(group, stems[index % 2]) for index, group in enumerate(groups)]
-    shared, apart = (lay_out(groups, readout, stems=flag) for flag in (True, False))
-    assert len(set(shared.tokens.tolist())) == len(shared.tokens)
+    shared, apart = (lay_out(groups, readout, lean=flag) for flag in (True, False))
+    assert len(set(shared.tokens.tolist())) == len(shared.tokens) <= len(apart.tokens)
     assert [context(shared, place) for place in shared.reads] == [context(apart, place) for place in apart.reads]
     assert shared.labels.tolist() == apart.labels.tolist()
 
 
+def test_a_lean_row_ends_each_sequence_at_its_last_output():
+    tails = [Branch(np.array([21, 22, 23, 24]), np.array(scored, bool)) for scored in ([1, 1, 0, 0], [0, 0, 0, 0])]
+    batch = lay_out([Group(np.array([11, 12]), tails)], lean=True)
+    assert (batch.tokens.tolist(), batch.reads.tolist(), batch.lengths.tolist()) == ([11, 12, 21], [1, 2], [2, 0])
+
+
 def test_a_start_that_saves_next_to_nothing_is_not_shared():
     rows = [np.concatenate([np.arange(16), np.full(1000, last)]).astype(np.int32) for last in (20, 21)]
-    assert lay_out([Group(row[:0], [Branch(row, row > 0)]) for row in rows], stems=True).key_index is None
+    assert lay_out([Group(row[:0], [Branch(row, row > 0)]) for row in rows], lean=True).key_index is None
