@@ -1,0 +1,151 @@
+"""A queued GRPO run meets everything that a cluster does to jobs, and ends as an unbroken run does."""
+
+import signal
+
+import psutil
+import pytest
+
+import hetsuite
+from launchers.job_state import job_state
+from tests.support import commands
+from tests.support.chaos import Chaos, finish, outcome
+from tests.support.cluster import assert_queue_empties, private_cluster, slurm
+from tests.support.commands import until
+from tests.support.harness import launch, write_config
+
+pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.timeout(900)]
+
+REWARD = """
+import json, pathlib, time
+def varied(completion_ids, **_):
+    folder = pathlib.Path({folder!r})
+    log = folder / "run" / "logging.jsonl"
+    done = max((json.loads(line)["step"] for line in log.open()), default=0) if log.exists() else 0
+    while (folder / f"hold-{{done}}").exists():
+        (folder / f"held-{{done}}").touch()
+        time.sleep(0.05)
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
+"""
+SETTINGS = dict(
+    recipe="grpo", device="cpu", train_iters=14, save_steps=2, lr_decay_style="cosine", dataset_shuffle=True
+)
+POOLS = dict(train={"gpus": 1, "slurm": {"partition": "train"}}, rollout={"gpus": 1, "slurm": {"partition": "infer"}})
+
+
+class Job:
+    """Its reward waits after chosen steps, so that each event meets a known moment."""
+
+    def __init__(self, folder, model, holds=(), **settings):
+        self.folder, self.run = folder, folder / "run"
+        (folder / "gate.py").write_text(REWARD.format(folder=str(folder)))
+        for step in holds:
+            (folder / f"hold-{step}").touch()
+        self.path = write_config(
+            folder, model, reward_funcs=[f"{folder}/gate.py:varied"], **SETTINGS | POOLS | settings
+        )
+
+    def submit(self):
+        self.waiting = commands.start("submit", self.path, "--wait")
+        self.id = self.waiting.stdout.readline().strip()
+        assert self.id.isdigit(), self.id + self.waiting.stdout.read()
+
+    def at(self, step):
+        until(lambda: (self.folder / f"held-{step}").exists() or self.waiting.poll() is not None, 400)
+        assert self.waiting.poll() is None, self.waiting.stdout.read()
+        status = until(lambda: (found := hetsuite.status(self.run))["step"] == step and found["workers"] and found)
+        self.status, self.workers = status, {each["pool"]: each for each in status["workers"]}
+
+    def go(self, step):
+        (self.folder / f"hold-{step}").unlink()
+
+    def signal(self, pool, number):
+        psutil.Process(self.workers[pool]["pid"]).send_signal(number)
+
+    def end(self, status=0):
+        output = self.waiting.communicate(timeout=400)[0]
+        assert self.waiting.returncode == status, output
+        assert_queue_empties()
+        return output
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return Chaos(tmp_path_factory.mktemp("model")).model()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, model):
+    job = Job(tmp_path_factory.mktemp("unbroken"), model)
+    finish(launch(job.path), job.folder)
+    return outcome(job.run)
+
+
+def test_kills_a_frozen_worker_and_a_lost_node(tmp_path, model, unbroken):
+    job = Job(tmp_path, model, holds=(3, 5, 7, 9), max_restarts=3, stall_timeout=15)
+    with private_cluster():
+        job.submit()
+        for step, pool, number in (
+            (3, "train", signal.SIGKILL),
+            (5, "rollout", signal.SIGKILL),
+            (7, "rollout", signal.SIGSTOP),
+        ):
+            job.at(step)
+            job.signal(pool, number)
+            job.go(step)
+        job.at(9)
+        assert (job.status["restarts"], job.status["requeues"]) == (3, 0)
+        slurm("scontrol", "update", f"NodeName={job.workers['rollout']['host']}", "State=DOWN", "Reason=test")
+        until(lambda: hetsuite.status(job.run)["state"] == "requeued")
+        job.go(9)
+        output = job.end()
+        assert job_state(job.id).parts[0].restarts == 1
+    assert "train rank 0 (node n" in output and "did not arrive" in output and "Resuming from" in output
+    assert outcome(job.run) == unbroken
+
+
+def test_the_time_limit_and_preemption(tmp_path, model, unbroken):
+    """The limit is never enforced here, so that a slow machine cannot fail the test."""
+    job = Job(tmp_path, model, holds=(2, 6), slurm={"time": "3:00", "signal_lead": 1})
+    grace = "PartitionName=infer Nodes=n[3-4] PriorityTier=1 GraceTime=120"
+    with private_cluster("OverTimeLimit=20", grace):
+        job.submit()
+        job.at(2)
+        until(lambda: job_state(job.id).seconds_left < 100, 200)  # a step this long would not fit again
+        job.go(2)
+        job.at(6)
+        assert job.status["requeues"] == 1 and (job.run / "checkpoint-3").exists()
+        slurm(
+            "sbatch",
+            "-p",
+            "urgent",
+            "-w",
+            job.workers["rollout"]["host"],
+            "--exclusive",
+            "-o",
+            "/dev/null",
+            "--wrap",
+            "true",
+        )
+        until(lambda: hetsuite.status(job.run).get("stopping"))
+        job.go(6)
+        output = job.end()
+    assert "Saved step 3 and stopped, since the time limit is near" in output
+    assert "Saved step 7 and stopped, since it got SIGTERM" in output
+    assert outcome(job.run) == unbroken
+
+
+def test_a_warning_leads_to_a_successor_where_requeueing_is_forbidden(tmp_path, model, unbroken):
+    job = Job(tmp_path, model, holds=(0, 4), slurm={"time": "10:00", "requeue": False})
+    with private_cluster():
+        job.submit()
+        until(lambda: hetsuite.status(job.run)["state"] == "running")
+        assert "in use by job" in commands.hetsuite("submit", job.path).stderr
+        slurm("scancel", "--batch", "--signal=USR2", job.id)
+        until(lambda: hetsuite.status(job.run).get("stopping"))
+        job.go(0)
+        job.at(4)
+        assert job.status["earlier_jobs"] == [job.id] and job.status["job_id"] != job.id
+        job.go(4)
+        output = job.end()
+    assert output.count("Saved step 1 and stopped, since it got SIGUSR2") == 1 and "step 14/14" in output
+    assert outcome(job.run) == unbroken
