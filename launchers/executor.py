@@ -67,7 +67,8 @@ def _queue(config: Config, text: str, after: str | None = None) -> str:
 
 def _batch_step(text: str) -> None:
     signal.signal(signal.SIGCONT, signal.SIG_DFL)  # submitit logs it
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would requeue without a save
+    for number in (signal.SIGUSR2, signal.SIGTERM):  # submitit would requeue without a save; `run` handles them
+        signal.signal(number, signal.SIG_IGN)
     job_id = os.environ["SLURM_JOB_ID"]
 
     def submit_successor() -> str:

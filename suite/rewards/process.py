@@ -61,7 +61,7 @@ class RewardProcess:
 
 
 def _serve(descriptor: int, specs: list[str]) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm's warning; the controller still has a step to finish
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm's warning; the controller still has a step to finish
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     file = socket.socket(fileno=descriptor).makefile("rw", encoding="utf-8")
     os.set_inheritable(descriptor, False)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import faulthandler
+import gc
 import logging
 import os
 import queue
@@ -37,6 +38,8 @@ def main() -> NoReturn:
         rank = local_rank = ticket.rank
     _log_to(worker_log(Path(ticket.logs), ticket.pool, rank))
 
+    sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]  # Megatron would spend a second importing it
+    gc.disable()  # until the libraries are in
     from suite.losses.catalogue import AnyLoss
     from suite.runtime.host import Host
     from suite.telemetry.gauge import Gauge
@@ -79,6 +82,9 @@ def main() -> NoReturn:
                 else:
                     reply = host.handle(command)
             channel.send(reply)
+            if isinstance(command, messages.Probe):
+                gc.freeze()  # so that no collection walks through the libraries in the middle of a step
+                gc.enable()
     except BaseException as error:  # torch's checkpointing raises one that is no Exception
         text = traceback.format_exc()
         log.exception("failed")

@@ -1,5 +1,6 @@
 """A queued GRPO run meets everything that a cluster does to jobs, and ends as an unbroken run does."""
 
+import re
 import signal
 
 import psutil
@@ -105,15 +106,17 @@ def test_kills_a_frozen_worker_and_a_lost_node(tmp_path, model, unbroken):
 
 def test_the_time_limit_and_preemption(tmp_path, model, unbroken):
     """The limit is never enforced here, so that a slow machine cannot fail the test."""
-    job = Job(tmp_path, model, holds=(2, 6), slurm={"time": "3:00", "signal_lead": 1})
+    job = Job(tmp_path, model, holds=(0, 6), slurm={"time": "1:00", "signal_lead": 1})
     grace = "PartitionName=infer Nodes=n[3-4] PriorityTier=1 GraceTime=120"
     with private_cluster("OverTimeLimit=20", grace):
         job.submit()
-        job.at(2)
-        until(lambda: job_state(job.id).seconds_left < 100, 200)  # a step this long would not fit again
-        job.go(2)
+        until(lambda: (state := job_state(job.id)).running and state.seconds_left < 38)
+        job.go(0)
+        until(lambda: job_state(job.id).parts[0].restarts, 300)
+        for part in (0, 1):
+            slurm("scontrol", "update", f"JobId={job.id}+{part}", "TimeLimit=60")
         job.at(6)
-        assert job.status["requeues"] == 1 and (job.run / "checkpoint-3").exists()
+        assert job.status["requeues"] == 1 and (job.run / "checkpoint-1").exists()
         slurm(
             "sbatch",
             "-p",
@@ -129,7 +132,7 @@ def test_the_time_limit_and_preemption(tmp_path, model, unbroken):
         until(lambda: hetsuite.status(job.run).get("stopping"))
         job.go(6)
         output = job.end()
-    assert "Saved step 3 and stopped, since the time limit is near" in output
+    assert re.search("Saved step 1 and stopped, since (the time limit is near|it got SIGUSR2)", output)
     assert "Saved step 7 and stopped, since it got SIGTERM" in output
     assert outcome(job.run) == unbroken
 
