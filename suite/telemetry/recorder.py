@@ -1,57 +1,246 @@
-"""The controller's record of a run, over all its restarts."""
+"""The controller's record of a run, over all its restarts. No fault in it stops training."""
 
 import contextlib
+import hashlib
+import json
+import logging
+import secrets
+import socket
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Self
 
+import msgspec
+
+from suite import errors
 from suite.config.config import Config
+from suite.config.secrets import redact
 from suite.models.architecture import Architecture
+from suite.recipes.experiment import experiment
 from suite.runtime.messages import Hello
-from suite.telemetry import report
-from suite.telemetry.journal import Row
-from suite.telemetry.usage import Usage
+from suite.telemetry import completions, device_log, phases, report
+from suite.telemetry.books import Books
+from suite.telemetry.device_log import DeviceLog
+from suite.telemetry.display import printable
+from suite.telemetry.journal import Row, put_aside, replace_text
+from suite.telemetry.ledger import CONTROLLER, FILE, Ledger, State, read_ledger
+from suite.telemetry.monitor import Monitor
+from suite.telemetry.trackers import Trackers
+from suite.telemetry.usage import Sample, Usage
+
+log = logging.getLogger(__name__)
+
+_WRITE_SECONDS = 30
+_MOST_WARNINGS = 32
+_LONGEST_EVENT = 2000  # characters
 
 
 class Recorder:
     """It changes no file before `begin`, since the run may still be refused."""
 
     def __init__(self, config: Config, job_id: str | None, say: Callable[[str], None]) -> None:
-        self._folder, self._begun = config.run.output_dir, False
-        self._memory: dict[str, int] = {}
+        self._config, self._folder, self._job_id, self._say = config, config.run.output_dir, job_id, say
+        self._started = time.perf_counter()
+        self._lock, self._writing = threading.RLock(), threading.Lock()
+        self._books: Books | None = None
+        self._early: list[tuple[Hello, Usage, float]] = []  # what came before the books were opened
+        self._warnings: set[str] = set()
+        self._ended = threading.Event()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._begun:
-            with contextlib.suppress(OSError):
-                report.write_report(self._folder)
+        self._ended.set()
+        if not self._books:
+            return
+        hurried = isinstance(error, getattr(errors, "Stopped", KeyboardInterrupt) | KeyboardInterrupt)
+        state: State = "stopped" if hurried else "failed" if error else "completed"
+        with self._harmless("closing the record"), self._lock:
+            self._monitor.stop()
+            self._watch.switch(CONTROLLER)
+            self._watch.detach()
+            self._books.end_window(None)
+            self._books.ledger.state = state
+            if state == "failed" or isinstance(error, KeyboardInterrupt):
+                self._books.event("failure" if state == "failed" else "stop", _brief(str(error) or repr(error)))
+        self._write()
+        with self._harmless("tracking"):
+            self._trackers.finish(self._books.ledger.shown, failed=state == "failed")
+        try:
+            with self._harmless("writing the report"):
+                report.write_report(self._folder, pictures=not hurried)
+        finally:
+            with self._harmless("tracking"):
+                self._trackers.wait(hurried)
 
     def begin(self, model: Architecture, dtype: str, done: int, total: int) -> None:
         """At the start and after each restart, before the models load. Steps after `done` will be taken again."""
-        self._begun = True
+        with self._harmless("opening the record"), self._lock:
+            if books := self._books:
+                self._watch.phase = "start"  # since the fault
+                self._watch.switch("start")
+                books.end_window(None)
+            else:
+                books = self._open(dtype, done)
+                self._check_profiling(total)
+            ledger, config = books.ledger, self._config
+            if ledger.step or ledger.events:
+                again = f" Steps {done + 1} to {ledger.step} are taken again." if ledger.step > done else ""
+                job = f" in job {self._job_id}" if self._job_id else ""
+                books.event("resume", f"Going on from step {done}{job}.{again}")
+            name = config.model.model.rstrip("/").rpartition("/")[2]
+            ledger.title = f"{config.algorithm.recipe} on {printable(name)}, {_count(model.parameters)}, {dtype}"
+            ledger.step, ledger.steps_in_all, ledger.state = done, total, "running"
+            self._trackers.begin(done)
+        self._write()
 
     def receive(self, worker: Hello, usage: Usage) -> None:
         """Called by one thread per worker."""
-        for name, peak in usage.work.memory.items() if usage.work else ():
-            self._memory[name] = max(peak, self._memory.get(name, 0))
+        arrived = time.perf_counter()
+        with self._harmless("reading a worker's measurements"), self._lock:
+            if self._books:
+                self._enter(self._books, worker, usage, arrived)
+            elif usage.work or any(sample.problem for sample in usage.samples):
+                self._early.append((worker, usage, arrived))
 
     @contextlib.contextmanager
     def step(self, row: Row) -> Iterator[None]:
         """Around each step, which fills in `row`. It adds `step_time` and the other measurements."""
-        import time
-
-        self._memory = {}
+        with self._harmless("measuring a step"), self._lock:
+            if self._books:
+                phases.take_counts()
+                self._watch.switch(CONTROLLER)
+                self._books.begin_step()
         started = time.perf_counter()
         yield
-        row["step_time"] = time.perf_counter() - started
-        row |= {f"{name}_memory_gib": peak / 2**30 for name, peak in dict(self._memory).items()}
+        with self._lock:
+            row["step_time"] = time.perf_counter() - started
+            with self._harmless("measuring a step"):
+                if self._books:
+                    self._watch.switch(CONTROLLER)
+                    row |= self._books.end_step(row, phases.take_counts())
 
     def log(self, row: Row) -> None:
         """Each row of logging.jsonl, for training or validation."""
+        with self._harmless("tracking"), self._lock:
+            if self._books:
+                if "eval_time" in row:
+                    self._watch.switch(self._watch.phase)
+                    self._books.validated(row["eval_time"])
+                self._trackers.log(row, self._books.ledger.shown)
 
     def samples(self, step: int, rows: list[Row]) -> None:
         """Each step's `prompt`, `completion` and `reward`."""
+        with self._harmless("choosing completions to show"), self._lock:
+            if self._books and rows:
+                completions.keep(self._books.ledger.shown, step, self._books.ledger.steps_in_all, rows)
 
     def event(self, kind: str, text: str) -> None:
         """Such as a restart or a requeue."""
+        with self._harmless("recording an event"), self._lock:
+            if self._books:
+                self._books.event(kind, _brief(text))
+        self._write()
+
+    def _open(self, dtype: str, done: int) -> Books:
+        ledger = self._ledger(done)
+        books = Books(ledger, self._config, dtype, self._started)
+        if ledger.written and ledger.state == "running":
+            books.event("kill", f"The run was killed. Up to {_WRITE_SECONDS} s before that are not counted.")
+        if self._job_id and self._job_id not in ledger.job_ids:
+            ledger.job_ids = [*ledger.job_ids[-49:], self._job_id]
+        self._device_log = DeviceLog(self._folder, ledger)
+        self._trackers = Trackers(self._config, ledger.run_id, self._job_id, self._warn)
+        self._watch = phases.Stopwatch("start", books.lap)
+        self._watch.attach()
+        self._monitor = Monitor(self._config.tracking.telemetry_seconds, self._watch, None, True, self._own_sample)
+        self._books = books
+        threading.Thread(target=self._keep_writing, name="recorder", daemon=True).start()
+        while self._early:
+            self._enter(books, *self._early.pop(0))
+        return books
+
+    def _ledger(self, done: int) -> Ledger:
+        """The stored one, if this is the same experiment going on: also when it was killed before its first save."""
+        settings = experiment(self._config) | {"dataset": self._config.resolved().get("dataset")}
+        identity = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+        with self._harmless("reading the earlier record"):
+            stored = read_ledger(self._folder)
+            if stored and (done or (stored.experiment == identity and stored.state != "completed")):
+                return stored
+        with self._harmless("putting the earlier record aside"):
+            for name in (FILE, device_log.FILE, "tensorboard"):
+                put_aside(self._folder / name)
+        return Ledger(run_id=secrets.token_hex(6), experiment=identity)
+
+    def _check_profiling(self, total: int) -> None:
+        settings, most = self._config.tracking, max(pool.gpus for pool in self._config.pools)
+        if late := [step for step in settings.profile_steps if step > total]:
+            self._warn(f"Note: `profile_steps` names step {late[0]}, but the run has {total} steps.")
+        if settings.profile_steps and (absent := [rank for rank in settings.profile_ranks if rank >= most]):
+            self._warn(f"Note: `profile_ranks` names rank {absent[0]}, but the highest rank is {most - 1}.")
+
+    def _enter(self, books: Books, worker: Hello, usage: Usage, arrived: float) -> None:
+        roles, offset = books.receive(worker, usage, arrived)
+        for sample in usage.samples:
+            elapsed = sample.clock + offset
+            self._device_log.add(sample, roles, worker.rank, worker.node, elapsed, books.now() - elapsed)
+            self._trackers.sample(roles, sample)
+            if sample.problem and self._warn(
+                f"Warning: {roles} rank {worker.rank} on {worker.node}: {sample.problem}. It is no longer sampled.",
+                kind=f"{worker.node} {sample.problem}",
+            ):
+                books.event("gpu", _brief(f"{roles} rank {worker.rank} on {worker.node}: {sample.problem}."))
+
+    def _own_sample(self, sample: Sample) -> None:
+        with self._harmless("sampling the controller"), self._lock:
+            if self._books:
+                self._device_log.add(sample, CONTROLLER, 0, socket.gethostname(), self._books.now(), 0)
+                self._trackers.sample(CONTROLLER, sample)
+
+    def _keep_writing(self) -> None:
+        while not self._ended.wait(_WRITE_SECONDS):
+            self._write()
+
+    def _write(self) -> None:
+        """The workers' threads and the steps do not wait for the disk."""
+        if not self._books:
+            return
+        with self._writing:
+            with self._harmless(f"writing {device_log.FILE}"):
+                self._device_log.write()
+            with self._harmless(f"writing {FILE}"):
+                with self._lock:
+                    self._books.advance()
+                    self._books.ledger.written = time.time()
+                    data = msgspec.json.encode(self._books.ledger)
+                replace_text(self._folder / FILE, [data.decode(), "\n"])
+
+    @contextlib.contextmanager
+    def _harmless(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.debug("%s failed", doing, exc_info=True)
+            self._warn(f"Warning: {doing} failed, which does not affect training ({error!r}).", kind=doing)
+
+    def _warn(self, text: str, kind: str | None = None) -> bool:
+        """Once for each kind. Return whether it was said."""
+        if (kind or text) in self._warnings or len(self._warnings) >= _MOST_WARNINGS:
+            return False
+        self._warnings.add(kind or text)
+        with contextlib.suppress(OSError):
+            self._say(text)
+        return True
+
+
+def _brief(text: str) -> str:
+    text, half = redact(text), _LONGEST_EVENT // 2
+    return printable(text if len(text) <= _LONGEST_EVENT else f"{text[:half]}\n...\n{text[-half:]}")
+
+
+def _count(parameters: int) -> str:
+    size, unit = next(each for each in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (1, "")) if parameters >= each[0])
+    return f"{parameters / size:.3g}{unit} parameters"

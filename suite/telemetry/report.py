@@ -1,11 +1,109 @@
-"""A run's report."""
+"""A run's report: report.html, trace.json and the pictures in images/, all made from the files in its folder."""
 
+import json
+import time
 from pathlib import Path
 
-from suite.telemetry.curves import draw_curves
-from suite.telemetry.journal import Journal
+from suite.errors import ConfigError
+from suite.telemetry import device_log, figures, series
+from suite.telemetry.curves import DRAWN, draw_curves
+from suite.telemetry.findings import findings
+from suite.telemetry.journal import Journal, replace_text
+from suite.telemetry.ledger import FILE, Bill, Ledger, Shown, read_ledger
+from suite.telemetry.trace import trace
+
+_CURVES = (*DRAWN, "entropy", "step_time", "tokens_per_second", "mfu")
+_HARDWARE = {
+    "utilisation": "GPU utilisation",
+    "memory_gib": "GPU memory, GiB",
+    "power_watts": "GPU power, W",
+    "temperature_celsius": "GPU temperature, °C",
+    "sm_clock_mhz": "GPU clock, MHz",
+    "pcie_rx_mb_per_second": "PCIe to the GPU, MB/s",
+    "nvlink_tx_mb_per_second": "NVLink sent, MB/s",
+    "host_cpu": "Machine's CPU, busy share",
+    "host_memory_gib": "Machine's memory, GiB",
+    "process_memory_gib": "Process memory, GiB",
+}
+_COLOURS = {
+    "generate": "#3b7dd8", "reward": "#2ca67a", "tool": "#8fc93a", "teacher": "#d16ba5", "reference": "#8a6bd1",
+    "train": "#e8833a", "publish": "#ecc63f", "page": "#56c4d8", "save": "#9a6b4f", "validate": "#a9c4e8",
+    "start": "#b4bac3", "controller": "#4a5361", "wait": "#d9dde3",
+}  # fmt: skip
+_PROMPTS_SHOWN = 4
 
 
-def write_report(folder: Path) -> Path:
-    draw_curves(Journal(folder / "logging.jsonl"), folder / "images")
+def write_report(folder: Path, pictures: bool = True) -> Path:
+    """Without `pictures` it leaves images/ as it is, which saves seconds."""
+    if not any((folder / name).exists() for name in (FILE, "logging.jsonl")):
+        problem = "has not begun training" if (folder / "logs").is_dir() else "is not a run folder"
+        raise ConfigError(f"{folder} {problem}: it has no logging.jsonl. Give the `output_dir` of a run that has begun.")
+    try:
+        ledger, missing = read_ledger(folder), f"this run has no {FILE}"
+    except ValueError as error:
+        ledger, missing = None, str(error)
+    curves = series.by_step(Journal(folder / "logging.jsonl"), _CURVES)
+    samples = list(Journal(folder / device_log.FILE))
+    hardware = {title: lines for name, title in _HARDWARE.items() if (lines := series.by_role(samples, name))}
+    page = _render(
+        name=folder.resolve().name,
+        ledger=ledger,
+        missing=missing,
+        curves=[figures.chart(name, lines) for name, lines in curves.items()],
+        hardware=[figures.chart(title, lines, over_time=True) for title, lines in hardware.items()],
+        **_from_ledger(ledger) if ledger else {},
+    )
+    replace_text(folder / "report.html", [page])
+    if ledger:
+        replace_text(folder / "trace.json", [json.dumps(trace(ledger, hardware), separators=(",", ":"))])
+    if pictures:
+        draw_curves(curves, folder / "images")
     return folder / "report.html"
+
+
+def _from_ledger(ledger: Ledger) -> dict[str, object]:
+    timelines = list(figures.timelines(ledger))
+    drawn = {box.phase for timeline in timelines for lane in timeline.lanes.values() for box in lane}
+    bills = ledger.pools.values()
+    return {
+        "findings": findings(ledger),
+        "timelines": timelines,
+        "legend": sorted(drawn, key=_order),
+        "step": sorted(ledger.steps.seconds.items(), key=lambda item: _order(item[0])),
+        "bill": {roles: _bill_lines(bill) for roles, bill in ledger.pools.items() if bill.held},
+        "held": sum(bill.held for bill in bills),
+        "busy": sum(sum(bill.seconds.values()) for bill in bills),
+        "joules": sum(sum(bill.joules.values()) for bill in bills),
+        "on_gpus": any(bill.device for bill in bills),
+        "shown": _spread(ledger.shown),
+    }
+
+
+def _bill_lines(bill: Bill) -> list[tuple[str, float]]:
+    """GPU-seconds by phase. What no command took is waiting."""
+    lines = sorted(bill.seconds.items(), key=lambda item: -item[1])
+    return [*lines, ("wait", max(0.0, bill.held - sum(bill.seconds.values())))]
+
+
+def _order(phase: str) -> int:
+    return [*_COLOURS, phase].index(phase)
+
+
+def _spread(shown: list[Shown]) -> list[Shown]:
+    places = {round(index * (len(shown) - 1) / (_PROMPTS_SHOWN - 1)) for index in range(_PROMPTS_SHOWN)}
+    return [each for place, each in enumerate(shown) if place in places]
+
+
+def _render(**values: object) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {
+        "duration": figures.duration,
+        "number": figures.number,
+        "percent": "{:.0%}".format,
+        "at": lambda share: f"{share * 100:.2f}%",
+        "colour": lambda phase: _COLOURS.get(phase, "#7d8a5c"),
+        "date": lambda seconds: time.strftime("%F %T %Z", time.localtime(seconds)),
+    }
+    return environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(values)

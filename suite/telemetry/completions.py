@@ -1,0 +1,39 @@
+"""Choosing the few completions that the report and wandb show."""
+
+import json
+import math
+from typing import Any
+
+from suite.config.secrets import redact
+from suite.telemetry.display import printable
+from suite.telemetry.journal import Row
+from suite.telemetry.ledger import Shown
+
+_KEPT = 12  # prompts, spread over the run
+_LONGEST = 1500  # characters
+
+
+def keep(shown: list[Shown], step: int, steps_in_all: int, rows: list[Row]) -> None:
+    """Add the first prompt of `rows`. The run's first and latest steps are always kept, and some evenly between."""
+    group = sorted((row for row in rows if row["prompt"] == rows[0]["prompt"]), key=_reward, reverse=True)
+    ends = [(_text(row["completion"]), row["reward"]) for row in (group[0], group[-1])[: len(group)]]
+    every = math.ceil(steps_in_all / _KEPT)
+    shown[:] = [each for each in shown if each.step < step and (each is shown[0] or each.step % every == 0)]
+    del shown[1:-_KEPT]  # a run that was made longer has more
+    shown.append(Shown(step, _text(rows[0]["prompt"]), ends))
+
+
+def _reward(row: Row) -> float:
+    return -math.inf if row["reward"] is None else row["reward"]
+
+
+def _text(value: Any) -> str:
+    text = redact(value if isinstance(value, str) else "\n".join(map(_turn, value or ())))
+    if len(text) > _LONGEST:
+        text = f"{text[: _LONGEST // 2]}\n[... {len(text) - _LONGEST} characters ...]\n{text[-_LONGEST // 2 :]}"
+    return printable(text.expandtabs(4))
+
+
+def _turn(message: Row) -> str:
+    calls = json.dumps(message["tool_calls"], ensure_ascii=False, default=str) if message.get("tool_calls") else ""
+    return f"{message.get('role')}: {message.get('content') or ''}{calls}"

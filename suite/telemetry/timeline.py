@@ -1,0 +1,47 @@
+"""Keeping a run's timeline within a fixed size."""
+
+
+
+from suite.telemetry.ledger import ByPhase, Ledger, Stretch, Window, add, by_phase
+from suite.telemetry.usage import Span
+
+FIRST_WINDOWS, LAST_WINDOWS = 10, 50
+_MOST_SPANS = 120  # in one lane of a window
+_MOST_STRETCHES = 200
+
+
+def extend(ledger: Ledger, window: Window, totals: dict[str, ByPhase]) -> None:
+    window.lanes = {lane: _coarse(spans) for lane, spans in window.lanes.items()}
+    ledger.windows.append(window)
+    if len(ledger.windows) > FIRST_WINDOWS + LAST_WINDOWS:
+        del ledger.windows[FIRST_WINDOWS]
+
+    stretches, new = ledger.stretches, Stretch(window.start, window.end, 1, totals)
+    if stretches and stretches[-1].windows < ledger.windows_per_stretch:
+        _absorb(stretches[-1], new)
+        return
+    if len(stretches) == _MOST_STRETCHES:
+        stretches[:] = map(_absorb, stretches[::2], stretches[1::2])
+        ledger.windows_per_stretch *= 2
+    stretches.append(new)
+
+
+def _absorb(first: Stretch, second: Stretch) -> Stretch:
+    first.end, first.windows = second.end, first.windows + second.windows
+    for lane, seconds in second.lanes.items():
+        add(first.lanes.setdefault(lane, {}), seconds)
+    return first
+
+
+def _coarse(spans: list[Span]) -> list[Span]:
+    """Neighbours are joined until few enough are left, under the phase that most of their time was in."""
+    size = -(-len(spans) // _MOST_SPANS)
+    if size > 1:
+        spans = [_joined(spans[index : index + size]) for index in range(0, len(spans), size)]
+    return [(name, round(start, 4), round(end, 4)) for name, start, end in spans if end - start >= 1e-4]
+
+
+def _joined(spans: list[Span]) -> Span:
+    seconds = by_phase(spans)
+    start = spans[0][1]
+    return max(seconds, key=seconds.__getitem__), start, start + sum(seconds.values())  # so idle time stays idle

@@ -1,0 +1,242 @@
+"""The one process of a run that talks to wandb and TensorBoard.
+
+It reads a JSON line `[verb, value]` at a time, and what it prints is shown to the user.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+import psutil
+
+from suite.config.secrets import redact
+from suite.telemetry.journal import Journal, Row, write_json
+
+SETUP = "HETSUITE_TRACKERS"
+FINISH_SECONDS = 40
+_CONNECT_SECONDS = 20
+_BUFFER_SECONDS = 60  # after which wandb has stored and sent a row
+_SYNC = "`wandb sync {}/wandb/*run-*` uploads it later."
+
+
+class Setup(msgspec.Struct):
+    folder: str
+    wanted: list[str]
+    run_id: str
+    project: str
+    entity: str | None
+    name: str
+    config: dict[str, Any]
+
+
+class Position(msgspec.Struct):
+    """How far reporting has come, in logs/trackers.json."""
+
+    run_id: str
+    wanted: list[str]
+    format_version: int = 1
+    rows: int = 0  # wandb's own step, which must never go back: it drops a row if it does
+    safe_step: int = -1  # up to which even a kill has lost nothing
+
+
+class Wandb:
+    def __init__(self, setup: Setup) -> None:
+        folder = Path(setup.folder)
+        # A table's files are staged in the run folder, where `wandb sync` on another machine finds them.
+        for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+            os.environ.setdefault(name, str(folder / "wandb"))
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        online = os.environ.get("WANDB_MODE", "online") not in ("offline", "dryrun", "disabled")
+        limit = float(os.environ.get("WANDB_INIT_TIMEOUT", _CONNECT_SECONDS))
+        watchdog = threading.Timer(limit, _go_offline, [f"no answer in {limit:g} s", folder])
+        watchdog.daemon = True
+        if online:
+            watchdog.start()
+        # The workers measure the machines, and this process says nothing about the user's code.
+        quiet: Any = dict.fromkeys(("x_disable_stats", "x_disable_meta", "disable_git", "disable_code", "silent"), True)
+        try:
+            self._run = run = wandb.init(
+                dir=folder,
+                id=setup.run_id,
+                resume="allow",
+                project=setup.project,
+                entity=setup.entity,
+                name=setup.name,
+                settings=wandb.Settings(console="off", init_timeout=limit if online else 90, **quiet),
+            )
+        except Exception as error:
+            if online:
+                _go_offline(str(error), folder)
+            raise
+        watchdog.cancel()
+        run.config.update(setup.config, allow_val_change=True)
+        run.define_metric("step")
+        run.define_metric("*", step_metric="step")
+        self._table = wandb.Table
+        if online and not run.offline:
+            _say(f"wandb: {run.url}")
+
+    def log(self, row: Row, index: int) -> None:
+        self._run.log(row, step=max(index, self._run.step), commit=True)
+
+    def table(self, rows: list[list[Any]], index: int) -> None:
+        table = self._table(columns=["step", "prompt", "completion", "reward"], data=rows)
+        self.log({"step": rows[-1][0], "completions": table}, index)
+
+    def finish(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, after: int, index: int) -> None:
+        """Its readers drop what earlier files hold of the steps beyond `after`."""
+        from tensorboardX import SummaryWriter
+
+        suffix = f".{index:09}"
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=after + 1, filename_suffix=suffix)
+
+    def log(self, row: Row, index: int) -> None:
+        for name, value in row.items():
+            if name != "step":
+                self._writer.add_scalar(name.replace("+", "_"), value, row["step"])
+        self._writer.flush()
+
+    def table(self, rows: list[list[Any]], index: int) -> None:
+        step, prompt = rows[-1][:2]
+        parts = [prompt, *(f"[reward {reward}] {text}" for own, _, text, reward in rows if own == step)]
+        lines = "\n\n".join(parts).splitlines()
+        self._writer.add_text("completions", "\n".join(f"    {line}" for line in lines), step)  # a Markdown code block
+
+    def finish(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class Session:
+    def __init__(self, setup: Setup) -> None:
+        self._folder, self._wanted = Path(setup.folder), setup.wanted
+        self._path = self._folder / "logs" / "trackers.json"
+        self._position = Position(setup.run_id, setup.wanted)
+        with contextlib.suppress(OSError, msgspec.MsgspecError):
+            stored = msgspec.json.decode(self._path.read_bytes(), type=Position)
+            if stored.run_id == setup.run_id:
+                self._position.rows = stored.rows
+                self._position.safe_step = stored.safe_step if set(setup.wanted) <= set(stored.wanted) else -1
+        self._sent = self._position.safe_step
+        self._recent: collections.deque[tuple[float, int]] = collections.deque()  # when each later step was sent
+        self._sinks: dict[str, Wandb | TensorBoard] = {}
+        if "wandb" in setup.wanted:
+            with self._trying("wandb"):
+                self._sinks["wandb"] = Wandb(setup)
+
+    def begin(self, done: int) -> None:
+        """Send again what a kill may have lost, or what was logged before tracking was turned on."""
+        self._sent = min(self._sent, done) if done else -1
+        self._position.safe_step = min(self._position.safe_step, self._sent)
+        self._recent.clear()
+        if "tensorboard" in self._wanted:
+            with self._trying("tensorboard"):
+                if earlier := self._sinks.get("tensorboard"):
+                    earlier.finish(False)
+                self._sinks["tensorboard"] = TensorBoard(self._folder, self._sent, self._position.rows)
+        missing = range(self._sent + 1, done + 1) if done else ()
+        for row in Journal(self._folder / "logging.jsonl"):
+            if row["step"] in missing:
+                self.log(row)
+
+    def log(self, row: Row) -> None:
+        self._each("log", {name: value for name, value in row.items() if isinstance(value, int | float)})
+        self._sent = row["step"]
+        self._recent.append((time.monotonic(), self._sent))
+        while time.monotonic() - self._recent[0][0] > _BUFFER_SECONDS:
+            self._position.safe_step = self._recent.popleft()[1] - 1  # its validation row may be younger
+
+    def table(self, rows: list[list[Any]]) -> None:
+        self._each("table", rows)
+
+    def finish(self, failed: bool) -> None:
+        for name, sink in reversed(list(self._sinks.items())):
+            with self._trying(name):
+                sink.finish(failed)
+        if len(self._sinks) == len(self._wanted):
+            self._position.safe_step = self._sent
+        self._store()
+
+    def _each(self, verb: str, value: Any) -> None:
+        self._position.rows += 1
+        if len(self._sinks) < len(self._wanted):
+            self._position.safe_step = -1
+        self._store()
+        for name, sink in list(self._sinks.items()):
+            with self._trying(name):
+                getattr(sink, verb)(value, self._position.rows - 1)
+
+    def _store(self) -> None:
+        with contextlib.suppress(OSError):
+            write_json(self._path, msgspec.to_builtins(self._position))
+
+    @contextlib.contextmanager
+    def _trying(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._sinks.pop(name, None)
+            _say(f"Warning: reporting to {name} has stopped, which does not affect training ({error!r}).")
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # the controller is gone
+        os.write(1, f"{' '.join(redact(text).split())}\n".encode(errors="replace"))
+
+
+def _end_children() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+
+
+def _go_offline(why: str, folder: Path, once: threading.Lock = threading.Lock()) -> NoReturn:  # noqa: B008
+    """As a new program, since the client may be stuck anywhere. No line has been read yet."""
+    once.acquire()
+    _say(f"Warning: wandb cannot be used online ({why[:300]}), so it logs offline. {_SYNC.format(folder)}")
+    _end_children()
+    environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+    os.execve(sys.executable, sys.orig_argv, environment | {"WANDB_MODE": "offline"})
+
+
+def _give_up(folder: str) -> NoReturn:
+    _say(f"Warning: wandb has not finished uploading in {FINISH_SECONDS} s. {_SYNC.format(folder)}")
+    _end_children()
+    os._exit(0)
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # Slurm's warnings are for the controller
+        signal.signal(number, signal.SIG_IGN)
+    setup = msgspec.json.decode(os.environ[SETUP], type=Setup)
+    session, failed = Session(setup), False
+    for line in sys.stdin.buffer:
+        if line.endswith(b"\n"):
+            verb, value = json.loads(line)
+            if verb == "finish":
+                failed = value
+            else:
+                getattr(session, verb)(value)
+    deadline = threading.Timer(FINISH_SECONDS, _give_up, [setup.folder])
+    deadline.daemon = True
+    deadline.start()
+    session.finish(failed)
+
+
+if __name__ == "__main__":
+    main()

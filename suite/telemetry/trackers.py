@@ -1,0 +1,126 @@
+"""Reporting to wandb and TensorBoard, through a process of their own, so that neither can hold up or fail a run."""
+
+import collections
+import contextlib
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from suite.config.config import Config
+from suite.telemetry.journal import Row, redacted
+from suite.telemetry.ledger import Shown
+from suite.telemetry.metrics import Mean, numbers
+from suite.telemetry.tracker_process import FINISH_SECONDS, SETUP, Setup
+from suite.telemetry.usage import Sample
+
+_HURRIED_SECONDS = 2
+_TABLE_SECONDS = 600
+_MOST_QUEUED = 20_000
+
+
+class Trackers:
+    def __init__(self, config: Config, run_id: str, job_id: str | None, say: Callable[[str], object]) -> None:
+        self._config, self._run_id, self._job_id, self._say = config, run_id, job_id, say
+        self._wanted = sorted(set(config.tracking.report_to) - {"none"})
+        self._process: subprocess.Popen[bytes] | None = None
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._samples: dict[str, Mean] = collections.defaultdict(lambda: Mean(0, 0))  # since the last step logged
+        self._table_time = -float("inf")
+
+    def begin(self, done: int) -> None:
+        if self._wanted and not self._process:
+            self._start()
+        self._send("begin", done)
+
+    def sample(self, roles: str, sample: Sample) -> None:
+        for name, value in msgspec.structs.asdict(sample).items() if self._process else ():
+            number = bool(value) if isinstance(value, list) else value
+            if name != "clock" and isinstance(number, int | float):
+                key = f"{roles}/{'throttled_share' if isinstance(value, list) else name}"
+                total, size = self._samples[key]
+                # Amounts are summed over the ranks and the time, and levels averaged.
+                self._samples[key] = Mean(total + number, 1 if name.startswith(("energy", "ecc")) else size + 1)
+
+    def log(self, row: Row, shown: list[Shown]) -> None:
+        if "step_time" in row:
+            row = row | numbers(dict(self._samples))
+            self._samples.clear()
+        self._send("log", row)
+        if shown and time.monotonic() - self._table_time > _TABLE_SECONDS:
+            self._table(shown)
+
+    def finish(self, shown: list[Shown], failed: bool) -> None:
+        if shown:
+            self._table(shown)
+        self._send("finish", failed)
+        self._outbox.put(b"")
+
+    def wait(self, hurried: bool) -> None:
+        """What it has not stored by then is sent again from logging.jsonl when the run resumes."""
+        if not self._process:
+            return
+        try:
+            self._process.wait(_HURRIED_SECONDS if hurried else FINISH_SECONDS + 5)
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            if self._process.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    for child in psutil.Process(self._process.pid).children(recursive=True):
+                        child.kill()
+                self._process.kill()
+                self._process.wait()
+        self._listener.join(1)
+
+    def _table(self, shown: list[Shown]) -> None:
+        self._table_time = time.monotonic()
+        self._send("table", [[each.step, each.prompt, *end] for each in shown for end in each.completions])
+
+    def _send(self, verb: str, value: Any) -> None:
+        if self._process and (self._outbox.qsize() < _MOST_QUEUED or verb != "log"):
+            self._outbox.put(msgspec.json.encode([verb, value]) + b"\n")
+
+    def _start(self) -> None:
+        folder, settings = self._config.run.output_dir, self._config.tracking
+        values = redacted(self._config.resolved()) | {"slurm_job_id": self._job_id}
+        project = settings.wandb_project or os.environ.get("WANDB_PROJECT") or "hetsuite"
+        name = settings.wandb_exp_name or os.environ.get("WANDB_NAME") or folder.name
+        run_id = os.environ.get("WANDB_RUN_ID") or self._run_id
+        setup = Setup(str(folder), self._wanted, run_id, project, settings.wandb_entity, name, values)
+        search = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+        with (folder / "logs" / "trackers.log").open("ab") as log:
+            self._process = process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "suite.telemetry.tracker_process"],
+                env=os.environ | {SETUP: msgspec.json.encode(setup).decode(), "PYTHONPATH": search},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the controller, which then ends it in order
+            )
+        threading.Thread(target=self._feed, args=(process,), daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, args=(process,), daemon=True)
+        self._listener.start()
+
+    def _feed(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdin
+        with contextlib.suppress(OSError), process.stdin:
+            while line := self._outbox.get():
+                process.stdin.write(line)
+                process.stdin.flush()
+
+    def _listen(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout
+        with process.stdout:
+            for line in process.stdout:
+                self._say(line.decode(errors="replace").rstrip())
+        if process.wait() > 0:
+            self._say("Warning: tracking has stopped, which does not affect training. See logs/trackers.log.")
