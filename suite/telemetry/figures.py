@@ -110,7 +110,9 @@ def _stacked(ledger: Ledger, marks: Ticks) -> Timeline:
             for name in sorted(seconds):
                 top -= (height := seconds[name] / whole)
                 if height > 0.005:
-                    timeline.lanes[lane].append(Box(name, stretch.start / end, length / end, seconds[name], top, height))
+                    timeline.lanes[lane].append(
+                        Box(name, stretch.start / end, length / end, seconds[name], top, height)
+                    )
     return timeline
 
 
@@ -137,4 +139,6 @@ def _axis(low: float, high: float, count: int, whole: bool = False) -> tuple[Cal
     step = max(next(power * each for each in (1, 2, 5, 10) if power * each * count >= length), int(whole))
     values = [index * step for index in range(math.ceil(low / step), math.floor((low + length) / step) + 1)]
     labels = [f"{value / 1000:g}k" if step >= 1000 else f"{value:g}" for value in values]
-    return lambda value: (value - low) / length, [((v - low) / length, text) for v, text in zip(values, labels, strict=True)]
+    return lambda value: (value - low) / length, [
+        ((v - low) / length, text) for v, text in zip(values, labels, strict=True)
+    ]

@@ -85,7 +85,9 @@ def _splits(ledger: Ledger) -> Iterator[Finding]:
     if len(gpus) < 2:
         return
     now = sum(steps.seconds.values()) / steps.count
-    times = {roles: sum(steps.slowest.get(roles, {}).get(name, 0) for name in _SHARED_OUT) / steps.count for roles in gpus}
+    times = {
+        roles: sum(steps.slowest.get(roles, {}).get(name, 0) for name in _SHARED_OUT) / steps.count for roles in gpus
+    }
     together = max if ledger.max_lag else sum  # the pools work at once, or in turn
     floor = steps.background.get("reward", 0) / steps.count if ledger.max_lag else 0  # which no GPU shortens
 
@@ -97,7 +99,9 @@ def _splits(ledger: Ledger) -> Iterator[Finding]:
         keys = ", ".join(f"`{roles.split('+')[0]}.gpus: {count}`" for roles, count in best.items())
         kinds = {ledger.pools[roles].device for roles in gpus}
         detail = f"A step would take about {duration(then)} instead of {duration(now)}, if the work scales evenly."
-        yield Finding("split", f"Try {keys}.", detail + " Each pool is taken to keep its kind of GPU." * (len(kinds) > 1))
+        yield Finding(
+            "split", f"Try {keys}.", detail + " Each pool is taken to keep its kind of GPU." * (len(kinds) > 1)
+        )
     else:
         yield Finding("split", f"No other split of the {sum(gpus.values())} GPUs would be clearly faster.", "")
     overlapped = now - min(times["train"], times["rollout"]) if {"train", "rollout"} <= times.keys() else now
@@ -125,7 +129,9 @@ def _unhealthy_ranks(ledger: Ledger) -> Iterator[Finding]:
         for _, state, detail, name in found[:_MOST_RANKS]:
             yield Finding("rank", f"{name} {state}.", detail)
         if rest := [name for *_, name in found[_MOST_RANKS:]]:
-            yield Finding("rank", f"So it is with {len(rest)} more ranks.", ", ".join(rest[:12]) + ", ..." * (len(rest) > 12))
+            yield Finding(
+                "rank", f"So it is with {len(rest)} more ranks.", ", ".join(rest[:12]) + ", ..." * (len(rest) > 12)
+            )
 
 
 Verdict = tuple[float, str, str] | None  # how bad it is, what it is, and the evidence
@@ -145,7 +151,9 @@ def _throttled(ledger: Ledger, rank: Rank, peers: list[Rank]) -> Verdict:
     clock = rank.clock_mhz / rank.busy_samples
     clocks = [peer.clock_mhz / peer.busy_samples for peer in peers if peer.busy_samples >= _FEWEST_SAMPLES]
     usual = statistics.median(clocks or [clock])
-    shares = {reason: share for reason, count in rank.throttled.items() if (share := count / rank.busy_samples) > _OFTEN}
+    shares = {
+        reason: share for reason, count in rank.throttled.items() if (share := count / rank.busy_samples) > _OFTEN
+    }
     if clock > usual * _LOW_CLOCK and not shares.keys() - {"power cap"}:
         return None
     detail = f"It runs at {clock:,.0f} MHz" + f", and its peers at {usual:,.0f}" * bool(clocks) + "."

@@ -87,7 +87,8 @@ class Recorder:
                 self._check_profiling(total)
             ledger, config = books.ledger, self._config
             if ledger.step or ledger.events:
-                again = f" Steps {done + 1} to {ledger.step} are taken again." if ledger.step > done else ""
+                lost = f"Steps {done + 1} to {ledger.step} are" if ledger.step > done + 1 else f"Step {done + 1} is"
+                again = f" {lost} taken again." if ledger.step > done else ""
                 job = f" in job {self._job_id}" if self._job_id else ""
                 books.event("resume", f"Going on from step {done}{job}.{again}")
             name = config.model.model.rstrip("/").rpartition("/")[2]

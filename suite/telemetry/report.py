@@ -37,7 +37,9 @@ def write_report(folder: Path, pictures: bool = True) -> Path:
     """Without `pictures` it leaves images/ as it is, which saves seconds."""
     if not any((folder / name).exists() for name in (FILE, "logging.jsonl")):
         problem = "has not begun training" if (folder / "logs").is_dir() else "is not a run folder"
-        raise ConfigError(f"{folder} {problem}: it has no logging.jsonl. Give the `output_dir` of a run that has begun.")
+        raise ConfigError(
+            f"{folder} {problem}: it has no logging.jsonl. Give the `output_dir` of a run that has begun."
+        )
     try:
         ledger, missing = read_ledger(folder), f"this run has no {FILE}"
     except ValueError as error:

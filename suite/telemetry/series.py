@@ -36,7 +36,9 @@ class Series:
 
 def by_step(rows: Iterable[Row], names: Iterable[str]) -> dict[str, dict[str, Points]]:
     """For each metric that is ever other than 0, its curve in training and in validation."""
-    keys = {prefix + name: (name, label) for name in names for prefix, label in (("", "training"), ("eval_", "validation"))}
+    keys = {
+        prefix + name: (name, label) for name in names for prefix, label in (("", "training"), ("eval_", "validation"))
+    }
     found: dict[str, Series] = collections.defaultdict(Series)
     for row in rows:
         for key in keys.keys() & row.keys():
@@ -57,7 +59,8 @@ def by_role(samples: list[Row], name: str) -> dict[str, Points]:
     for sample in samples:
         slots.setdefault(sample["role"], {}).setdefault(sample["elapsed"] // slot, []).append(sample)
     return {
-        role: sorted((_mean(rows, "elapsed"), _mean(rows, name)) for rows in own.values()) for role, own in slots.items()
+        role: sorted((_mean(rows, "elapsed"), _mean(rows, name)) for rows in own.values())
+        for role, own in slots.items()
     }
 
 

@@ -1,7 +1,5 @@
 """Keeping a run's timeline within a fixed size."""
 
-
-
 from suite.telemetry.ledger import ByPhase, Ledger, Stretch, Window, add, by_phase
 from suite.telemetry.usage import Span
 

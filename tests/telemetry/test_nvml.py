@@ -1,0 +1,163 @@
+"""The real bindings, against a stand-in for the driver's library."""
+
+import ctypes
+import os
+import queue
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+
+from suite.runtime.device import Device
+from suite.runtime.messages import Publish
+from suite.telemetry.gauge import Gauge
+from suite.telemetry.nvml import Gpu, Unreadable
+from suite.telemetry.phases import count, phase
+from tests.support.simulation import configure
+
+UUIDS = [f"{letter * 8}-0000-0000-0000-000000000000" for letter in "abcd"]
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    if not shutil.which("cc") and not os.environ.get("HETSUITE_REQUIRE_SLURM"):
+        pytest.skip("needs a C compiler")
+    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).with_name("nvml_stand_in.c")
+    for name in ("NEW_DRIVER", "OLD_DRIVER"):
+        subprocess.run(["cc", "-shared", "-fPIC", f"-D{name}", "-o", folder / name, source], check=True)
+    return folder
+
+
+@pytest.fixture
+def driver(libraries, tmp_path, monkeypatch, request):
+    """A fresh copy, which the bindings and torch get when they load the driver's library."""
+    path, load = shutil.copy(libraries / getattr(request, "param", "NEW_DRIVER"), tmp_path), ctypes.CDLL
+    for module in (pynvml, ctypes):
+        monkeypatch.setattr(
+            module, "CDLL", lambda name, **more: load(path if "nvidia-ml" in str(name) else name, **more)
+        )
+    monkeypatch.setattr(pynvml, "nvmlLib", None)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    return load(path)
+
+
+@pytest.fixture
+def worker(tmp_path, monkeypatch):
+    """Start a Gauge on a CUDA index. In place of CUDA, torch's own reading of CUDA_VISIBLE_DEVICES picks the card."""
+
+    def properties(device):
+        return SimpleNamespace(name="NVIDIA H100", uuid=UUIDS[torch.cuda._get_nvml_device_index(device.index)])
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(Device, "take_peak_memory", lambda _: 0)
+    monkeypatch.setattr(Device, "synchronize", lambda _: pytest.fail("measuring must not wait for the device"))
+    monkeypatch.setattr("suite.telemetry.gauge._SAMPLES_HELD", 1)
+    monkeypatch.setattr("suite.telemetry.phases._listeners", [])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    gauges = []
+
+    def start(index):
+        sent = queue.SimpleQueue()
+        gauges.append(gauge := Gauge("train", 0, sent.put))
+        device = Device(torch.device("cpu"), False) if index is None else Device(torch.device("cuda", index), True)
+        gauge.start(configure(tmp_path, telemetry_seconds=0.1), device)
+        return gauge, iter(lambda: sent.get(timeout=60), None)
+
+    yield start
+    for gauge in gauges:
+        gauge.monitor.stop()
+        gauge._watch.detach()
+
+
+def samples(usages):
+    return (sample for usage in usages for sample in usage.samples)
+
+
+@pytest.mark.parametrize("driver", ["NEW_DRIVER", "OLD_DRIVER"], indirect=True)
+def test_every_field_is_read_in_its_unit(driver, monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", lambda: 10.0)
+    gpu = Gpu(UUIDS[2])
+    driver.run_for(2, 4)
+    driver.throttle(2, pynvml.nvmlClocksEventReasonHwThermalSlowdown | pynvml.nvmlClocksEventReasonSwPowerCap | 1)
+    monkeypatch.setattr(time, "perf_counter", lambda: 14.0)
+    assert gpu.read() == dict(
+        utilisation=0.92, memory_gib=3, power_watts=300, energy_joules=pytest.approx(1200), temperature_celsius=62,
+        sm_clock_mhz=1002, memory_clock_mhz=2002, throttle_reasons=["heat", "power cap"],
+        ecc_corrected=12, ecc_uncorrected=4, pcie_tx_mb_per_second=4, pcie_rx_mb_per_second=8,
+        nvlink_tx_mb_per_second=pytest.approx(18 * 1.024), nvlink_rx_mb_per_second=pytest.approx(36 * 1.024),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("visible", "cards"), [("2,3", [2, 3]), ("3,0", [3, 0]), (f"GPU-{UUIDS[3]},GPU-bbbb", [3, 1])], ids=str
+)
+def test_a_worker_samples_its_own_card(driver, worker, monkeypatch, visible, cards):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [next(samples(worker(index)[1])).memory_gib for index in (0, 1)] == [card + 1 for card in cards]
+
+
+def test_with_no_visible_card_only_the_machine_is_sampled(driver, worker, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    sample = next(samples(worker(None)[1]))
+    assert (sample.memory_gib, sample.problem, pynvml.nvmlLib) == (None, None, None)
+    assert 0 <= sample.host_cpu <= 1 and sample.host_memory_gib > 0 and sample.process_memory_gib > 0
+
+
+def test_a_mig_instance_is_found_and_an_unknown_card_is_not(driver):
+    assert Gpu("instance").read()["memory_gib"] == 4
+    with pytest.raises(Unreadable, match="Not Found"):
+        Gpu("unknown")
+
+
+def test_an_unsupported_field_is_left_out_and_a_passing_error_skips_one_reading(driver):
+    driver.fail(0, b"FieldValues", pynvml.NVML_ERROR_NOT_SUPPORTED)
+    gpu = Gpu(UUIDS[0])
+    driver.fail(0, b"Energy", pynvml.NVML_ERROR_UNKNOWN)
+    driver.run_for(0, 1)
+    values = gpu.read()
+    assert values["power_watts"] == 100 and not {"energy_joules", "nvlink_tx_mb_per_second"} & values.keys()
+    driver.fail(0, b"", 0)
+    driver.run_for(0, 2)
+    assert gpu.read()["energy_joules"] == pytest.approx(300)
+
+
+def test_energy_comes_from_power_where_there_is_no_counter(driver, monkeypatch):
+    driver.fail(1, b"Energy", pynvml.NVML_ERROR_NOT_SUPPORTED)
+    monkeypatch.setattr(time, "perf_counter", lambda: 10.0)
+    gpu = Gpu(UUIDS[1])
+    monkeypatch.setattr(time, "perf_counter", lambda: 13.0)
+    assert gpu.read()["energy_joules"] == 600
+
+
+@pytest.mark.parametrize("fault", ["no library", "no driver", "lost"])
+def test_a_worker_goes_on_without_nvml(driver, worker, monkeypatch, fault):
+    if fault == "no library":
+        monkeypatch.setattr(pynvml, "CDLL", lambda _: ctypes.CDLL("absent.so"))
+    driver.fail_init(pynvml.NVML_ERROR_DRIVER_NOT_LOADED if fault == "no driver" else 0)
+    gauge, usages = worker(1)
+    if fault == "lost":
+        assert next(samples(usages)).power_watts == 200
+        driver.fail(1, b"", pynvml.NVML_ERROR_GPU_IS_LOST)
+    problem = next(sample.problem for sample in samples(usages) if sample.problem)
+    assert {"no library": "Library Not Found", "no driver": "Driver Not Loaded", "lost": "lost"}[fault] in problem
+
+    with gauge.measuring(Publish(0, True)):
+        later = next(sample for sample in samples(usages) if sample.phase == "publish")
+    assert later.process_memory_gib and (later.power_watts, later.problem) == (None, None)
+    assert next(usage.work for usage in usages if usage.work).phase == "publish"
+
+
+def test_peak_memory_is_taken_for_each_phase(driver, worker, monkeypatch):
+    gauge, usages = worker(0)
+    peaks = iter([99, 5, 9, 7])  # while waiting, then before, in and after paging
+    monkeypatch.setattr(Device, "take_peak_memory", lambda _: next(peaks))
+    with gauge.measuring(Publish(0, True)), phase("page"):
+        count("paged_bytes", 64)
+    work = next(usage.work for usage in usages if usage.work)
+    assert (work.memory, work.counts["paged_bytes"]) == ({"publish": 7, "page": 9}, 64)
+    assert [span[0] for span in work.spans] == ["publish", "page", "publish"]

@@ -1,0 +1,165 @@
+"""The real wandb and TensorBoard clients, and what they wrote. No test reaches beyond the loopback interface."""
+
+import contextlib
+import json
+import socket
+import struct
+from collections import defaultdict
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from suite.errors import RunError
+from tests.support import commands
+from tests.support.harness import train, write_config
+from tests.support.simulation import configure, simulate
+
+pytestmark = pytest.mark.slow
+
+KEY = "0123456789" * 4
+REWARD = """
+import os, pathlib, time
+calls = []
+def reward(completion_ids, **_):
+    calls.append(len(completion_ids))
+    if os.environ.get("HANG") and calls.count(16) == 6:  # in step 6; a validation is smaller
+        pathlib.Path(os.environ["HANG"]).touch()
+        time.sleep(300)
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
+"""
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    """wandb's address is a port of the test's own, which refuses connections unless the test listens."""
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{port.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+        monkeypatch.setenv("WANDB_API_KEY", KEY)
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield port
+
+
+def records(path):
+    """A .wandb file is a LevelDB log of protocol buffers: blocks of 32 KiB, cut into checksummed pieces."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, whole = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (room := 32768 - at % 32768) < 7:
+            at += room
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        whole, at = whole + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4) and at <= len(data):  # a whole record, or its last piece
+            yield Record.FromString(whole)
+            whole = b""
+
+
+def read_wandb(run):
+    """All that `wandb sync` would upload, in its order."""
+    found = SimpleNamespace(ids=set(), rows=[], config={}, axes={}, exits=[])
+    for path in sorted(run.glob("wandb/offline-run-*/*.wandb")):
+        found.ids.add(path.stem.removeprefix("run-"))
+        for record in records(path):
+            for item in (*record.run.config.update, *record.config.update):
+                found.config[item.key] = json.loads(item.value_json)
+            if items := record.history.item:
+                row = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+                found.rows.append(row | {"_step": record.history.step.num})
+            if record.HasField("metric"):
+                found.axes[record.metric.glob_name or record.metric.name] = record.metric.step_metric
+            if record.HasField("exit"):
+                found.exits.append(record.exit.exit_code)
+    own_steps = [row["_step"] for row in found.rows]
+    assert own_steps == sorted(set(own_steps)), "wandb drops a row whose own step goes back"
+    assert not [path for path in run.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+    return found
+
+
+def read_tensorboard(run, name):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [(event.step, event.value) for event in EventAccumulator(str(run / "tensorboard")).Reload().Scalars(name)]
+
+
+def test_one_run_has_every_step_across_a_kill_and_a_resume(tmp_path, tiny_model):
+    (tmp_path / "reward.py").write_text(REWARD)
+    settings = dict(
+        recipe="grpo", reward_funcs=[f"{tmp_path}/reward.py:reward"], train_iters=7, save_steps=3, eval_steps=2,
+        split_dataset_ratio=0.05, max_completion_length=3, beta=0, report_to=["wandb", "tensorboard"],
+        telemetry_seconds=0.1,
+    )  # fmt: skip
+    run, hung = tmp_path / "run", tmp_path / "hung"
+    first = commands.start("run", write_config(tmp_path, tiny_model(), **settings), before=["env", f"HANG={hung}"])
+    try:
+        commands.until(lambda: hung.exists() or first.poll() is not None, 250)
+        assert first.poll() is None, first.stdout.read()
+        commands.until(lambda: (run / "checkpoint-3").exists() and list(run.glob("wandb/offline-run-*/*.wandb")))
+    finally:  # as Slurm does: everything at once, with no last word
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in (*reversed(psutil.Process(first.pid).children(recursive=True)), first):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        first.communicate()
+
+    trace = train(tmp_path, tiny_model(), tensors=False, **settings)
+    wandb = read_wandb(run)
+    assert len(trace.steps) == 4 and len(wandb.ids) == 1 and len(list(run.glob("wandb/offline-run-*"))) == 2
+    for name in ("loss", "reward", "eval_reward", "time/generate"):
+        logged = {row["step"]: row[name] for row in trace.rows if name in row}
+        assert {row["step"]: row[name] for row in wandb.rows if name in row} == logged
+        assert read_tensorboard(run, name) == [(step, pytest.approx(value)) for step, value in logged.items()]
+    assert {row["step"] for row in wandb.rows if "loss" in row} == set(range(1, 8))
+    assert any("train+rollout/host_cpu" in row for row in wandb.rows) and wandb.config["train_iters"] == 7
+
+
+def test_steps_taken_again_are_not_dropped(tmp_path):
+    config = configure(tmp_path, report_to=["wandb", "tensorboard"], rollout={"gpus": 2})
+    with pytest.raises(KeyboardInterrupt), simulate(config, job_id="41") as cluster:
+        for step in range(1, 6):
+            cluster.step(step)
+        cluster.validate(5)
+        cluster.begin(3)  # a restart
+        cluster.step(4, train=5)
+        stored = config.run.output_dir / "logs" / "trackers.json"
+        commands.until(lambda: stored.exists() and json.loads(stored.read_text())["rows"] == 7)
+        cluster.recorder._trackers.wait = lambda _, wait=cluster.recorder._trackers.wait: wait(False)  # however slow
+        raise KeyboardInterrupt
+    with pytest.raises(RunError), simulate(config, done=3, job_id="42") as cluster:
+        cluster.recorder.samples(
+            4, [{"prompt": "<b>2+2", "completion": text, "reward": 1.0 * n} for n, text in enumerate("54")]
+        )
+        cluster.step(4, train=7)
+        raise RunError("the end")
+
+    wandb, steps = read_wandb(config.run.output_dir), defaultdict(list)
+    for row in wandb.rows:
+        steps[row["step"]] += [row[name] for name in ("time/train", "eval_reward") if name in row]
+    assert steps == {1: [2], 2: [2], 3: [2], 4: [2, 5, 7], 5: [2, 0.05]} and not cluster.said
+    assert read_tensorboard(config.run.output_dir, "time/train") == [(1, 2), (2, 2), (3, 2), (4, 7)]
+    assert (len(wandb.ids), wandb.axes["*"], wandb.exits, wandb.config["slurm_job_id"]) == (1, "step", [0, 1], "42")
+    assert [wandb.rows[0][key] for key in ("rollout/utilisation", "rollout/energy_joules")] == [0.9, 6000]
+    table = json.loads(next(config.run.output_dir.glob("wandb/*/files/media/table/*.json")).read_text())
+    assert table["data"] == [[4, "<b>2+2", "4", 1], [4, "<b>2+2", "5", 0]]
+
+
+@pytest.mark.parametrize("fault", ["no key", "refused", "silent"])
+def test_wandb_falls_back_to_offline(tmp_path, server, monkeypatch, fault):
+    monkeypatch.setenv("WANDB_MODE", "online")
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "3")
+    if fault == "no key":
+        monkeypatch.delenv("WANDB_API_KEY")
+    if fault == "silent":
+        server.listen()
+    config, before = configure(tmp_path, report_to="wandb"), set(psutil.Process().children(recursive=True))
+    with simulate(config) as cluster:
+        for step in (1, 2):
+            cluster.step(step)
+        assert not cluster.said  # the steps did not wait for it
+    assert len(cluster.said) == 1 and "logs offline. `wandb sync" in cluster.said[0], cluster.said
+    assert [row["loss"] for row in read_wandb(config.run.output_dir).rows] == [1, 0.5]
+    assert not commands.alive(set(psutil.Process().children(recursive=True)) - before)
