@@ -15,7 +15,7 @@ def test_gpu_check_passes_on_cpu(tmp_path):
     done = subprocess.run([sys.executable, ROOT / "tools" / "gpu_check"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
     passed = {line.split()[1].rstrip(",") for line in done.stdout.splitlines() if line.startswith("ok ")}
-    assert passed == {"parity", "apart", "bfloat16", "layouts", "memory", "throughput"}
+    assert passed == {"parity", "apart", "bfloat16", "layouts", "memory", "throughput", "telemetry"}
 
 
 @pytest.mark.slow

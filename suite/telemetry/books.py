@@ -83,6 +83,10 @@ class Books:
         """A stretch of the controller's main thread."""
         self._own.append((name, start - self._origin, end - self._origin))
 
+    def seconds_in(self, phase: str) -> float:
+        """The controller's, since the last step."""
+        return by_phase(self._own).get(phase, 0.0)
+
     def validated(self, seconds: float) -> None:
         since = self.now() - seconds
         self._own = [("validate" if start + end > 2 * since else name, start, end) for name, start, end in self._own]

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from suite.config.secrets import redact
+from suite.runtime import debugger
 from suite.telemetry.journal import Row
 
 _HEADLINE = (
@@ -63,9 +64,11 @@ class Display:
         self._pace = 0.0  # seconds per step, smoothed
 
     def __enter__(self) -> Self:
+        debugger.hide_progress = self._hidden
         return self
 
     def __exit__(self, *_: object) -> None:
+        debugger.hide_progress = contextlib.nullcontext
         self.end_steps()
 
     def say(self, text: str) -> None:

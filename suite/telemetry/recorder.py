@@ -13,9 +13,9 @@ from typing import Self
 
 import msgspec
 
-from suite import errors
 from suite.config.config import Config
 from suite.config.secrets import redact
+from suite.errors import Stopped
 from suite.models.architecture import Architecture
 from suite.recipes.experiment import experiment
 from suite.runtime.messages import Hello
@@ -55,12 +55,13 @@ class Recorder:
         self._ended.set()
         if not self._books:
             return
-        hurried = isinstance(error, getattr(errors, "Stopped", KeyboardInterrupt) | KeyboardInterrupt)
+        hurried = isinstance(error, Stopped | KeyboardInterrupt)
         state: State = "stopped" if hurried else "failed" if error else "completed"
         with self._harmless("closing the record"), self._lock:
             self._monitor.stop()
             self._watch.switch(CONTROLLER)
             self._watch.detach()
+            self._track_saving(self._books)
             self._books.end_window(None)
             self._books.ledger.state = state
             if state == "failed" or isinstance(error, KeyboardInterrupt):
@@ -113,6 +114,7 @@ class Recorder:
             if self._books:
                 phases.take_counts()
                 self._watch.switch(CONTROLLER)
+                self._track_saving(self._books)
                 self._books.begin_step()
         started = time.perf_counter()
         yield
@@ -194,6 +196,11 @@ class Recorder:
                 kind=f"{worker.node} {sample.problem}",
             ):
                 books.event("gpu", _brief(f"{roles} rank {worker.rank} on {worker.node}: {sample.problem}."))
+
+    def _track_saving(self, books: Books) -> None:
+        """A step is logged before it is saved."""
+        if seconds := books.seconds_in("save"):
+            self._trackers.log({"step": books.ledger.step, "save_time": seconds}, [])
 
     def _own_sample(self, sample: Sample) -> None:
         with self._harmless("sampling the controller"), self._lock:

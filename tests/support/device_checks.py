@@ -3,10 +3,13 @@
 import argparse
 import contextlib
 import functools
+import gzip
 import io
 import json
 import os
+import random
 import statistics
+import string
 import tempfile
 import time
 import traceback
@@ -16,9 +19,12 @@ import torch
 
 from suite.models.families import read_architecture
 from suite.runtime import device
+from suite.telemetry.ledger import read_ledger
+from suite.telemetry.nvml import Gpu
+from suite.telemetry.usage import Sample
 from suite.weights.files import write_weights
 from tests.support import parity, tiny
-from tests.support.harness import layout, train
+from tests.support.harness import layout, read_lines, train
 
 GPUS = device.visible_gpus()
 RANKS = GPUS or 2
@@ -29,8 +35,6 @@ QWEN3_06B = dict(
     rope_theta=1e6, tie_word_embeddings=True, eos_token_id=2,
 )  # fmt: skip
 SMALL = dict(vocab_size=512, hidden_size=64, intermediate_size=128, num_hidden_layers=2, head_dim=8)
-# Dense bfloat16 TFLOP/s from NVIDIA's data sheets; the first name that matches counts.
-PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 def model(folder, family):
@@ -105,25 +109,69 @@ def memory(folder):
 
 
 def throughput(folder):
-    source, length, rows = large_model(folder), 8192 if GPUS else 128, 4
-    (folder / "text.jsonl").write_text(f'{{"text": "{"x" * (length - 1)}"}}\n' * rows)
+    source, length, count, rng = large_model(folder), 8192 if GPUS else 128, 4, random.Random(0)
+    # The template adds 10 tokens. The rows differ, since the engine computes a start that they share only once.
+    answers = ("".join(rng.choices(string.ascii_lowercase, k=length - 11)) for _ in range(count))
+    chats = ([{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}] for answer in answers)
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     settings = dict(
-        recipe="pretrain",
-        dataset=folder / "text.jsonl",
-        global_batch_size=rows,
-        max_tokens_per_microbatch=length,
-        train_iters=6,
+        dataset=folder / "rows.jsonl", max_length=length, global_batch_size=count, max_tokens_per_microbatch=length
     )
-    trace = train(folder, source, **REAL | settings)
-    speed = trace.column("tokens")[-1] / statistics.median(trace.column("step_time")[2:])
-    shape = read_architecture(source)
-    flops = speed * (
-        6 * shape.parameters + 6 * shape.layers * shape.heads * shape.head_dim * length
-    )  # causal attention
-    peak = GPUS and next((peak for name, peak in PEAKS.items() if name in torch.cuda.get_device_name()), None)
-    return f"{speed:,.0f} tokens/s at {length} tokens, {flops / 1e12:.3g} TFLOP/s, " + (
-        f"MFU {flops / peak / 1e12:.1%}" if peak else "peak unknown"
+    rows = train(folder, source, train_iters=6, **REAL | settings).rows[2:]  # the first two compile
+    text = f"{statistics.median(row['tokens_per_second'] for row in rows):,.0f} tokens/s at {length} tokens, "
+    if "mfu" in rows[0]:
+        whole = statistics.median(row["mfu"] * row["time/train"] / row["step_time"] for row in rows)
+        text += f"MFU {statistics.median(row['mfu'] for row in rows):.1%} in train and {whole:.1%} of the whole step"
+    else:
+        text += "peak unknown"
+    eager = "could not be compiled" in (folder / "run" / "logs" / "train-0.log").read_text()
+    return text + "; some kernels could not be compiled" * eager
+
+
+def nvml(folder):
+    """The last visible GPU is loaded, and NVML must show that on the card that is found by its UUID."""
+    card = device.Device(torch.device("cuda", GPUS - 1), gpu=True)
+    name, uuid = card.identity()
+    matrix = torch.ones(4096, 4096, dtype=torch.bfloat16, device=card.handle)
+    gpu = Gpu(uuid)
+    before, ballast = gpu.read(), torch.empty(2**31, dtype=torch.uint8, device=card.handle)
+    deadline = time.monotonic() + 3
+    while time.monotonic() < deadline:
+        for _ in range(100):
+            product = matrix @ matrix
+        product[0, 0].item()
+    started, values = time.perf_counter(), gpu.read()
+    took = time.perf_counter() - started
+    del matrix, product, ballast
+    torch.cuda.empty_cache()
+    assert 1.9 < values["memory_gib"] - before["memory_gib"] < 3.5, (before, values)
+    assert values.get("utilisation", 1) > 0.5 and values.get("energy_joules", 1) > 0, values
+    fields = Sample.__struct_fields__
+    absent = [each for each in fields[2 : fields.index("process_memory_gib")] if each not in values]
+    shown = ", ".join(
+        f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in values.items()
     )
+    return f"{name}, read in {took * 1000:.0f} ms: {shown}; unsupported: {', '.join(absent) or 'none'}"
+
+
+def recorded(folder):
+    """A run's samples, bill and profile, as its workers took them."""
+    settings = dict(recipe="grpo", torch_dtype=None, telemetry_seconds=0.1, profile_steps=[2], train_iters=3)
+    row, run = train(folder, model(folder, "qwen3"), tensors=False, report=True, **settings).rows[-1], folder / "run"
+    samples, bill = read_lines(run / "telemetry.jsonl"), read_ledger(run).pools["train+rollout"]
+    events = json.loads(gzip.decompress((run / "profiles" / "step-2-train-0.json.gz").read_bytes()))["traceEvents"]
+    assert (
+        not [sample for sample in samples if "problem" in sample]
+        and "slowest phase" in (run / "report.html").read_text()
+    )
+    assert "a measurement failed" not in (log := (run / "logs" / "train-0.log").read_text()), log
+    assert any(event.get("cat") == ("kernel" if GPUS else "cpu_op") for event in events), "the profile has no kernels"
+    if GPUS:
+        assert (
+            any("memory_gib" in sample for sample in samples) and row["train_memory_gib"] and row["generate_memory_gib"]
+        )
+    joules = sum(bill.joules.values())
+    return f"{len(samples)} samples, {joules:.0f} J on {bill.device or 'CPU'}, {len(events)} profiled events"
 
 
 def cases():
@@ -149,12 +197,17 @@ def cases():
         if settings["train"]["gpus"] <= RANKS:
             yield "layouts", name, case(exact, recipe="grpo", **settings)
     yield "memory", "per phase of paged GRPO", memory
-    yield "throughput", "pre-training", throughput
+    yield "throughput", "SFT", throughput
+    if GPUS:
+        yield "telemetry", "NVML", nvml
+    yield "telemetry", "a run", recorded
 
 
 def main():
     parser = argparse.ArgumentParser(prog="tools/gpu_check")
-    parser.add_argument("--only", nargs="+", choices=["parity", "apart", "bfloat16", "layouts", "memory", "throughput"])
+    parser.add_argument(
+        "--only", nargs="+", choices=["parity", "apart", "bfloat16", "layouts", "memory", "throughput", "telemetry"]
+    )
     only, failures = parser.parse_args().only, 0
     print(
         f"torch {torch.__version__}; " + (f"{GPUS} x {torch.cuda.get_device_name()}" if GPUS else "no GPU: CPU ranks")
