@@ -116,9 +116,9 @@ class Books:
         _raise(bill.memory, work.memory)
         if step := self._step:
             add(step.seconds[place], seconds)
-            add(step.counts, work.counts)
             _raise(step.memory, work.memory)
-            step.flops += work.flops
+            step.flops += work.counts.get("flops", 0) * (work.phase == "train")
+            add(step.counts, work.counts)
             if "page" in seconds:
                 add(step.paging[place], {work.phase: seconds["page"]})
             if work.phase in _COMPARED:
@@ -156,7 +156,7 @@ class Books:
         values = {f"time/{name}": round(value, 6) for name, value in seconds.items()}
         values |= {f"idle_share/{roles}": round(max(0, 1 - sum(busy[roles].values()) / whole), 4) for roles in busy}
         values |= {f"{name}_memory_gib": size / 2**30 for name, size in step.memory.items()}
-        values |= {name: round(amount) for name, amount in step.counts.items() if BACKGROUND not in name}
+        values |= {name: round(amount) for name, amount in step.counts.items() if name.endswith("_bytes")}
         if row.get("tokens"):
             values["tokens_per_second"] = round(row["tokens"] / whole, 2)
         if possible:

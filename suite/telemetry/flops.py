@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable
 
-from suite.data.batch import Group
+from suite.data.microbatch import Microbatch
 from suite.models.architecture import Architecture
 
 # Dense bfloat16 TFLOP/s, as NVIDIA's data sheets give them. The first pattern that matches counts.
@@ -20,34 +19,19 @@ def peak_flops(device: str | None) -> float | None:
     return None
 
 
-def computed_tokens(groups: Iterable[Group]) -> int:
-    return sum(len(group.prefix) + sum(len(branch.tokens) for branch in group.branches) for group in groups)
-
-
-def pass_flops(model: Architecture, groups: list[Group], vocabulary: bool, backward: bool, lora: bool) -> float:
-    """A shared prefix counts once, the vocabulary only at scored tokens, and recomputation not at all."""
+def pass_flops(model: Architecture, batch: Microbatch, vocabulary: bool, backward: bool, lora: bool) -> float:
+    """A shared prefix counts once, the vocabulary only where it is read, and recomputation not at all."""
     weights = sum(map(math.prod, model.projections(0).values()))
     weights += model.hidden * (model.experts + 3 * model.ffn * model.top_k)
-    products = model.layers * weights * computed_tokens(groups)
-    if vocabulary:
-        scored = sum(int(branch.scored.sum()) for group in groups for branch in group.branches)
-        products += model.hidden * model.vocab * scored
-    pairs = sum(model.windows.count(window) * _pairs(groups, window) for window in set(model.windows))
+    products = model.layers * weights * batch.real_tokens + model.hidden * model.vocab * len(batch.reads) * vocabulary
+    pairs = sum(model.windows.count(window) * attended(batch, window) for window in set(model.windows))
     attention = 2 * model.heads * model.head_dim * pairs
     if not backward:
         return 2.0 * (products + attention)
     return 2.0 * (products * (2 if lora else 3) + attention * 3)  # frozen weights need no gradient of their own
 
 
-def _pairs(groups: list[Group], window: int | None) -> int:
-    """Of a query and a key that it sees."""
-
-    def causal(length: int) -> int:
-        seen = min(length, window or length)
-        return seen * (seen + 1) // 2 + (length - seen) * seen
-
-    return sum(
-        sum(causal(len(group.prefix) + len(branch.tokens)) for branch in group.branches)
-        - causal(len(group.prefix)) * (len(group.branches) - 1)
-        for group in groups
-    )
+def attended(batch: Microbatch, window: int | None) -> int:
+    """The pairs of a query and a key that it sees."""
+    seen = batch.positions[: batch.real_tokens] + 1
+    return int((seen.clip(max=window) if window else seen).sum())

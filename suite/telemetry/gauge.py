@@ -6,19 +6,16 @@ import os
 import queue
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from suite.models.families import read_architecture
-from suite.runtime.messages import Forward, Generate, Load, Message, Profile, phase_of
-from suite.telemetry import flops, phases
+from suite.runtime.messages import Forward, Generate, Message, Profile, phase_of
+from suite.telemetry import phases
 from suite.telemetry.monitor import Monitor
 from suite.telemetry.profiler import Profiler
 from suite.telemetry.usage import Sample, Usage, Work
 
 if TYPE_CHECKING:
     from suite.config.config import Config
-    from suite.models.architecture import Architecture
     from suite.runtime.device import Device
 
 log = logging.getLogger(__name__)
@@ -32,7 +29,6 @@ class Gauge:
         self._pool, self._rank, self._send = pool, rank, send
         self._device: Device | None = None
         self._device_name: str | None = None
-        self._models: dict[str, Architecture] = {}
         self._profiler: Profiler | None = None
         self._samples: queue.SimpleQueue[Sample] = queue.SimpleQueue()
         self._marks: list[Any] = []  # where a training pass began, and where this rank's own share of it ended
@@ -79,19 +75,11 @@ class Gauge:
 
     def _describe(self, command: Message, work: Work) -> None:
         work.own_seconds = sum(end - start for name, start, end in work.spans if name == work.phase)
-        if isinstance(command, Load) and self._pool == "train":
-            trained = command.models.keys() & {"policy", "critic"}
-            self._models = {name: read_architecture(Path(command.models[name])) for name in trained}
-        elif isinstance(command, Generate):
+        if isinstance(command, Generate):
             work.amount = sum(len(request.seeds) for request in command.requests)
         elif isinstance(command, Forward):
             groups = [group for share in command.microbatches for group in share.groups]
-            work.amount = flops.computed_tokens(groups)
-            if model := self._models.get(command.model):
-                layout, lora = self._config.layout, self._config.lora.enabled
-                vocabulary = command.reading.kind in ("logprobs", "divergence")
-                whole = flops.pass_flops(model, groups, vocabulary, bool(command.step), lora)
-                work.flops = whole / (layout.tp * layout.cp * layout.pp)
+            work.amount = sum(len(group.prefix) + sum(len(each.tokens) for each in group.branches) for group in groups)
             if self._device and len(self._marks) > 1:
                 work.own_seconds = self._device.seconds_between(self._marks[0], self._marks[-1])
 

@@ -37,7 +37,9 @@ class Monitor:
         while not self._stopped.wait(self._seconds):
             clock, phase = time.perf_counter(), self._watch.phase
             values = next(gpu) | _read_host(process, self._machine)
-            rounded = {name: round(value, 3) for name, value in values.items() if isinstance(value, float)}
+            rounded: dict[str, Any] = {
+                name: round(value, 3) for name, value in values.items() if isinstance(value, float)
+            }
             self._deliver(Sample(clock, phase, **values | rounded))
 
 

@@ -36,10 +36,9 @@ class Work(Struct):
     phase: str
     spans: list[Span]
     memory: dict[str, int] = {}  # the peak of allocated bytes, by phase
-    counts: dict[str, float] = {}
+    counts: dict[str, float] = {}  # `flops`, `paged_bytes`, `published_bytes`
     own_seconds: float = 0.0  # until it had to wait for other data-parallel ranks
     amount: int = 0  # tokens computed, or completions asked for
-    flops: float = 0.0
 
 
 class Usage(Struct, tag=True):

@@ -70,7 +70,7 @@ class Cluster:
             for slowness, changes, rank in sorted(oddities, key=lambda each: each[0]):
                 self.now = start + (took := seconds * slowness)
                 clock = self.now + 12345 * rank
-                work = Work(name, [(name, clock - took, clock)], {name: 2**35}, {}, took, 100, flops)
+                work = Work(name, [(name, clock - took, clock)], {name: 2**35}, {"flops": flops}, took, 100)
                 sample = Sample(clock, name, energy_joules=500 * took, **HEALTHY | changes)
                 hello = Hello(pool.name, rank, rank % 8, f"node-{pool.name}-{rank // 8}", 1)
                 self.recorder.receive(hello, Usage(clock, "NVIDIA H100 80GB HBM3", work, [sample]))

@@ -10,9 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from suite.data.batch import Branch, Group
+from suite.data.microbatch import lay_out
 from suite.models.families import read_architecture
 from suite.telemetry.display import Display
-from suite.telemetry.flops import _pairs, pass_flops, peak_flops
+from suite.telemetry.flops import attended, pass_flops, peak_flops
 from suite.telemetry.ledger import read_ledger
 from tests.support import harness, slow_worker
 from tests.support.harness import read_lines, train
@@ -71,17 +72,18 @@ def test_flops_match_torchs_count_of_the_transformers_model(tiny_model, family):
     )
     with FlopCounterMode(display=False) as counter:
         model(torch.arange(12)[None]).logits.sum().backward()
-    groups = [Group(np.zeros(0), [Branch(np.arange(12), np.ones(12, bool))])]
-    masked = sum(12 * 12 - _pairs(groups, window) for window in shape.windows)  # which eager attention computes too
+    batch = lay_out([Group(np.zeros(0), [Branch(np.arange(13), np.arange(13) > 0)])])
+    masked = sum(12 * 12 - attended(batch, window) for window in shape.windows)  # which eager attention computes too
     expected = counter.get_total_flops() - 12 * shape.heads * shape.head_dim * masked
-    assert pass_flops(shape, groups, vocabulary=True, backward=True, lora=False) == pytest.approx(expected, rel=1e-3)
+    assert pass_flops(shape, batch, vocabulary=True, backward=True, lora=False) == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("window", [None, 2, 5])
 def test_attention_counts_a_shared_prefix_once(window):
     paths = [("p0", "p1", "p2", "a0"), ("p0", "p1", "p2", "b0", "b1", "b2")]
     seen = {(path[i], key) for path in paths for i in range(len(path)) for key in path[: i + 1][-(window or 99) :]}
-    assert _pairs([Group(np.zeros(3), [Branch(np.zeros(n), np.ones(n, bool)) for n in (1, 3)])], window) == len(seen)
+    group = Group(np.zeros(3), [Branch(np.zeros(n), np.ones(n, bool)) for n in (1, 3)])
+    assert attended(lay_out([group], "last", multiple=4), window) == len(seen)
 
 
 def test_the_peak_is_known_only_for_whole_listed_gpus():
