@@ -82,7 +82,8 @@ class ToolProcess:
                 return None
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            self._socket.close()
+            with self._socket, contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
             return process.wait()
 
 
@@ -125,7 +126,8 @@ def _serve(file: TextIO, specs: list[str], environment: str | None, timeout: flo
         _set_deadline(timeout * timed)
         return line
 
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm's warning; the controller still has a step to finish
+    # Slurm's warning; the controller still has a step to finish. A tool's own children would inherit SIG_IGN.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     debugger.install("tool", ask)
     try:
         tools = {tool.name: tool for tool in map(Tool, specs)}

@@ -1,6 +1,8 @@
 """Sampling while the trainer trains."""
 
 import copy
+import os
+import signal
 import threading
 
 import pytest
@@ -11,7 +13,7 @@ from suite.errors import ConfigError, RunError
 from suite.recipes.verbs import Policy, Scorer
 from tests.recipes import test_gkd
 from tests.support import parity, reward, tiny
-from tests.support.harness import train, write_config
+from tests.support.harness import read_lines, train, write_config
 
 APART = dict(recipe="grpo", rollout={"gpus": 1}, beta=0, global_batch_size=8)
 
@@ -40,21 +42,25 @@ def test_the_loss_is_corrected_for_the_weights_that_sampled(tmp_path, tiny_model
 
 
 @pytest.mark.slow
-def test_a_resume_neither_skips_nor_repeats_a_prompt(tmp_path, tiny_model):
-    settings = APART | dict(max_lag=3, steps_per_generation=2, train_iters=7, save_steps=4, dataset_shuffle=True)
-    unbroken = train(tmp_path, tiny_model(), tensors=False, **settings)
-    prompts = [(row["step"], row["prompt"]) for row in unbroken.completions]
-    assert unbroken.column("lag") == [0, 1, 2, 3, 2, 3, 2]
-    tokenizer = tiny.tokenizer()
-    trained = [
-        (n, g.prefix.tolist()) for n, (groups, _) in enumerate(unbroken.steps, 1) for g in groups for _ in range(4)
-    ]
-    assert trained == [(n, tokenizer.apply_chat_template(p, add_generation_prompt=True).input_ids) for n, p in prompts]
+def test_a_resume_neither_skips_nor_repeats_a_prompt(tmp_path, tiny_model, monkeypatch):
+    """The sampler is killed before step 6, when later batches are under way."""
+    original, killed = Policy.train_step, []
 
-    (unbroken.checkpoint / "hetsuite.json").unlink()
-    resumed = train(tmp_path, tiny_model(), tensors=False, **settings)
-    assert [(row["step"], row["prompt"]) for row in resumed.completions] == prompts
-    assert resumed.column("lag") == [0, 1, 2, 3, 0, 1, 2] and len(resumed.steps) == 3
+    def disturbed(policy, *arguments):
+        if policy.version == 5 and not killed:
+            killed.append(policy.workers.of("rollout")[0].process.pid)
+            os.kill(killed[0], signal.SIGKILL)
+        return original(policy, *arguments)
+
+    monkeypatch.setattr(Policy, "train_step", disturbed)
+    settings = APART | dict(max_lag=3, steps_per_generation=2, train_iters=9, save_steps=4)
+    trace = train(tmp_path, tiny_model(), tensors=False, max_restarts=1, async_save=False, **settings)
+    assert trace.column("lag") == [0, 1, 2, 3, 0, 1, 2, 3, 2]
+    rows = [row["messages"] for row in read_lines(tmp_path / "rows.jsonl")] * 2
+    wanted = [(1 + index // 2, rows[index]) for index in range(18) for _ in range(4)]
+    assert [(row["step"], row["prompt"]) for row in trace.completions] == wanted
+    trained = [group.prefix.tolist() for groups, _ in trace.steps[:4] + trace.steps[-5:] for group in groups]
+    assert trained == tiny.tokenizer().apply_chat_template(rows[:18], add_generation_prompt=True).input_ids
 
 
 @pytest.mark.parametrize(

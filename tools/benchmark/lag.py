@@ -74,19 +74,15 @@ def main() -> None:
     if len(os.sched_getaffinity(0)) < 2:
         sys.exit("This needs two CPU cores.")
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="")
-    rates = []
+    phases, seconds = ("generate", "train", "publish", "wait"), []
+    print(f"| `max_lag` | Steps a minute | Against lag 0 | {' | '.join(phases)} | Mean length |\n" + "|---" * 8 + "|")
     for max_lag in (0, 1):
         rows = timed_rows(max_lag, steps)
-        means = {key: statistics.fmean(row.get(key) or 0 for row in rows) for key in rows[0]}
-        rates.append(60 / means["step_time"])
-        phases = ", ".join(
-            f"{name} {means.get(f'time/{name}', 0):.1f} s" for name in ("generate", "train", "publish", "wait")
-        )
-        print(
-            f"max_lag {max_lag}: {rates[-1]:.1f} steps a minute ({phases}; length {means['completion_length']:.1f})",
-            flush=True,
-        )
-    print(f"max_lag 1 is {rates[1] / rates[0]:.2f} times as fast")
+        keys = ("step_time", "completion_length", *(f"time/{name}" for name in phases))
+        step, length, *spent = (statistics.fmean(row.get(key, 0) for row in rows) for key in keys)
+        seconds.append(step)
+        cells = [f"{60 / step:.1f}", f"{seconds[0] / step:.2f}x", *(f"{each:.1f} s" for each in spent), f"{length:.1f}"]
+        print(f"| {max_lag} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
