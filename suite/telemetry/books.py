@@ -53,15 +53,14 @@ class Books:
         self._spans: dict[Place, list[Span]] = collections.defaultdict(list)
         self._step: _Step | None = None
 
-        max_lag = getattr(config.sampling, "max_lag", 0)
         before = {roles: bill.gpus for roles, bill in ledger.pools.items() if bill.gpus}
-        if (before, ledger.max_lag) != (self._gpus, max_lag):
-            ledger.steps, ledger.ranks, ledger.max_lag = Steps(), {}, max_lag
+        if (before, ledger.max_lag) != (self._gpus, config.max_lag):
+            ledger.steps, ledger.ranks, ledger.max_lag = Steps(), {}, config.max_lag
         for bill in ledger.pools.values():
             bill.gpus = 0
         for pool in config.pools:
             bill = ledger.pools.setdefault(roles_of(pool), Bill())
-            bill.gpus, bill.unit = pool.gpus, _unit(config, pool)
+            bill.gpus, bill.unit, bill.per_node = pool.gpus, _unit(config, pool), pool.slurm.gpus_per_node or 8
 
     def now(self) -> float:
         return time.perf_counter() - self._origin
@@ -157,6 +156,7 @@ class Books:
         values |= {f"idle_share/{roles}": round(max(0, 1 - sum(busy[roles].values()) / whole), 4) for roles in busy}
         values |= {f"{name}_memory_gib": size / 2**30 for name, size in step.memory.items()}
         values |= {name: round(amount) for name, amount in step.counts.items() if name.endswith("_bytes")}
+        values |= {name: round(value, 6) for name, value in counts.items() if BACKGROUND in name}
         if row.get("tokens"):
             values["tokens_per_second"] = round(row["tokens"] / whole, 2)
         if possible:

@@ -47,7 +47,7 @@ def chart(title: str, lines: dict[str, Points], over_time: bool = False) -> Char
         low, high = min(low, 0), max(high, 0)
     x_share, x_ticks = _axis(0, max(xs) / size, 5, whole=not over_time)
     margin = (high - low) / 25
-    y_share, y_ticks = _axis(low - margin * (low != 0), high + margin, 4)
+    y_share, y_ticks = _axis(low - margin * (low != 0), high + margin, 6)
     placed = {label: [(x_share(x / size), y_share(y)) for x, y in points] for label, points in lines.items()}
     return Chart(title, x_label, placed, x_ticks, y_ticks)
 
@@ -138,7 +138,7 @@ def _axis(low: float, high: float, count: int, whole: bool = False) -> tuple[Cal
     power = 10 ** math.floor(math.log10(length / count))
     step = max(next(power * each for each in (1, 2, 5, 10) if power * each * count >= length), int(whole))
     values = [index * step for index in range(math.ceil(low / step), math.floor((low + length) / step) + 1)]
-    labels = [f"{value / 1000:g}k" if step >= 1000 else f"{value:g}" for value in values]
+    labels = [f"{value / 1000:g}k" if step >= 1000 and value else f"{value:g}" for value in values]
     return lambda value: (value - low) / length, [
         ((v - low) / length, text) for v, text in zip(values, labels, strict=True)
     ]

@@ -1,6 +1,7 @@
 """What a run's measurements say: which phase is slowest, who waits, which rank lags, and how else to split the GPUs."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -111,9 +112,14 @@ def _splits(ledger: Ledger) -> Iterator[Finding]:
 
 
 def _possible_splits(gpus: dict[str, int], ledger: Ledger) -> Iterator[dict[str, int]]:
-    total, (*units, last_unit) = sum(gpus.values()), (ledger.pools[roles].unit for roles in gpus)
-    for counts in itertools.product(*(range(unit, total, unit) for unit in units)):
-        if (rest := total - sum(counts)) > 0 and rest % last_unit == 0:
+    """In which each pool suits its layout, and divides evenly over the fewest nodes that hold it."""
+    total = sum(gpus.values())
+    *first, last = (
+        [count for count in range(bill.unit, total, bill.unit) if count % math.ceil(count / bill.per_node) == 0]
+        for bill in map(ledger.pools.__getitem__, gpus)
+    )
+    for counts in itertools.product(*first):
+        if (rest := total - sum(counts)) in last:
             yield dict(zip(gpus, (*counts, rest), strict=True))
 
 

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from suite.runtime.messages import Forward, Generate, Message, Profile, phase_of
 from suite.telemetry import phases
 from suite.telemetry.monitor import Monitor
@@ -102,8 +104,10 @@ class Gauge:
         with contextlib.suppress(queue.Empty):
             while True:
                 samples.append(self._samples.get_nowait())
-        with contextlib.suppress(OSError):  # the controller is gone, which ends the worker elsewhere
-            self._send(Usage(time.perf_counter(), self._device_name, work, samples))
+        usage = Usage(time.perf_counter(), self._device_name, work, samples)
+        with _harmless(), contextlib.suppress(OSError):  # the controller is gone, which ends the worker elsewhere
+            # A record that the controller could not decode would cut this worker off.
+            self._send(msgspec.convert(msgspec.to_builtins(usage), Usage))
 
 
 @contextlib.contextmanager

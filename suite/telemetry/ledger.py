@@ -24,6 +24,7 @@ class Bill(Struct):
 
     gpus: int = 0  # now
     unit: int = 1  # what its layout lets `gpus` be a multiple of
+    per_node: int = 8
     device: str | None = None
     held: float = 0.0  # GPU-seconds
     seconds: ByPhase = {}  # of those, the ones in a command

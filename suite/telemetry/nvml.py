@@ -81,7 +81,7 @@ class Gpu:
             before, then = self._counters.get(name, (total, now))
             self._counters[name] = total, now
             if now > then and total >= before:  # else it is new, or was reset
-                values[name] = (total - before) / (now - then if name.endswith("_per_second") else 1)
+                values[name] = (total - before) / (now - then) if name.endswith("_per_second") else total - before
         if "energy_joules" not in self._readers and "power_watts" in values:
             values["energy_joules"] = values["power_watts"] * (now - self._last)
         self._last = now

@@ -104,7 +104,7 @@ def _render(**values: object) -> str:
         "duration": figures.duration,
         "number": figures.number,
         "percent": "{:.0%}".format,
-        "at": lambda share: f"{share * 100:.2f}%",
+        "at": lambda share: f"{share * 100:.3f}%",
         "colour": lambda phase: _COLOURS.get(phase, "#7d8a5c"),
         "date": lambda seconds: time.strftime("%F %T %Z", time.localtime(seconds)),
     }

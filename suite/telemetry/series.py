@@ -8,6 +8,7 @@ from suite.telemetry.journal import Row
 Points = list[tuple[float, float]]
 
 _MOST_POINTS = 400
+_SLOTS = 60
 
 
 class Series:
@@ -54,7 +55,7 @@ def by_step(rows: Iterable[Row], names: Iterable[str]) -> dict[str, dict[str, Po
 def by_role(samples: list[Row], name: str) -> dict[str, Points]:
     """The mean over a pool's ranks, in equal slots of the run's time."""
     samples = [sample for sample in samples if name in sample]
-    slot = max((sample["elapsed"] for sample in samples), default=0) / (_MOST_POINTS // 4) or 1
+    slot = max((sample["elapsed"] for sample in samples), default=0) / (_SLOTS - 1e-6) or 1
     slots: dict[str, dict[float, list[Row]]] = {}
     for sample in samples:
         slots.setdefault(sample["role"], {}).setdefault(sample["elapsed"] // slot, []).append(sample)

@@ -1,12 +1,8 @@
 """The real bindings, against a stand-in for the driver's library."""
 
 import ctypes
-import os
 import queue
-import shutil
-import subprocess
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
@@ -21,29 +17,6 @@ from suite.telemetry.phases import count, phase
 from tests.support.simulation import configure
 
 UUIDS = [f"{letter * 8}-0000-0000-0000-000000000000" for letter in "abcd"]
-
-
-@pytest.fixture(scope="module")
-def libraries(tmp_path_factory):
-    if not shutil.which("cc") and not os.environ.get("HETSUITE_REQUIRE_SLURM"):
-        pytest.skip("needs a C compiler")
-    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).with_name("nvml_stand_in.c")
-    for name in ("NEW_DRIVER", "OLD_DRIVER"):
-        subprocess.run(["cc", "-shared", "-fPIC", f"-D{name}", "-o", folder / name, source], check=True)
-    return folder
-
-
-@pytest.fixture
-def driver(libraries, tmp_path, monkeypatch, request):
-    """A fresh copy, which the bindings and torch get when they load the driver's library."""
-    path, load = shutil.copy(libraries / getattr(request, "param", "NEW_DRIVER"), tmp_path), ctypes.CDLL
-    for module in (pynvml, ctypes):
-        monkeypatch.setattr(
-            module, "CDLL", lambda name, **more: load(path if "nvidia-ml" in str(name) else name, **more)
-        )
-    monkeypatch.setattr(pynvml, "nvmlLib", None)
-    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    return load(path)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import errno
 import itertools
 import json
 import threading
-import time
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -97,7 +96,7 @@ def test_waiting_for_other_threads_is_blamed_on_what_they_do(tmp_path):
                 (thread := threading.Thread(target=judge)).start()
                 thread.join()
             cluster.command("train", "train", 2)
-    assert (row["time/wait"], row["time/train"], row["step_time"]) == (5, 2, 7) and "time/reward" not in row
+    assert (row["time/wait"], row["time/train"], row["step_time"]) == (5, 2, 7) and row["background/reward"] == 5
     assert "The slowest phase is reward: 71% of a step." in page_text(tmp_path / "run")
 
 
@@ -232,7 +231,7 @@ def test_files_stay_bounded_over_100000_steps_on_512_gpus(tmp_path):
                 cluster.recorder._write()
                 assert (run / "telemetry.jsonl").stat().st_size < limits["telemetry.jsonl"] * 1e6
     sizes = {name: (run / name).stat().st_size / 1e6 for name in limits}
-    print(sizes, time.process_time())
+    print(f"MB: {sizes}")
     assert all(sizes[name] < limit for name, limit in limits.items()) and not cluster.said, (sizes, cluster.said)
     samples, ledger = read_lines(run / "telemetry.jsonl"), read_ledger(run)
     assert len({(row["role"], row["rank"]) for row in samples}) == 512
