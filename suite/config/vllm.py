@@ -1,26 +1,119 @@
 """The settings of vLLM as the sampler."""
 
+import json
+from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from suite.config.settings import Count, Settings
+from suite.errors import ConfigError
 from suite.models.architecture import Architecture
 
 if TYPE_CHECKING:
     from suite.config.config import Config
 
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
+INSTALL = 'Install it with `pip install "hetsuite[vllm]"`, or name an environment that has it in `rollout.slurm.python`'
+
+# Engine arguments that the weight stream, the rendezvous or the log-probabilities depend on.
+_RESERVED = frozenset(
+    """
+    config_format data_parallel_size distributed_executor_backend dtype enable_lora enable_sleep_mode generation_config
+    hf_overrides load_format logprobs_mode max_lora_rank model pipeline_parallel_size prefill_context_parallel_size seed
+    skip_tokenizer_init spec_method speculative_config
+    """.split()  # noqa: SIM905
+)
+
 
 class VllmSettings(Settings):
+    """Each `vllm_NAME` is vLLM's engine argument NAME."""
+
     use_vllm: bool = False
     vllm_tensor_parallel_size: Count = 1
+    vllm_enable_expert_parallel: bool = False
     vllm_gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
-    vllm_max_model_len: Count | None = None
+    vllm_max_model_len: Annotated[int, Field(ge=2)] | None = None
     vllm_max_num_seqs: Count | None = None
+    vllm_max_num_batched_tokens: Count | None = None
     vllm_enable_prefix_caching: bool = True
     vllm_enforce_eager: bool = False
+    vllm_disable_cascade_attn: bool | None = None
+    vllm_disable_custom_all_reduce: bool = True  # its CUDA IPC cannot share the trainer's expandable segments
     vllm_engine_kwargs: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies defaults
+
+    @field_validator("vllm_engine_kwargs", mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        """ms-swift's files often hold it as JSON."""
+        return json.loads(value) if isinstance(value, str) else value or {}
+
+    @field_validator("vllm_engine_kwargs")
+    @classmethod
+    def _not_taken(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        for name in arguments:
+            if f"vllm_{name}" in cls.model_fields:
+                raise ValueError(f"`{name}` has a key of its own. Set `vllm_{name}`")
+            if name in _RESERVED:
+                raise ValueError(f"hetsuite depends on its own value of `{name}`. Remove it")
+        return arguments
+
+    def engine_arguments(self) -> dict[str, Any]:
+        values = self.model_dump(exclude={"use_vllm", "vllm_engine_kwargs"}, exclude_none=True)
+        return {key.removeprefix("vllm_"): value for key, value in values.items()} | self.vllm_engine_kwargs
 
 
 def check_vllm(config: "Config", model: Architecture) -> None:
     """Refuse what vLLM would refuse only after the job has queued."""
+    if not config.uses_vllm:
+        return
+    assert config.vllm
+    assert config.sampling
+    odd_heads = model.family == "Qwen2" and model.heads * model.head_dim != model.hidden
+    if odd_heads or len(set(model.windows)) > 1:
+        cause = "ignores a Qwen2 model's `head_dim`" if odd_heads else "gives all its layers the same sliding window"
+        raise ConfigError(f"vLLM would not compute this model as the trainer does: it {cause}. Remove `use_vllm`.")
+    if problem := _split_problem(config, model, config.replica_size):
+        sizes = [size for size in range(1, config.pool("rollout").gpus + 1) if not _split_problem(config, model, size)]
+        key = f"`vllm_tensor_parallel_size: {config.replica_size}`"
+        raise ConfigError(f"{key} {problem}. Valid sizes here: {', '.join(map(str, sizes))}.")
+    longest, temperature, rank = config.vllm.vllm_max_model_len, config.sampling.temperature, config.lora.lora_rank
+    if longest and longest > model.max_positions:
+        raise ConfigError(f"`vllm_max_model_len: {longest}` is beyond the model's {model.max_positions}. Lower it.")
+    if config.vllm.vllm_enable_expert_parallel and not model.experts:
+        raise ConfigError("`vllm_enable_expert_parallel` needs a mixture-of-experts model. Remove it.")
+    if not 0.01 <= temperature <= 2:
+        raise ConfigError(f"vLLM samples between 0.01 and 2, not at `temperature: {temperature}`. Change it.")
+    if config.lora.enabled and rank > LORA_RANKS[-1]:
+        raise ConfigError(f"vLLM takes adapters up to rank {LORA_RANKS[-1]}, not `lora_rank: {rank}`. Lower it.")
+
+
+def vllm_notices(config: "Config", model: Architecture) -> Iterator[str]:
+    if not (config.vllm and config.sampling and config.uses_vllm):
+        return
+    if not config.pool("rollout").slurm.python and not find_spec("vllm"):  # the job's environment may still have it
+        yield f"`use_vllm: true` needs vLLM, which this environment lacks. {INSTALL}."
+    if model.experts and config.sampling.moe_routing_replay:
+        yield "vLLM does not report its experts, so `moe_routing_replay` has no effect: the trainer routes afresh."
+    needed = (config.data.max_length or 1) + config.sampling.max_completion_length
+    if (longest := config.vllm.vllm_max_model_len) and longest < needed:
+        yield f"`vllm_max_model_len: {longest}` counts the prompt too, so it can cut completions short or stop the run."
+
+
+def _split_problem(config: "Config", model: Architecture, size: int) -> str | None:
+    assert config.vllm
+    pool, by_expert = config.pool("rollout"), config.vllm.vllm_enable_expert_parallel and model.experts
+    per_node = pool.gpus // pool.nnodes if pool.nnodes else pool.slurm.gpus_per_node or pool.gpus
+    rules = [
+        (pool.gpus % size, f"does not divide the {pool.gpus} `gpus` that sample"),
+        (per_node % size if pool.nnodes else size > per_node, f"does not fit the {per_node} GPUs of a node"),
+        (model.heads % size, f"does not divide the model's {model.heads} attention heads"),
+        (
+            model.kv_heads % size and size % model.kv_heads,
+            f"is neither a divisor nor a multiple of the model's {model.kv_heads} key-value heads",
+        ),
+        (not by_expert and model.ffn % size, f"does not divide the model's MLP width, {model.ffn}"),
+        (-(-model.vocab // 64) * 64 % size, "does not divide the vocabulary, which vLLM pads to a multiple of 64"),
+    ]
+    return next((problem for broken, problem in rules if broken), None)

@@ -1,7 +1,9 @@
 """A worker's replica of a sampler, and what it keeps while it sleeps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import torch.distributed as dist
 
 from suite.config.config import Config
 from suite.config.sections import PagingSettings
@@ -10,30 +12,61 @@ from suite.models.families import read_architecture
 from suite.models.hub import weight_files
 from suite.rollout.network import Network
 from suite.rollout.sampler import Sampler
+from suite.rollout.vllm_engine import SleepingCache, SleepingWeights, start_engine
+from suite.rollout.vllm_sampler import VllmSampler
 from suite.runtime.device import Device
 from suite.runtime.kernels import check_kernels
 from suite.runtime.messages import Generate, Generated, Load
 from suite.runtime.pager import Pager, Part
 from suite.weights.files import WeightFiles
-from suite.weights.stream import Bucket, buckets
+from suite.weights.stream import Bucket, Rows, buckets, whole_weights
 
 
 class RolloutRole:
     """Sleep level 1 frees the KV cache and moves the weights to the host; level 2 drops them too."""
 
-    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
-        assert config.sampling
-        self._device, self._pager, self._sleeps = device, pager, bool(paging.sleep_level)
+    sampler: Sampler | VllmSampler
+
+    def __init__(self, config: Config, load: Load, device: Device, pager: Pager) -> None:
+        self._device, self._pager, self._dtype = device, pager, device.dtype(config.model.torch_dtype)
+        self._model = model = read_architecture(Path(load.models["policy"]))
+        self._adapters = choose_adapters(config.lora, model)
+        self._trained_shapes = self._adapters.shapes() if self._adapters else model.shapes()
+        self._shapes = model.shapes() | self._trained_shapes
+        self._cache: list[Part] = []
         self.version: int | None = None  # of the weights; there are none before the first publish
-        model, dtype = read_architecture(Path(load.models["policy"])), device.dtype(config.model.torch_dtype)
-        check_kernels(device, dtype, model)
-        self.network = network = Network(model, choose_adapters(config.lora, model), dtype, device, load.vocab)
+
+    def weights(self, everything: bool = True) -> list[Part]:
+        raise NotImplementedError
+
+    def take(self, stream: Iterable[Rows], everything: bool) -> None:
+        """Replace the weights that training changes, or all of them."""
+        raise NotImplementedError
+
+    def empty_stream(self, everything: bool, bucket_bytes: int) -> Iterator[Bucket]:
+        shapes = self._shapes if everything else self._trained_shapes
+        return buckets(shapes, bucket_bytes, self._dtype, self._device.handle)
+
+    def generate(self, command: Generate) -> Generated:
+        if command.version == self.version and all(part.resident or part.saved for part in self.weights()):
+            self._pager.need(*self.weights(), *self._cache)
+        elif command.requests or self.sampler.busy:
+            raise RuntimeError(f"asked to sample with weights of version {command.version}, which were not published")
+        return Generated(self.sampler.generate(command), self.sampler.room)
+
+
+class BuiltInRole(RolloutRole):
+    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
+        super().__init__(config, load, device, pager)
+        assert config.sampling
+        check_kernels(device, self._dtype, self._model)
+        self.network = network = Network(self._model, self._adapters, self._dtype, device, load.vocab)
         self.sampler = Sampler(network, config.sampling, load.stop_tokens, config.run.seed)
         self._trained, self._frozen = (
             pager.add(
                 name,
-                [piece.tensor for piece in network.pieces if (piece.name in network.trained_shapes) == trained],
-                paged=self._sleeps,
+                [piece.tensor for piece in network.pieces if (piece.name in self._trained_shapes) == trained],
+                paged=bool(paging.sleep_level),
                 kept=paging.sleep_level == 1,
                 constant=True,  # until the next publish
             )
@@ -43,18 +76,36 @@ class RolloutRole:
     def weights(self, everything: bool = True) -> list[Part]:
         return [self._trained, self._frozen] if everything else [self._trained]
 
-    def empty_stream(self, everything: bool, bucket_bytes: int) -> Iterator[Bucket]:
-        network = self.network
-        return buckets(
-            network.shapes if everything else network.trained_shapes, bucket_bytes, network.dtype, self._device.handle
-        )
+    def take(self, stream: Iterable[Rows], everything: bool) -> None:
+        for rows in stream:
+            self.network.pieces.write(*rows)
+
+
+class VllmRole(RolloutRole):
+    sampler: VllmSampler
+
+    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
+        super().__init__(config, load, device, pager)
+        assert config.sampling
+        level, self._answers = paging.sleep_level or 0, dist.get_rank() % config.replica_size == 0
+        self._llm = start_engine(config, load, self._model, self._adapters, device, pager, level)
+        engine = self._llm.llm_engine
+        self.sampler = VllmSampler(engine, config.sampling, load.stop_tokens, config.run.seed)
+        self._weights = SleepingWeights(engine, level)
+        self._cache = [SleepingCache(engine, self._weights)]
+        pager.parts += [self._weights, *self._cache]
+
+    def weights(self, everything: bool = True) -> list[Part]:
+        return [self._weights]
+
+    def take(self, stream: Iterable[Rows], everything: bool) -> None:
+        base = everything or not self._adapters
+        self.sampler.load(whole_weights(stream, self._shapes), self._model, self._adapters, base)
+        self._weights.loaded = True
 
     def generate(self, command: Generate) -> Generated:
-        if command.version == self.version and all(part.resident or part.saved for part in self.weights()):
-            self._pager.need(*self.weights())
-        elif command.requests or self.sampler.busy:
-            raise RuntimeError(f"asked to sample with weights of version {command.version}, which were not published")
-        return Generated(self.sampler.generate(command), self.sampler.room)
+        reply = super().generate(command)
+        return reply if self._answers else Generated([], reply.room)
 
 
 class TeacherSampler:

@@ -13,6 +13,7 @@ from suite.data.microbatch import lay_out
 from suite.rollout.cache import Cache, elements_per_token
 from suite.rollout.ledger import Ledger
 from suite.rollout.network import Network
+from suite.rollout.orders import Orders
 from suite.rollout.schedule import Group, Schedule
 from suite.runtime import heartbeat, kernels
 from suite.runtime.messages import Generate, Sampled
@@ -25,6 +26,7 @@ class Sampler:
     def __init__(self, network: Network, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
         self.network, self._settings, self._stop_tokens, self._seed = (network, settings, stop_tokens, seed)
         self._replays = bool(network.model.experts) and settings.moe_routing_replay
+        self._orders = Orders()
         self._start_afresh()
 
     @property
@@ -33,7 +35,7 @@ class Sampler:
 
     @property
     def busy(self) -> bool:
-        return self._schedule.claimed > 0
+        return bool(self._orders.open)
 
     @torch.no_grad()
     def generate(self, command: Generate) -> list[Sampled]:
@@ -41,15 +43,14 @@ class Sampler:
         if not self.busy:
             self._start_afresh()  # other roles may have taken or freed memory
         for request in command.requests:
-            self._schedule.add(request)
+            self._schedule.add(self._orders.add(request))
         for _ in itertools.count() if command.steps is None else range(command.steps):
             if not self.busy:
                 break
             self._step()
-        results = self._schedule.collect()
         if not self.busy:
             self._start_afresh()  # frees the cache
-        return results
+        return self._orders.collect()
 
     def _start_afresh(self) -> None:
         network, model = self.network, self.network.model
@@ -81,7 +82,8 @@ class Sampler:
         finished = self._ledger.append(*drawn)
         if finished.any():
             for (group, sample), completion in zip(self._rows[finished], self._ledger.retire(finished), strict=True):
-                self._schedule.finish(group, sample, completion)
+                self._schedule.release(group)
+                self._orders.finish(group.order, sample, completion)
             self._rows = self._rows[~finished]
             self._cache.retire(finished)
 

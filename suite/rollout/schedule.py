@@ -1,20 +1,9 @@
 """Which requests run and which wait. A completion claims the cache that its longest outcome would need."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from suite.data.batch import Array
-from suite.runtime.messages import Completion, Request, Sampled
-
-
-@dataclass(eq=False)
-class Order:
-    """A request, and what has come of it so far."""
-
-    request: Request
-    arrival: int
-    completions: dict[int, Completion] = field(default_factory=dict)
-    prompt_experts: Array | None = None
+from suite.rollout.orders import Order
 
 
 @dataclass(eq=False)
@@ -40,18 +29,13 @@ class Schedule:
         self.claimed = 0  # pages, by running and waiting groups
         self.admitted = 0  # pages, by running groups
         self._waiting: deque[Group] = deque()
-        self._arrivals = 0
-        self._done: list[Order] = []
 
     @property
     def room(self) -> int:
         return (self.pages - self.claimed) * self.page
 
-    def add(self, request: Request) -> None:
-        if not (len(request.prompt) and request.seeds and request.max_tokens > 0):
-            raise ValueError(f"request {request.key} needs a prompt, a seed, and room for at least one token")
-        order, count = Order(request, self._arrivals), len(request.seeds)
-        self._arrivals += 1
+    def add(self, order: Order) -> None:
+        request, count = order.request, len(order.request.seeds)
         prompt, each = (-(-tokens // self.page) for tokens in (len(request.prompt), request.max_tokens))
         together = max(1, (self.pages - prompt) // each)
         for first in range(0, count, together):
@@ -67,19 +51,9 @@ class Schedule:
             self.admitted += groups[-1].claim
         return groups
 
-    def finish(self, group: Group, sample: int, completion: Completion) -> None:
+    def release(self, group: Group) -> None:
+        """One of its samples has finished."""
         before = group.claim
         group.unfinished -= 1
         self.claimed -= before - group.claim
         self.admitted -= before - group.claim
-        group.order.completions[sample] = completion
-        if len(group.order.completions) == len(group.order.request.seeds):
-            self._done.append(group.order)
-
-    def collect(self) -> list[Sampled]:
-        """The requests that have ended since the last call, in the order of their arrival."""
-        done, self._done = sorted(self._done, key=lambda order: order.arrival), []
-        return [
-            Sampled(order.request.key, [each for _, each in sorted(order.completions.items())], order.prompt_experts)
-            for order in done
-        ]

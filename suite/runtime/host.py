@@ -1,5 +1,6 @@
 """What one worker holds: a device, a pager, and its share of every role of its pool."""
 
+import itertools
 import logging
 import math
 import os
@@ -12,7 +13,8 @@ import torch.distributed as dist
 from suite.config.config import Config
 from suite.config.online import GkdSettings
 from suite.models.families import read_architecture
-from suite.rollout.role import RolloutRole, TeacherSampler
+from suite.rollout.role import BuiltInRole, RolloutRole, TeacherSampler, VllmRole
+from suite.rollout.vllm_engine import import_vllm
 from suite.runtime import device, messages, publish, rendezvous
 from suite.runtime.messages import Forward, Forwarded, Join, Load, Message, Probe, Probed, Publish
 from suite.runtime.pager import Pager
@@ -74,6 +76,9 @@ class Host:
             # Megatron overlaps a tensor-parallel collective with a product only if both launch in order.
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         gpus = 0 if runtime.device == "cpu" else device.visible_gpus()
+        self._hosts_vllm = config.uses_vllm and "rollout" in self._pool.roles
+        if self._hosts_vllm:
+            import_vllm(self._address)
         if self._layout:
             _import_engine(on_gpu=gpus > 0)
         store = None
@@ -93,7 +98,7 @@ class Host:
             staged = config.runtime.transport == "gloo"
             self._links[name] = rendezvous.Link(store, name, rank, size, self._device, staged, self._timeout)
 
-        if self._layout:
+        if self._layout or self._hosts_vllm:
             rendezvous.join_pool(store, self._pool_name, rank, self._pool.gpus, self._device, self._timeout)
         if config.algorithm.samples and (samplers := config.pool("rollout")).name != "train":
             if "rollout" in roles:
@@ -125,7 +130,7 @@ class Host:
             if self.teacher and config.algorithm.seq_kd:
                 self._samplers["teacher"] = TeacherSampler(*shared)
         if "rollout" in roles:
-            self.rollout = self._samplers["policy"] = RolloutRole(*shared)
+            self.rollout = self._samplers["policy"] = (VllmRole if self._hosts_vllm else BuiltInRole)(*shared)
 
     def _forward(self, command: Forward[Any]) -> Forwarded:
         role = self.teacher if command.model in ("teacher", "reward") else self.train
@@ -136,6 +141,8 @@ class Host:
 
     def _publish(self, command: Publish) -> None:
         size, link, rollout = self._config.runtime.weight_bucket_bytes, self._links.get("weights"), self.rollout
+        if rollout and rollout.sampler.busy:
+            raise RuntimeError("asked to replace the weights of a sampler that has unfinished requests")
         source = self.train.policy.weights(command.everything) if self.train else []
         self.pager.need(*source, overwrite=rollout.weights(command.everything) if rollout else [])
         if self.train:
@@ -144,12 +151,15 @@ class Host:
             shapes = policy.shapes if command.everything else policy.trained_shapes
             if self._rank == 0:
                 count("published_bytes", sum(map(math.prod, shapes.values())) * policy.dtype.itemsize)
-            if rollout:
+            if isinstance(rollout, BuiltInRole):
                 policy.copy_into(rollout.network.pieces, shapes, size)
+            elif rollout:
+                stream = policy.stream(shapes, size, everywhere=True)
+                rollout.take(itertools.chain.from_iterable(stream), command.everything)
             else:
                 publish.send(policy.stream(shapes, size, everywhere=False), link)
         elif rollout and link:
-            publish.receive(rollout.empty_stream(command.everything, size), link, rollout.network.pieces)
+            rollout.take(publish.receive(rollout.empty_stream(command.everything, size), link), command.everything)
         if rollout:
             rollout.version = command.version
 

@@ -32,6 +32,14 @@ class Part:
     def device_bytes(self) -> int:
         return sum(block.untyped_storage().nbytes() for block in self.blocks)
 
+    def release(self) -> None:
+        for block in self.blocks:
+            block.untyped_storage().resize_(0)
+
+    def allocate(self) -> None:
+        for block in self.blocks:
+            block.untyped_storage().resize_(len(block))
+
 
 class Pager:
     def __init__(self, device: Device, bucket_bytes: int) -> None:
@@ -72,13 +80,11 @@ class Pager:
             self._device.wait_for(self._stream)
             count("paged_bytes", part.size)
             part.saved = True
-        for block in part.blocks:
-            block.untyped_storage().resize_(0)
+        part.release()
         part.resident = False
 
     def _page_in(self, part: Part) -> None:
-        for block in part.blocks:
-            block.untyped_storage().resize_(len(block))
+        part.allocate()
         if part.saved:
             with self._device.on_stream(self._stream):
                 for block, host in self._pairs(part):

@@ -1,10 +1,9 @@
 """Moving the trainer's weights into the samplers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from suite.runtime.rendezvous import Link
-from suite.weights.pieces import Pieces
-from suite.weights.stream import Bucket
+from suite.weights.stream import Bucket, Rows
 
 
 def send(stream: Iterable[Bucket], link: Link | None) -> None:
@@ -16,14 +15,12 @@ def send(stream: Iterable[Bucket], link: Link | None) -> None:
         link.finish()
 
 
-def receive(stream: Iterable[Bucket], link: Link, sampler: Pieces) -> None:
-    """Unpack each bucket while the next one arrives."""
-    arrived: Bucket | tuple[()] = ()
+def receive(stream: Iterable[Bucket], link: Link) -> Iterator[Rows]:
+    """Each bucket's contents, while the next one arrives."""
+    arrived: Iterable[Rows] = ()
     for bucket in stream:
         link.start(bucket.data)
-        for rows in arrived:
-            sampler.write(*rows)
+        yield from arrived
         arrived = bucket
     link.finish()
-    for rows in arrived:
-        sampler.write(*rows)
+    yield from arrived

@@ -1,6 +1,6 @@
 """Weights as one stream of bounded buckets. Both ends work out the buckets from the shapes, so only data travels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from torch import Tensor
 from suite.models.architecture import Shapes
 from suite.runtime import heartbeat
 from suite.weights.pieces import matrix_shape
+
+Rows = tuple[str, int, Tensor]  # a weight's name, the number of a row, and whole rows from there on
 
 
 class Span(NamedTuple):
@@ -24,8 +26,7 @@ class Bucket:
     spans: list[Span]
     data: Tensor  # flat
 
-    def __iter__(self) -> Iterator[tuple[str, int, Tensor]]:
-        """Each weight's name, first row, and whole rows."""
+    def __iter__(self) -> Iterator[Rows]:
         parts = self.data.split([span.rows * span.columns for span in self.spans])
         for span, part in zip(self.spans, parts, strict=True):
             yield span.name, span.first_row, part.view(span.rows, span.columns)
@@ -39,6 +40,16 @@ def buckets(shapes: Shapes, bucket_bytes: int, dtype: torch.dtype, device: torch
     for index, (spans, size) in enumerate(zip(plan, sizes, strict=True)):
         heartbeat.beat()
         yield Bucket(spans, buffers[index % 2][:size])
+
+
+def whole_weights(stream: Iterable[Rows], shapes: Shapes) -> Iterator[tuple[str, Tensor]]:
+    """Each weight in memory of its own, which later buckets do not overwrite."""
+    for name, first_row, rows in stream:
+        if not first_row:
+            weight = rows.new_empty(matrix_shape(shapes[name]))
+        weight[first_row : first_row + len(rows)] = rows
+        if first_row + len(rows) == len(weight):
+            yield name, weight.view(shapes[name])
 
 
 def _plan(shapes: Shapes, capacity: int) -> list[list[Span]]:

@@ -1,0 +1,157 @@
+"""vLLM as the sampler. All ranks of a replica get the same calls, and so schedule alike."""
+
+import itertools
+import json
+import math
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from suite.config.sections import SamplingSettings
+from suite.errors import ConfigError
+from suite.models.adapters import PEFT_PREFIX, Adapters
+from suite.models.architecture import EMBEDDING, LM_HEAD, Architecture
+from suite.rollout.orders import Order, Orders
+from suite.runtime import heartbeat
+from suite.runtime.messages import Completion, Generate, Sampled
+from suite.weights.files import ADAPTER_FILE
+
+
+class VllmSampler:
+    def __init__(self, engine: Any, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
+        self._engine, self._settings, self._stop_tokens, self._seed = engine, settings, list(stop_tokens), seed
+        self._orders = Orders()
+        self._adapter: Any = None
+        self._lengths = [0, 0]  # of the finished completions: their sum and count
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._orders.open)
+
+    @property
+    def room(self) -> int:
+        """vLLM takes cache as completions grow and copes when it runs out, so they claim only their likely length."""
+        config, (total, count) = self._engine.vllm_config, self._lengths
+        likely = math.ceil(1.5 * total / count) if count else math.inf
+        claimed = running = 0
+        for order in self._orders.open.values():
+            samples = len(order.request.seeds) - len(order.completions)
+            claimed += len(order.request.prompt) + samples * int(min(likely, order.request.max_tokens))
+            running += samples
+        tokens = self._settings.max_cache_tokens or config.cache_config.num_gpu_blocks * config.cache_config.block_size
+        return tokens - claimed if running < config.scheduler_config.max_num_seqs else min(0, tokens - claimed)
+
+    def generate(self, command: Generate) -> list[Sampled]:
+        """The requests that end during this call."""
+        for request in command.requests:
+            self._submit(self._orders.add(request))
+        for _ in itertools.count() if command.steps is None else range(command.steps):
+            if not self.busy:
+                break
+            heartbeat.beat()
+            for output in self._engine.step():
+                arrival, sample = map(int, output.request_id.split("."))
+                self._orders.finish(self._orders.open[arrival], sample, self._completion(output.outputs[0]))
+        return self._orders.collect()
+
+    def load(
+        self, weights: Iterable[tuple[str, Tensor]], model: Architecture, adapters: Adapters | None, base: bool
+    ) -> None:
+        """Take whole weights that are vLLM's to keep: the base model's if `base`, and then any adapters'."""
+        factors: dict[str, Tensor] = {}
+        if adapters:
+            weights = _setting_aside(weights, factors, adapters.shapes())
+        if base:
+            # It must be one call: with one for each bucket, layers that span two would be left wrong in silence.
+            stream = _as_vllm_wants(weights, model, self._engine.model_config.get_vocab_size())
+            self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
+            self._engine.apply_model(_repack_experts)
+        for name, _ in weights:
+            raise RuntimeError(f"vLLM did not take {name}")
+        if adapters:
+            self._load_adapter(factors, adapters)
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("vLLM kept keys and values of the old weights in its prefix cache")
+
+    def _load_adapter(self, factors: dict[str, Tensor], adapters: Adapters) -> None:
+        """vLLM reads adapters only from files. Merging them instead would round small updates away in 16 bits."""
+        from safetensors.torch import save_file
+        from vllm.lora.request import LoRARequest
+
+        number = 1
+        if self._adapter:
+            self._engine.remove_lora(self._adapter.lora_int_id)
+            number += self._adapter.lora_int_id
+        with tempfile.TemporaryDirectory() as folder:
+            save_file({PEFT_PREFIX + name: x.cpu() for name, x in factors.items()}, Path(folder, ADAPTER_FILE))
+            fields = {"r": adapters.rank, "lora_alpha": adapters.scale * adapters.rank}
+            Path(folder, "adapter_config.json").write_text(json.dumps(fields | {"target_modules": adapters.targets}))
+            self._adapter = LoRARequest(f"policy-{number}", number, folder)
+            self._engine.add_lora(self._adapter)
+
+    def _submit(self, order: Order) -> None:
+        """Each sample is a request with its own seed. They share their prompt through the prefix cache."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        request, settings = order.request, self._settings
+        if len(request.prompt) >= (limit := self._engine.model_config.max_model_len):
+            problem = f"a prompt of {len(request.prompt)} tokens leaves no room in the {limit} that vLLM takes"
+            raise ConfigError(f"{problem}. Raise `vllm_max_model_len`, or lower `max_length`.")
+        prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
+        for sample, seed in enumerate(request.seeds):
+            parameters = SamplingParams(
+                seed=int(np.random.SeedSequence([self._seed, len(seed), *seed]).generate_state(1, np.uint64)[0] >> 1),
+                temperature=settings.temperature,
+                top_p=settings.top_p,
+                top_k=max(settings.top_k, 0),
+                max_tokens=min(request.max_tokens, limit - len(request.prompt)),
+                stop_token_ids=self._stop_tokens,
+                ignore_eos=True,
+                logprobs=0,
+                flat_logprobs=True,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            self._engine.add_request(f"{order.arrival}.{sample}", prompt, parameters, lora_request=self._adapter)
+
+    def _completion(self, output: Any) -> Completion:
+        tokens = np.array(output.token_ids, np.int32)
+        logprobs = np.array(output.logprobs.logprobs, np.float32)[output.logprobs.start_indices]
+        if output.finish_reason not in ("stop", "length") or len(logprobs) != len(tokens):
+            raise RuntimeError(f"vLLM ended a completion early: {output.finish_reason}")
+        if not np.isfinite(logprobs).all():
+            raise FloatingPointError("the sampler's probabilities are not finite: the weights have diverged")
+        self._lengths = [self._lengths[0] + len(tokens), self._lengths[1] + 1]
+        return Completion(tokens, logprobs, int(tokens[-1]) not in self._stop_tokens, None)
+
+
+def _setting_aside(
+    weights: Iterable[tuple[str, Tensor]], aside: dict[str, Tensor], names: Iterable[str]
+) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in weights:
+        if name in names:
+            aside[name] = weight
+        else:
+            yield name, weight
+
+
+def _as_vllm_wants(
+    weights: Iterable[tuple[str, Tensor]], model: Architecture, vocab: int
+) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in weights:
+        yield name, weight[:vocab] if name in (EMBEDDING, LM_HEAD) else weight
+        if name == EMBEDDING and model.tied:
+            yield LM_HEAD, weight[:vocab]  # vLLM 0.32 on a CPU would keep its packed copy of the old head
+
+
+def _repack_experts(model: Any) -> None:
+    """vLLM 0.32 on a CPU packs experts only when it first loads them, so reloaded ones would be read wrongly."""
+    from vllm.platforms import current_platform
+
+    for layer in model.modules() if current_platform.is_cpu() else ():
+        if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
+            kernel.fused_experts.process_weights_after_loading(layer)

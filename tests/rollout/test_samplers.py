@@ -1,0 +1,144 @@
+"""What both samplers promise, in real workers, on weights that two training steps and publishes have changed."""
+
+import re
+
+import numpy as np
+import pytest
+
+from suite.config.preflight import load_checked
+from suite.data.batch import Branch, Group
+from suite.losses.likelihood import CrossEntropy
+from suite.recipes.verbs import Policy
+from suite.runtime.messages import Generate, Load, Publish, Request
+from suite.runtime.startup import Startup
+from suite.runtime.workers import Workers
+from tests.support import parity, tiny
+from tests.support.harness import layout, write_config
+from tests.support.vllm_env import launcher_for, vllm_python
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+STOPS, TEMPERATURE, BUDGET = (2, *range(39, 51)), 0.7, 1024
+# The first is longer than a block of vLLM's prefix cache.
+PROMPTS = [np.random.RandomState(size).randint(51, 101, size).astype(np.int32) for size in (150, 1, 14)]
+REQUESTS = [Request(key, prompt, [(key, n) for n in range(4)], 12 - 4 * key) for key, prompt in enumerate(PROMPTS)]
+CASES = {
+    "apart": ("qwen3", layout(pp=2) | {"rollout": {"gpus": 2}, "vllm_tensor_parallel_size": 2}),
+    "lora": ("llama", dict(tuner_type="lora", lora_rank=4, sleep_level=1, offload_model=True)),
+    "moe": ("qwen3_moe", layout(dp=2, ep=2, sleep_level=2, moe_routing_replay=False)),
+}
+
+
+class Rig:
+    def __init__(self, config, workers, logs):
+        self.config, self.workers, self.logs, self.policy = config, workers, logs, Policy(config, workers, "policy")
+
+    def call(self, workers, command):
+        return self.workers.wait([self.workers.send(worker, command) for worker in workers], "test", 500, "test")
+
+    def publish(self):
+        everything = self.policy.version == 0 or self.config.paging.sleep_level == 2
+        self.call(self.workers.of("train", "rollout"), Publish(self.policy.version, everything))
+
+    def generate(self, requests, steps=None, replica=0):
+        size = self.config.replica_size
+        ranks = self.workers.of("rollout")[replica * size : (replica + 1) * size]
+        return self.call(ranks, Generate(self.policy.version, requests, steps))[0]
+
+    def tokens(self, requests, **options):
+        return [each.tokens.tolist() for each in completions(self.generate(requests, **options).results)]
+
+
+def completions(results):
+    return [each for sampled in results for each in sampled.completions]
+
+
+def groups(results):
+    return [
+        Group(PROMPTS[sampled.key], [Branch(x.tokens, np.ones(len(x.tokens), bool)) for x in sampled.completions])
+        for sampled in results
+    ]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((case, use_vllm), id=f"{name}-{case}", marks=[pytest.mark.xdist_group(name), *marks])
+        for name, use_vllm, marks in (("built_in", False, []), ("vllm", True, [pytest.mark.vllm]))
+        for case in CASES
+    ],
+)
+def rig(request, tmp_path_factory, tiny_model):
+    (case, use_vllm), folder = request.param, tmp_path_factory.mktemp("samplers")
+    if use_vllm:
+        vllm_python()
+    family, settings = CASES[case]
+    model = tiny_model(family, head_dim=32, num_hidden_layers=2, moe_intermediate_size=32)  # for vLLM's CPU kernels
+    path = write_config(folder, model, recipe="grpo", beta=0, max_cache_tokens=BUDGET, use_vllm=use_vllm, **settings)
+    config, _ = load_checked(path, ())
+    with launcher_for(config, folder) as launcher, Workers(config.pools, launcher, folder) as workers:
+        rig = Rig(config, workers, folder)
+        Startup(config, workers).join()
+        rig.call(workers.all, Load({"policy": str(model)}, tiny.VOCAB, None, 2, STOPS))
+        for _ in range(2):
+            rig.publish()
+            rig.policy.train_step(groups(rig.generate(REQUESTS).results), CrossEntropy())
+        rig.publish()
+        yield rig
+
+
+def test_log_probabilities_equal_the_trainers_on_the_new_weights(rig):
+    results = rig.generate(REQUESTS).results
+    sampled = np.concatenate([each.logprobs for each in completions(results)])
+    np.testing.assert_allclose(sampled, np.concatenate(rig.policy.logprobs(groups(results), TEMPERATURE)), atol=1e-4)
+    rig.publish()  # at sleep level 2 the trainer's pass has cost the sampler its weights
+    before = parity.logprobs(parity.load(rig.config.model.model), groups(results), TEMPERATURE)
+    assert np.abs(sampled - np.concatenate([each.detach() for each in before])).mean() > 0.1, "the weights have moved"
+
+
+def test_a_sample_follows_from_its_seed_on_any_replica_and_in_any_batch(rig):
+    last = rig.config.pool("rollout").gpus // rig.config.replica_size - 1
+    together = rig.tokens(REQUESTS)
+    alone = [Request(0, request.prompt, [seed], request.max_tokens) for request in REQUESTS for seed in request.seeds]
+    assert [rig.tokens([request], replica=last)[0] for request in alone] == together
+    assert len(set(map(tuple, rig.tokens([Request(0, PROMPTS[1], [(7, n) for n in range(16)], 12)])))) > 4
+
+
+def test_stop_tokens_and_each_requests_length_limit_hold(rig):
+    limits, ends = (1, 3, 40), set()
+    requests = [Request(key, PROMPTS[2], [(9, key, n) for n in range(8)], limit) for key, limit in enumerate(limits)]
+    for sampled in rig.generate(requests).results:
+        for each in sampled.completions:
+            assert not set(each.tokens[:-1]) & set(STOPS) and len(each.tokens) == len(each.logprobs)
+            assert each.truncated == (each.tokens[-1] not in STOPS)
+            assert (
+                len(each.tokens) == limits[sampled.key] if each.truncated else len(each.tokens) <= limits[sampled.key]
+            )
+            ends.add(each.truncated)
+    assert ends == {True, False}
+
+
+def test_requests_join_unfinished_ones_and_room_returns(rig):
+    want = rig.tokens(REQUESTS)
+    assert (idle := rig.generate([], steps=0)).room == BUDGET and not idle.results
+    replies = [rig.generate(REQUESTS[:1], steps=0), rig.generate([], steps=1), rig.generate(REQUESTS[1:], steps=1)]
+    assert not replies[0].results and replies[0].room < BUDGET - len(PROMPTS[0])
+    assert all(len(each.tokens) <= 2 for reply in replies for each in completions(reply.results))
+    while replies[-1].room < BUDGET:
+        replies.append(rig.generate([], steps=2))
+        assert len(replies) < 20
+    results = sorted((sampled for reply in replies for sampled in reply.results), key=lambda sampled: sampled.key)
+    assert [each.tokens.tolist() for each in completions(results)] == want
+
+
+def test_only_colocated_vllm_falls_asleep_and_it_wakes_its_weights_first(rig):
+    log = (rig.logs / f"{rig.config.pool('rollout').name}-0.log").read_text()
+    events = re.findall(r"suite.runtime.host: (publish|generate|forward)|fall (asleep)|wake up tags \['(\w+)'\]", log)
+    seen, step = (
+        ["".join(event) for event in events],
+        ["weights", "generate", "kv_cache", "forward", "asleep", "publish"],
+    )
+    if rig.config.uses_vllm and rig.config.paging.sleep_level:
+        assert seen[:14] == ["publish", "asleep", *step, *step]
+    else:
+        assert seen and "asleep" not in seen

@@ -1,0 +1,36 @@
+"""The environment that tools/install_vllm makes, and a launcher that runs in it the pools that host vLLM."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from launchers.local import spawn
+from tests.support.harness import forking_launcher
+
+VARIABLES = {"PYTHONDONTWRITEBYTECODE": ""}  # its packages are compiled as they are first imported
+
+
+def vllm_python():
+    python = Path(os.environ.get("HETSUITE_VLLM_PYTHON") or f"{sys.prefix}/vllm/bin/python")
+    if not python.exists():
+        (pytest.fail if os.environ.get("HETSUITE_REQUIRE_VLLM") else pytest.skip)("run tools/install_vllm first")
+    return python
+
+
+@contextlib.contextmanager
+def launcher_for(config, folder):
+    with forking_launcher(config, folder) as launcher, pytest.MonkeyPatch.context() as patch:
+        fork = launcher.start
+
+        def start(pool, ticket):
+            if not (config.uses_vllm and "rollout" in pool.roles):
+                return fork(pool, ticket)
+            command, variables = [vllm_python(), "-m", "suite.runtime.worker"], os.environ | VARIABLES
+            return [spawn(command, replace(ticket, rank=rank), 1, variables) for rank in range(pool.gpus)]
+
+        patch.setattr(launcher, "start", start)
+        yield launcher
