@@ -2,7 +2,7 @@
 recipe: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: arithmetic/products.jsonl # each prompt shows one worked call, which a model trained on tools would not need
-split_dataset_ratio: 0.1
+split_dataset_ratio: 0.05
 tools: [calculator/tools.py:calculator]
 max_turns: 2
 reward_funcs: [accuracy]
@@ -11,10 +11,10 @@ output_dir: runs/calculator
 global_batch_size: 16 # episodes: 2 prompts x 8
 num_generations: 8
 max_completion_length: 96 # a whole episode's, with the tool's replies
-temperature: 0.7
+temperature: 1.0
 beta: 0
 
-train_iters: 6
+train_iters: 4
 lr: 1e-5
 lr_decay_style: linear
 logging_steps: 1
