@@ -27,7 +27,7 @@ _PATIENCE_SECONDS = 0.05  # how long idle samplers wait for further replies, to 
 
 
 @dataclass(frozen=True)
-class Stage:
+class Setup:
     """What all batches are played with."""
 
     settings: SamplingSettings
@@ -43,23 +43,23 @@ class Stage:
 class Play:
     """Episodes go by their index in the batch, which with `stream` and the turn gives their random numbers."""
 
-    def __init__(self, stage: Stage, replicas: Replicas, examples: list[Example], stream: tuple[int, ...]) -> None:
-        self._stage, self._settings, self._replicas, self._stream = stage, stage.settings, replicas, stream
-        self._rollouts = [Rollout(e, e.group.prefix, [Episode() for _ in range(stage.samples)]) for e in examples]
+    def __init__(self, setup: Setup, replicas: Replicas, examples: list[Example], stream: tuple[int, ...]) -> None:
+        self._setup, self._settings, self._replicas, self._stream = setup, setup.settings, replicas, stream
+        self._rollouts = [Rollout(e, e.group.prefix, [Episode() for _ in range(setup.samples)]) for e in examples]
         self._episodes = episodes(self._rollouts)
-        self._budgets = [stage.settings.max_completion_length] * len(self._episodes)  # how long each may grow
+        self._budgets = [setup.settings.max_completion_length] * len(self._episodes)  # how long each may grow
         self._environments: dict[int, int] = {}
         self._awaited: dict[Future[Reply], int] = {}
 
     def run(self, version: int) -> tuple[list[Rollout], Metrics]:
-        replicas, stage = self._replicas, self._stage
+        replicas, setup = self._replicas, self._setup
         replicas.begin(version)
         with phase("generate"):
             if self._settings.environment:
                 self._reset()
             self._submit_openings()
             while replicas.busy or self._awaited:
-                stage.check()
+                setup.check()
                 for sampled in replicas.advance(more_to_come=self._settings.multi_turn) if replicas.busy else ():
                     self._take(sampled)
                 if self._awaited and not replicas.busy:
@@ -68,40 +68,40 @@ class Play:
                 for reply in list(filter(Future.done, self._awaited)):
                     self._answer(self._awaited.pop(reply), reply.result())
             if self._environments:
-                self._finish([stage.toolbox.release(number) for number in self._environments.values()])
+                self._finish([setup.toolbox.release(number) for number in self._environments.values()])
             for episode in self._episodes:
                 tokens = episode.tokens.tolist()
-                episode.text = stage.tokenizer.spell(tokens) if stage.dialogue else stage.tokenizer.decode([tokens])[0]
+                episode.text = setup.tokenizer.spell(tokens) if setup.dialogue else setup.tokenizer.decode([tokens])[0]
         return self._rollouts, self._metrics()
 
     def _rollout(self, index: int) -> Rollout:
-        return self._rollouts[index // self._stage.samples]
+        return self._rollouts[index // self._setup.samples]
 
     def _reset(self) -> None:
         """Start an environment for each episode. Those of one prompt get the same seed, to be comparable."""
-        stage, started = self._stage, []
+        setup, started = self._setup, []
         for index in range(len(self._episodes)):
             example = self._rollout(index).example
-            seed = np.random.SeedSequence([stage.seed, *self._stream, index // stage.samples]).generate_state(1)[0]
+            seed = np.random.SeedSequence([setup.seed, *self._stream, index // setup.samples]).generate_state(1)[0]
             row = {"seed": int(seed), **example.columns, "prompt": example.prompt}
-            self._environments[index], observation = stage.toolbox.reset(row, example.source)
+            self._environments[index], observation = setup.toolbox.reset(row, example.source)
             started.append(observation)
         observations = self._finish(started)
-        for first, rollout in zip(itertools.count(0, stage.samples), self._rollouts):
-            seen = observations[first : first + stage.samples]
+        for first, rollout in zip(itertools.count(0, setup.samples), self._rollouts):
+            seen = observations[first : first + setup.samples]
             openings = {text: self._opening(rollout.example, text) for text in set(seen)}
             shared = min(shared_length(openings[seen[0]], opening) for opening in openings.values())
             rollout.prefix = np.array(openings[seen[0]][:shared], np.int32)
             for index, text in enumerate(seen, first):
                 self._episodes[index].hear(openings[text][shared:])
-                self._budgets[index] += min(len(openings[text]), stage.max_length) - shared
+                self._budgets[index] += min(len(openings[text]), setup.max_length) - shared
 
     def _opening(self, example: Example, observation: str) -> list[int]:
-        assert self._stage.dialogue and isinstance(example.prompt, list)
+        assert self._setup.dialogue and isinstance(example.prompt, list)
         if not observation:
             return example.group.prefix.tolist()
-        tokens = self._stage.dialogue.opening(example.prompt, observation)
-        if len(tokens) >= (most := self._stage.max_length + self._settings.max_completion_length):
+        tokens = self._setup.dialogue.opening(example.prompt, observation)
+        if len(tokens) >= (most := self._setup.max_length + self._settings.max_completion_length):
             problem = f"the row {example.source} has {len(tokens)} tokens with the environment's first observation"
             raise RunError(f"{problem}, and a whole episode may have {most}. Raise `max_length`.")
         return tokens
@@ -127,12 +127,12 @@ class Play:
             rollout.prefix_experts = routing[: len(rollout.prefix)]
         for index, completion in enumerate(sampled.completions, sampled.key):
             self._episodes[index].say(completion, None if routing is None else routing[len(rollout.prefix) :])
-            if self._stage.dialogue and (reply := self._ask(index, self._stage.dialogue, completion.tokens.tolist())):
+            if self._setup.dialogue and (reply := self._ask(index, self._setup.dialogue, completion.tokens.tolist())):
                 self._awaited[reply] = index
 
     def _ask(self, index: int, dialogue: Dialogue, tokens: list[int]) -> Future[Reply] | None:
         """A turn's calls go to the tools. Any other turn goes to the environment, or else ends the episode."""
-        episode, toolbox = self._episodes[index], self._stage.toolbox
+        episode, toolbox = self._episodes[index], self._setup.toolbox
         message, calls = dialogue.read(tokens, episode.calls)
         episode.messages.append(message)
         if not calls:
@@ -162,12 +162,12 @@ class Play:
 
     def _fitting(self, index: int, reply: Reply) -> list[int] | None:
         """The reply's tokens, if they leave the model room to answer."""
-        assert self._stage.dialogue
+        assert self._setup.dialogue
         room = self._budgets[index] - len(self._episodes[index].tokens)
-        if sum(len(message["content"]) for message in reply.messages) > room * self._stage.tokenizer.longest_token:
+        if sum(len(message["content"]) for message in reply.messages) > room * self._setup.tokenizer.longest_token:
             return None  # saves tokenising megabytes
         try:
-            tokens = self._stage.dialogue.between(reply.messages)
+            tokens = self._setup.dialogue.between(reply.messages)
         except RowError as error:
             source = self._rollout(index).example.source
             raise RunError(
@@ -178,7 +178,7 @@ class Play:
     @phase("tool")
     def _finish(self, calls: list[Future[Any]]) -> list[Any]:
         while futures.wait(calls, 0.1).not_done:
-            self._stage.check()
+            self._setup.check()
             for call in filter(Future.done, calls):
                 call.result()
         return [call.result() for call in calls]

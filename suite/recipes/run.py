@@ -19,7 +19,7 @@ from suite.data.tokenizer import Tokenizer
 from suite.inputs import Inputs
 from suite.models.families import read_architecture
 from suite.recipes.pipeline import Pipeline
-from suite.recipes.play import Play, Stage
+from suite.recipes.play import Play, Setup
 from suite.recipes.replicas import Replicas
 from suite.recipes.reward_model import RewardModel
 from suite.recipes.rollouts import Rollout, episodes
@@ -70,7 +70,7 @@ class Run:
     rows: Dataset  # all training rows
     pipeline: Pipeline
     samplers: dict[str, Replicas]
-    stage: Stage | None
+    setup: Setup | None
     reward_functions: Rewards | None
     reward_model: RewardModel | None
     batches: Iterable[list[Example]] = ()
@@ -105,15 +105,15 @@ class Run:
         return self.pipeline.run(samplings(), judge, ahead)
 
     def sample(self, draw: Draw, model: str = "policy", attempt: int = 0) -> Samples:
-        assert self.stage
+        assert self.setup
         # Validation draws the same random numbers every time, so that only the model differs.
         stream = (0, draw.step, attempt) if self.policy.training else (1, len(self.completions))
-        rollouts, metrics = Play(self.stage, self.samplers[model], draw.examples, stream).run(draw.version)
+        rollouts, metrics = Play(self.setup, self.samplers[model], draw.examples, stream).run(draw.version)
         return Samples(rollouts, draw.version, metrics)
 
     def reward(self, samples: Samples) -> Samples:
         """Give them their scores, unless they have them."""
-        assert self.reward_functions and self.stage
+        assert self.reward_functions and self.setup
         if samples.scores:
             return samples
         played = episodes(samples.rollouts)
@@ -121,7 +121,7 @@ class Run:
         answers = [episode.messages or episode.text for episode in played]
         ids = [episode.tokens[episode.sampled].tolist() for episode in played]
         with phase("reward"):
-            others = {"environment": [each.reward for each in played]} if self.stage.settings.environment else {}
+            others = {"environment": [each.reward for each in played]} if self.setup.settings.environment else {}
             if self.reward_model:
                 others["reward_model"] = self.reward_model(examples, answers).tolist()
             samples.scores = self.reward_functions.score(examples, answers, ids, others, self.pipeline.check)
@@ -156,9 +156,9 @@ def assemble(config: Config, workers: Workers, inputs: Inputs, rewards: Rewards 
         return Costs.of(read_architecture(inputs.models.get(name, inputs.models["policy"])))
 
     with contextlib.ExitStack() as stack:
-        pipeline, stage = Pipeline(workers, config.teacher_pool_samples), None
+        pipeline, setup = Pipeline(workers, config.teacher_pool_samples), None
         if config.sampling:
-            stage = Stage(
+            setup = Setup(
                 settings=config.sampling,
                 samples=algorithm.samples_per_row,
                 seed=config.run.seed,
@@ -179,7 +179,7 @@ def assemble(config: Config, workers: Workers, inputs: Inputs, rewards: Rewards 
             rows=inputs.data.train,
             pipeline=pipeline,
             samplers=samplers,
-            stage=stage,
+            setup=setup,
             reward_functions=rewards,
             reward_model=RewardModel(Scorer(config, workers, "reward", costs=costs("reward")), reader)
             if reader

@@ -26,6 +26,8 @@ async def act(how):
         raise KeyError("no such thing")
     if how == "crash":
         os._exit(3)
+    if how == "pause":
+        breakpoint()
     if how == "resist":
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
     while how in ("spin", "resist"):

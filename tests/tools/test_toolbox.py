@@ -58,6 +58,19 @@ def test_a_tool_that_hangs_times_out(how):
     assert texts(reply) == ["Error: there was no answer within 1 s", "fine"] and reply.failures == {"timeout": 1}
 
 
+def test_a_breakpoint_reaches_the_controller(monkeypatch):
+    shown, typed = [], iter(["p how * 2\n", "continue\n"])
+
+    def converse(text):
+        shown.append(text)
+        return next(typed)
+
+    monkeypatch.setattr("suite.runtime.debugger.converse", converse)
+    with toolbox() as box:
+        assert texts(box.call([Call("act", {"how": "pause"})], 0).result()) == ["pause"]
+    assert "pausepause" in shown[1]
+
+
 def test_episodes_call_at_the_same_time_and_closing_ends_what_is_under_way(tmp_path):
     before = set(psutil.Process().children())
     with toolbox(tool_timeout=200, tool_workers=3) as box:
