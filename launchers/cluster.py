@@ -1,5 +1,6 @@
 """Questions to Slurm's commands. None needs the accounting database."""
 
+import os
 import re
 import subprocess
 from dataclasses import dataclass
@@ -21,28 +22,6 @@ def count_gpus(gres: str, gpu_type: str | None = None) -> int:
     """In a text such as `gpu:h100:4(S:0-1),shard:8`."""
     entries = re.findall(r"(?:^|[,/])gpu(?::([^:,]*[^\d:,][^:,]*|\d+(?=:)))?:(\d+)", re.sub(r"\([^)]*\)", "", gres))
     return sum(int(count) for kind, count in entries if gpu_type in (None, kind))
-
-
-@dataclass(frozen=True)
-class NodeShape:
-    cpus: int
-    megabytes: int
-    gpus: int  # of the type asked for
-    all_gpus: int
-
-
-def node_shape(partition: str | None, gpu_type: str | None) -> NodeShape | None:
-    """The smallest of the partition's nodes that have the most such GPUs; None if Slurm does not say."""
-    try:
-        listing = ask("sinfo", "--noheader", "--exact", "--format=%P|%c|%m|%G", timeout=10)
-    except RunError:
-        return None
-    shapes = []
-    for name, cpus, megabytes, gres in (line.split("|") for line in listing.splitlines() if line.count("|") == 3):
-        if name.rstrip("*") in partition.split(",") if partition else name.endswith("*"):
-            sizes = int(cpus.rstrip("+")), int(megabytes.rstrip("+"))
-            shapes.append(NodeShape(*sizes, count_gpus(gres, gpu_type), count_gpus(gres)))
-    return min(shapes, key=lambda shape: (-shape.gpus, shape.cpus, shape.megabytes), default=None)
 
 
 @dataclass(frozen=True)
@@ -85,3 +64,9 @@ def job_states(job_id: str) -> list[str]:
         if "Invalid job id" in str(error):
             return []
         raise
+
+
+def named_steps(name: str) -> list[str]:
+    """The ids of our live steps of that name. Asking by job would miss those of its later components."""
+    listing = ask("squeue", "--noheader", "--all", "--steps", "--format=%i %j", f"--user={os.getuid()}")
+    return [step for step, _, named in (line.partition(" ") for line in listing.splitlines()) if named.strip() == name]

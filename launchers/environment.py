@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 
 from suite.config.placement import Pool
 
+# The values of `slurm.env` in a queued job, by pool. Slurm keeps a job's environment private, also over a requeue.
+POOL_VARIABLES = "HETSUITE_POOL_VARIABLES"
 _SETUP = "HETSUITE_SETUP"  # in the environment, since other users can read a command line
 _FIND_MODULE = """for file in "$MODULESHOME/init/bash" /etc/profile.d/*lmod.sh /etc/profile.d/modules.sh; do
     type module >/dev/null 2>&1 || [ ! -f "$file" ] || . "$file"

@@ -1,61 +1,51 @@
-"""What a run asks of Slurm: one component per pool, and the batch script that says so."""
+"""What a run asks of Slurm: a component for each pool, as options of sbatch and salloc and as the batch script."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from launchers import cluster
+from launchers.inventory import read_inventory
+from launchers.sizing import Request, size_request
+from launchers.slices import packed
 from suite.config.config import Config
 from suite.config.placement import Pool
-from suite.config.slurm import seconds
 from suite.errors import ConfigError
 
-CONTROLLER_CPUS = 2
-_ASSUMED_GPUS_PER_NODE = 8
-_ASSUMED_CPUS_PER_GPU = 4
-_MOST_CPUS_PER_GPU = 16
+_LONGEST_LEAD = 600
+_LEAD_WITHOUT_LIMIT = 120
 
 
 @dataclass(frozen=True)
 class Component:
+    """A pool's part of the job. Packed pools share their request."""
+
     pool: Pool
     nodes: int
     cpus_per_gpu: int
-    cpus_per_node: int  # with the controller's, in the first component
-    mem: str | None  # per node
+    request: Request
 
     @property
     def gpus_per_node(self) -> int:
         return self.pool.gpus // self.nodes
 
+    @property
+    def mem(self) -> str | None:
+        return self.request.mem
+
 
 def components(config: Config, ask_cluster: bool) -> list[Component]:
-    """What the config leaves out follows from the partition's nodes: a pool takes its GPUs' share of each."""
-    return [_component(config, pool, ask_cluster) for pool in config.pools]
+    """One per pool, in order. What the config leaves out follows from the partition's nodes."""
+    inventory = read_inventory() if ask_cluster else {}
+    parts = {
+        pool.name: Component(config.pool(pool.name), pool.nnodes or 1, request.cpus_per_gpu[pool.name], request)
+        for request in (size_request(config, pools, inventory) for pools in packed(config.pools))
+        for pool in request.pools
+    }
+    return [parts[pool.name] for pool in config.pools]
 
 
-def _component(config: Config, pool: Pool, ask_cluster: bool) -> Component:
-    slurm, no_gpus = pool.slurm, pool.slurm.gpu_type == "none"
-    shape = cluster.node_shape(slurm.partition, None if no_gpus else slurm.gpu_type) if ask_cluster else None
-    if shape and (no_gpus or not shape.gpus):
-        shape = None
-    most = slurm.gpus_per_node or (shape.gpus if shape else pool.gpus if pool.nnodes else _ASSUMED_GPUS_PER_NODE)
-    nodes = next((count for count in config.node_counts(pool) if pool.gpus // count <= most), None)
-    if nodes is None:
-        problem = f"the {pool.gpus} GPUs of the {pool.name} pool do not fit nodes of {most} GPUs"
-        raise ConfigError(
-            f"{config.name}: {problem}. Check `nnodes`, `slurm.gpus_per_node` and `tensor_model_parallel_size`."
-        )
-    per_node, reserved = pool.gpus // nodes, CONTROLLER_CPUS if pool.name == "train" else 0
-    cpus, mem = 1 if no_gpus else _ASSUMED_CPUS_PER_GPU, None
-    if shape:
-        cpus = min(max(1, (shape.cpus - reserved) // shape.all_gpus), _MOST_CPUS_PER_GPU)
-        mem = f"{shape.megabytes * 9 // 10 * per_node // shape.all_gpus}M"  # a node keeps some for itself
-    cpus = slurm.cpus_per_gpu or cpus
-    total = cpus * per_node + reserved
-    if shape:
-        total = max(min(total, shape.cpus), cpus * per_node)
-    return Component(pool, nodes, cpus, total, slurm.mem or mem)
+def requests(job: list[Component]) -> list[Request]:
+    return list(dict.fromkeys(component.request for component in job))
 
 
 def slurm_log(config: Config, job_id: str = "%j") -> Path:
@@ -67,34 +57,63 @@ def batch_script(config: Config, job: list[Component], command: str) -> str:
     if re.search(r'[%"\\\x00-\x1f\x7f]', str(config.run.output_dir)):
         problem = f'Slurm gives a meaning to %, ", \\ and line breaks in `output_dir: {str(config.run.output_dir)!r}`'
         raise ConfigError(f"{config.name}: {problem}. Choose a path without them.")
-    time = next((component.pool.slurm.time for component in job if component.pool.slurm.time), None)
-    headers = ["".join(f"#SBATCH {option}\n" for option in _options(config, component, time)) for component in job]
-    return (
-        "#!/bin/bash\n"
-        + "#SBATCH hetjob\n".join(headers)
-        + "\ntrap '' USR2  # until the controller handles it"
-        + f"\nexport SUBMITIT_EXECUTOR=slurm SUBMITIT_LOG_LEVEL=WARNING\nexec {command}\n"
-    )
+    slurm = config.pools[0].slurm
+    batch = [
+        f"--output={slurm_log(config)}",
+        "--open-mode=append",
+        f"--signal=B:USR2@{slurm.signal_lead or _default_lead(job)}",
+        "--requeue" if slurm.requeue else "--no-requeue",
+    ]
+    headers = ["".join(map(_directive, [*options(config, request), *batch])) for request in requests(job)]
+    # PYTHONSAFEPATH keeps the files of the working folder, which are not frozen, off the module path.
+    variables = "SUBMITIT_EXECUTOR=slurm SUBMITIT_LOG_LEVEL=WARNING PYTHONSAFEPATH=1"
+    body = ["trap '' USR2  # until the controller handles it", f"export {variables}"]
+    body += ["export HF_HUB_OFFLINE=1  # submit has filled the caches"] * slurm.offline
+    return "\n".join(["#!/bin/bash", "#SBATCH hetjob\n".join(headers), *body, f"exec {command}\n"])
 
 
-def _options(config: Config, component: Component, time: str | None) -> list[str]:
-    pool, slurm = component.pool, component.pool.slurm
-    # GPUs are asked for per node: bound to tasks, they would be hidden from each other and NCCL would lose NVLink.
-    gres = ":".join(filter(None, ["gpu", slurm.gpu_type, str(component.gpus_per_node)]))
-    options = {
-        "job-name": slurm.job_name or f"{config.algorithm.recipe}-{pool.name}",
-        **slurm.model_dump(include={"account", "partition", "qos", "reservation", "constraint"}),
-        "time": time,
-        "nodes": component.nodes,
+def options(config: Config, request: Request) -> list[str]:
+    """Those that sbatch and salloc share."""
+    slurm = request.slurm
+    values = {
+        "job-name": slurm.job_name or f"{config.algorithm.recipe}-{request.name}",
+        **slurm.model_dump(include={"account", "partition", "qos", "reservation", "constraint", "time"}),
+        "nodes": request.nodes,
         # One nominal task holds each node's CPUs, so that the controller's need not divide by the workers.
-        "ntasks": component.nodes,
+        "ntasks": request.nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": component.cpus_per_node,
-        "gres": None if slurm.gpu_type == "none" else gres,
-        "mem": component.mem,
-        "output": f'"{slurm_log(config)}"',
-        "open-mode": "append",
-        "signal": f"B:USR2@{slurm.signal_lead or (min(600, max(1, seconds(time) // 4)) if time else 120)}",
+        "cpus-per-task": request.cpus_per_node,
+        **_gpus(request),
+        "mem": request.mem,
     }
-    flags = ["--requeue" if slurm.requeue else "--no-requeue"]
-    return [f"--{name}={value}" for name, value in options.items() if value is not None] + flags
+    extra = [option for option in slurm.sbatch_options if not option.startswith("--gres=")]
+    if others := [option.removeprefix("--gres=") for option in slurm.sbatch_options if option not in extra]:
+        values["gres"] = ",".join(filter(None, [values.get("gres"), *others]))  # a second --gres would replace it
+    whole = ["--exclusive"] * (slurm.gpu_request == "exclusive")
+    return [f"--{name}={value}" for name, value in values.items() if value is not None] + whole + extra
+
+
+def _gpus(request: Request) -> dict[str, str]:
+    """Always per node: bound to tasks, GPUs would be hidden from each other and NCCL would lose NVLink."""
+    slurm = request.slurm
+    typed = ":".join(filter(None, [slurm.gpu_type, str(request.gpus_per_node)]))
+    if not slurm.counts_gpus:
+        return {}
+    if slurm.gpu_request == "gpus-per-node":
+        return {"gpus-per-node": typed}
+    if slurm.gpu_request == "constraint" and slurm.gpu_type:
+        other = f"({slurm.constraint})" if re.fullmatch(r"[^([]*\|[^([]*", slurm.constraint or "") else slurm.constraint
+        return {"gres": f"gpu:{request.gpus_per_node}", "constraint": "&".join(filter(None, [slurm.gpu_type, other]))}
+    return {"gres": f"gpu:{typed}"}
+
+
+def _default_lead(job: list[Component]) -> int:
+    limits = [component.request.seconds for component in job if component.request.seconds]
+    return min(_LONGEST_LEAD, max(1, min(limits) // 4)) if limits else _LEAD_WITHOUT_LIMIT
+
+
+def _directive(option: str) -> str:
+    """sbatch splits the line at spaces and ends it at #, outside quotes. It expands nothing."""
+    name, _, value = option.partition("=")
+    quoted = name == "--output" or re.search(r"[\s#']", value)
+    return f'#SBATCH {name}="{value}"\n' if quoted else f"#SBATCH {option}\n"

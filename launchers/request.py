@@ -1,8 +1,161 @@
-"""Whether the cluster can ever grant a job."""
+"""Whether the cluster can ever grant a job. sbatch queues many that it cannot, even with --test-only."""
 
-from launchers.job import Component
+import itertools
+import re
+import sys
+from collections.abc import Iterable, Iterator
+
+from launchers.inventory import Inventory, Machine, Partition, partition_names, read_inventory
+from launchers.job import Component, requests
+from launchers.sizing import Request
 from suite.config.config import Config
+from suite.config.slurm import clock, megabytes
+from suite.errors import ConfigError
+
+
+class _Unfit(Exception):
+    """Why a partition cannot hold a request, and the fix."""
 
 
 def check_request(config: Config, job: list[Component]) -> None:
-    pass
+    if not config.pools[0].slurm.check or not (inventory := read_inventory()):
+        return
+    try:
+        machines = {request: _machines(config, request, inventory) for request in requests(job)}
+        _check_apart(machines)
+    except _Unfit as problem:
+        raise ConfigError(
+            f"{config.name}: this job could never start: {problem}\n"
+            "If the site's own rules would let it, such as a QOS that lifts a limit, set `slurm.check: false`."
+        ) from None
+    for note in _doubts(config, machines, inventory):
+        print(f"Note: {note}", file=sys.stderr)
+
+
+def _doubts(config: Config, machines: dict[Request, set[Machine]], inventory: Inventory) -> Iterator[str]:
+    """Slurm places components one by one, by their partitions' priority, and never takes a choice back."""
+
+    def tier(request: Request) -> int:
+        return max(inventory[name].tier for name in partition_names(inventory, config.pools, request.slurm))
+
+    order = sorted(machines, key=tier, reverse=True)
+    names = {request: {machine.name for machine in machines[request]} for request in order}
+    for index, request in enumerate(order):
+        wanted = f"the {request.name} pool needs {_nodes(request.nodes)}"
+        if (up := sum(machine.up for machine in machines[request])) < request.nodes:
+            yield f"{wanted}, and only {up} of those that suit it are in service now."
+        rivals = {other.name: min(other.nodes, len(names[other] & names[request])) for other in order[:index]}
+        if len(names[request]) - sum(rivals.values()) < request.nodes:
+            yield (
+                f"{wanted}, which Slurm may give to {_list(filter(rivals.get, rivals), ' or ')} first. "
+                "The job would then never start. Keep them apart with `slurm.partition`, `gpu_type` or `constraint`."
+            )
+
+
+def _machines(config: Config, request: Request, inventory: Inventory) -> set[Machine]:
+    """All that the request could be given."""
+    names = partition_names(inventory, config.pools, request.slurm)
+    for name in names or [""]:
+        if name not in inventory:
+            problem = f"there is no partition {name}" if name else "the cluster has no default partition"
+            raise _Unfit(f"{problem}. Set `slurm.partition` of the {request.name} pool to one of {_list(inventory)}.")
+    usable: dict[str, list[Machine]] = {}
+    problems: dict[str, _Unfit] = {}
+    for name, partition in inventory.items():
+        try:
+            _check_limits(request, partition)
+            usable[name] = _suitable(request, partition)
+        except _Unfit as problem:
+            problems[name] = problem
+    if not usable.keys() & set(names):
+        elsewhere = f" It would fit `slurm.partition` {_list(usable, ' or ')}." if usable else ""
+        raise _Unfit(f"the {request.name} pool {problems[names[0]]}{elsewhere}")
+    return set({machine.name: machine for name in names for machine in usable.get(name, ())}.values())
+
+
+def _check_limits(request: Request, partition: Partition) -> None:
+    slurm, where = request.slurm, f"the partition {partition.name}"
+    if partition.state in ("INACTIVE", "DRAIN"):
+        raise _Unfit(f"asks for {where}, which takes no jobs now ({partition.state}). Choose another.")
+    if slurm.qos and partition.allowed_qos and slurm.qos not in partition.allowed_qos:
+        raise _Unfit(f"has `slurm.qos: {slurm.qos}`, but {where} allows {_list(partition.allowed_qos)}. Choose one.")
+    if slurm.time and request.seconds and partition.max_seconds and request.seconds > partition.max_seconds:
+        problem = f"has `slurm.time: {slurm.time}`, but {where} allows {clock(partition.max_seconds)}"
+        raise _Unfit(f"{problem}. Lower it: a run saves at its limit and goes on in the next job.")
+    if not slurm.time and (limit := partition.default_seconds) and (slurm.signal_lead or 0) >= limit:
+        problem = f"has `slurm.signal_lead: {slurm.signal_lead}`, but jobs in {where} last {limit} s by default"
+        raise _Unfit(f"{problem}. Lower it, or set `slurm.time`.")
+    if partition.max_nodes is not None and request.nodes > partition.max_nodes:
+        problem = f"needs {_nodes(request.nodes)}, but {where} allows a job {partition.max_nodes}"
+        raise _Unfit(f"{problem}. Lower `gpus` or `nnodes`.")
+    if request.nodes < partition.min_nodes:
+        problem = f"needs {_nodes(request.nodes)}, but {where} takes jobs of {partition.min_nodes} or more"
+        raise _Unfit(f"{problem}. Raise `nnodes`.")
+
+
+def _suitable(request: Request, partition: Partition) -> list[Machine]:
+    """Narrow the partition's nodes by one demand after another, and name the one that leaves too few."""
+    slurm, machines, where = request.slurm, list(partition.machines), f"the partition {partition.name}"
+
+    def keep(kept: Iterable[Machine], demand: str, offer: str, fix: str) -> list[Machine]:
+        if len(kept := list(kept)) < request.nodes:
+            found = f"only {len(kept)}" if kept else f"none{offer}"
+            advice = (
+                f"Lower `gpus` or `nnodes`{f', or {fix}' if fix else ''}"
+                if kept or not fix
+                else fix[0].upper() + fix[1:]
+            )
+            raise _Unfit(f"needs {_nodes(request.nodes)}{demand}, but {where} has {found}. {advice}.")
+        return kept
+
+    features = _list(feature for machine in machines for feature in machine.features)
+    if slurm.constraint:
+        matching = (machine for machine in machines if machine.satisfies(slurm.constraint))
+        offer = f" (its features: {features})"
+        machines = keep(matching, f" that match {slurm.constraint}", offer, "change `slurm.constraint`")
+    if slurm.counts_gpus:
+        gres = _list(gpus for machine in machines for gpus in re.findall(r"\bgpu:[^,(]+", machine.gres))
+        offer = f" (its GPUs: {gres}; its features: {features})"
+        keys = (
+            "`slurm.gpus_per_node`"
+            if any(m.gpus(slurm) for m in machines)
+            else "`slurm.gpu_type` or `slurm.gpu_request`"
+        )
+        demand = " ".join(filter(None, [f" with {request.gpus_per_node}", slurm.gpu_type, "GPUs"]))
+        machines = keep(
+            (m for m in machines if m.gpus(slurm) >= request.gpus_per_node), demand, offer, f"change {keys}"
+        )
+    machines = keep(machines, "", "", "")
+    offer = f" (the most is {max(machine.cpus for machine in machines)})"
+    enough = (machine for machine in machines if machine.cpus >= request.cpus_per_node)
+    machines = keep(enough, f" with {request.cpus_per_node} CPUs", offer, "lower `slurm.cpus_per_gpu`")
+    if request.mem:
+        needed, given = megabytes(request.mem), any(pool.slurm.mem for pool in request.pools)
+        offer = f" (the most is {max(machine.megabytes or 0 for machine in machines)}M)"
+        demand = f" with {request.mem} of memory" + " by the estimate of `plan`" * (not given)
+        fix = (
+            "lower `slurm.mem`" if given else "spread it over more `nnodes`, offload less, or set `slurm.mem` yourself"
+        )
+        machines = keep((machine for machine in machines if (machine.megabytes or 0) >= needed), demand, offer, fix)
+    return machines
+
+
+def _check_apart(machines: dict[Request, set[Machine]]) -> None:
+    """Components never share a node. They all get their own exactly if every subset of them has enough (Hall)."""
+    for size in range(2, len(machines) + 1):
+        for some in itertools.combinations(machines, size):
+            needed = sum(request.nodes for request in some)
+            if (have := len({machine.name for request in some for machine in machines[request]})) < needed:
+                raise _Unfit(
+                    f"the pools {' and '.join(request.name for request in some)} need {needed} nodes, since components "
+                    f"of a job never share one, but only {have} suit them. Give them the same hardware and "
+                    "`slurm.pack: true`, colocate the roles, or choose another `slurm.partition` for one."
+                )
+
+
+def _nodes(count: int) -> str:
+    return "1 node" if count == 1 else f"{count} nodes"
+
+
+def _list(names: Iterable[str], separator: str = ", ") -> str:
+    return separator.join(sorted(set(names))) or "none"

@@ -1,12 +1,16 @@
 """The checks that need files beyond the config: quick ones, made before anything starts or queues."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from suite.config.config import Config
-from suite.config.load import load_config
+from suite.config.document import read_document
+from suite.config.load import from_document
 from suite.config.parallel import check_layout, nodes_for
+from suite.config.placement import shared_variables
+from suite.config.site import find_site, lay_under
 from suite.config.vllm import check_vllm
 from suite.data.check import check_sources
 from suite.errors import ConfigError
@@ -15,14 +19,22 @@ from suite.models.architecture import Architecture
 from suite.models.families import read_architecture
 from suite.models.hub import config_folder
 from suite.rewards.plugins import check_reward
+from suite.tools.toolbox import check_tools
 
 _KEYS = {"reference": "ref_model", "critic": "critic_model", "teacher": "teacher_model", "reward": "reward_model"}
+
+# Those of `slurm.env` that must hold from the start, so that the caches filled here are the ones that a job reads.
+_FETCHING = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_ENDPOINT", "HF_TOKEN", "HETSUITE_CACHE")
 
 
 def load_checked(
     path: Path, overrides: Sequence[str], site: str | None = None
 ) -> tuple[Config, dict[str, Architecture]]:
-    config = load_config(path, overrides)
+    document = read_document(path, overrides)
+    if profile := find_site(site):
+        lay_under(document, profile)
+    config = from_document(document)
+    os.environ.update({name: value for name, value in shared_variables(config.pools).items() if name in _FETCHING})
     try:
         models = _preflight(config)
     except ConfigError as error:
@@ -39,6 +51,7 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     check_sources(config.data, config.algorithm.rows)
     for spec in config.rewards.reward_funcs if config.rewards else ():
         check_reward(spec)
+    check_tools(config.sampling)
     folders = {name: config_folder(source) for name, source in config.models.items()}
     models = {name: read_architecture(folder) for name, folder in folders.items()}
     for name, model in models.items():

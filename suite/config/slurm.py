@@ -58,6 +58,12 @@ def _one_line(text: str) -> str:
     return text
 
 
+def _interface(name: str) -> str:
+    if not re.fullmatch(r"[\w.:-]{1,15}", name, re.ASCII):
+        raise ValueError("it must name one network interface, such as ib0. Give NCCL's lists and patterns in `env`")
+    return name
+
+
 def _words(value: Any) -> Any:
     """One text is split as a shell would split it, without expanding anything."""
     return shlex.split(value) if isinstance(value, str) else value
@@ -97,6 +103,7 @@ class SlurmSettings(Settings):
     time: str | None = None
     gpu_type: Name | None = None
     gpus_per_node: Count | None = None
+    gpu_memory_gb: Count | None = None  # as the maker states it; only `plan` reads it
     cpus_per_gpu: Count | None = None
     mem: str | None = None
     gpu_request: Literal["gres", "gpus-per-node", "constraint", "exclusive"] = "gres"
@@ -108,7 +115,7 @@ class SlurmSettings(Settings):
     setup: OneOrMore[Public] = ()
     prefix: Annotated[tuple[Public, ...], BeforeValidator(_words)] = ()
     python: Public | None = None
-    interface: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,15}$")] | None = None
+    interface: Annotated[str, AfterValidator(_interface)] | None = None
 
     requeue: bool = True
     signal_lead: Annotated[int, Field(ge=1, le=65535)] | None = None  # seconds; Slurm takes no more
@@ -116,6 +123,11 @@ class SlurmSettings(Settings):
     check: bool = True
     offline: bool = True
     shell_on_node: bool = False
+
+    @property
+    def counts_gpus(self) -> bool:
+        """Whether Slurm is asked for a number of GPUs."""
+        return self.gpu_type != "none" and self.gpu_request != "exclusive"
 
     @field_validator("time")
     @classmethod

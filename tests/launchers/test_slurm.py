@@ -1,18 +1,23 @@
 """Runs on the real Slurm of slurm/test-cluster. Its GPUs are scheduled but fake, so the workers use CPUs."""
 
+import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 
 import pytest
 
+from tests.support import tiny
 from tests.support.cluster import assert_queue_empties, slurm
-from tests.support.commands import alive, has_stepped, hetsuite, start, until, workers_of
-from tests.support.harness import read_lines, train, write_config
+from tests.support.commands import HETSUITE, alive, has_stepped, hetsuite, start, until, workers_of
+from tests.support.harness import ROOT, read_lines, train, write_config
+from tests.support.hub import serve_hub
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.xdist_group("slurm"), pytest.mark.usefixtures("cluster")]
 
+SLURM_CONF = ["SchedulerParameters=bf_interval=1,sched_interval=1,batch_sched_delay=0,disable_hetjob_steps"]
 RUN = dict(recipe="grpo", device="cpu", reward_workers=None)
 APART = dict(
     slurm={"time": "12:00:00"},
@@ -51,14 +56,55 @@ def test_submit_runs_a_heterogeneous_job(tmp_path, tiny_model, local_completions
     assert_queue_empties()
 
 
+def test_a_packed_job_is_frozen_runs_offline_and_keeps_its_secrets(tmp_path, tiny_model, local_completions):
+    secrets = {"JUDGE": "plain-s3cret", "JUDGE_URL": "https://me:s3cret@judge.example"}
+    (tmp_path / "site.yaml").write_text(f"device: cpu\nslurm: {{pack: true, partition: infer, env: {secrets}}}")
+    (tmp_path / "mine.py").write_text("import os\nfrom sibling import varied\nassert os.environ['JUDGE'][-1] == 't'")
+    (tmp_path / "sibling.py").write_text((ROOT / "tests" / "support" / "reward.py").read_text())
+    (tmp_path / "rows").mkdir()
+    tiny.write_rows(tmp_path / "rows" / "train.jsonl", "grpo")
+    settings = dict(recipe="grpo", reward_funcs=["mine.py:varied"], dataset="org/rows", rollout={"gpus": 1})
+    config = write_config(tmp_path, "org/model", **settings)
+
+    with serve_hub({"org/model": tiny_model(), "org/rows": tmp_path / "rows"}, tmp_path / "hub") as (hub, requests):
+        slurm("scontrol", "update", "PartitionName=infer", "State=DOWN")
+        try:
+            done = hetsuite("submit", config, "--site", "site.yaml", cwd=tmp_path, env=os.environ | hub)
+            assert done.returncode == 0 and any("safetensors" in path for path in requests), done.stderr
+            requests.clear()
+            for name in ("config.yaml", "site.yaml", "mine.py", "sibling.py", "random.py"):
+                (tmp_path / name).write_text("raise SystemExit('edited while the job was queued')")
+        finally:
+            slurm("scontrol", "update", "PartitionName=infer", "State=UP")
+        until(lambda: not slurm("squeue", "--noheader"), 250, pause=0.5)
+        assert not requests
+
+    record = slurm("scontrol", "--details", "show", "job", job := done.stdout.strip())
+    assert "JobState=COMPLETED" in record, (tmp_path / "run" / "logs" / f"slurm-{job}.log").read_text()
+    assert "HetJobId" not in record and "NumNodes=1 " in record and "gpu:a100:2" in record
+    assert read_lines(tmp_path / "run" / "completions.jsonl") == local_completions
+    written = [path for path in (tmp_path / "run").rglob("*") if path.is_file() and not path.is_symlink()]
+    assert {".sh", ".pkl", ".json", ".log"} <= {path.suffix for path in written}
+    assert not [path for path in written if b"s3cret" in path.read_bytes()] and "s3cret" not in record
+
+
+def test_run_in_a_shell_on_the_first_node(tmp_path, tiny_model, local_completions):
+    config = write_config(tmp_path, tiny_model(), recipe="grpo", rollout={"gpus": 1}, slurm={"shell_on_node": True})
+    command = shlex.join([HETSUITE, "run", str(config)])
+    done = hetsuite("shell", config, "-c", command, env=os.environ | {"HETSUITE_SITE": "test"})
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads((tmp_path / "run" / "status.json").read_text())["host"] == "n1"
+    assert read_lines(tmp_path / "run" / "completions.jsonl") == local_completions
+    assert_queue_empties()
+
+
 @pytest.mark.parametrize(
     ("allocation", "placement"),
     [
-        ("-p train -N1 --gres=gpu:1 : -p infer -N1 --gres=gpu:1", SMALL),
         ("-p train -N1 -n2 --gpus-per-task=1", SMALL),
         ("-p train -N1 --gres=gpu:1", SMALL | {"rollout": {"gpus": 1}, "colocate_groups": [["train", "rollout"]]}),
     ],
-    ids=["two-components", "one-component", "colocated"],
+    ids=["one-component", "colocated"],
 )
 def test_run_inside_salloc(tmp_path, tiny_model, local_completions, allocation, placement):
     config = write_config(tmp_path, tiny_model(), **RUN, **placement)
@@ -121,7 +167,7 @@ def test_auto_never_falls_back_to_the_cpu(tmp_path, tiny_model):
 def test_an_impossible_request_is_refused(tmp_path, tiny_model):
     done = hetsuite("submit", write_config(tmp_path, tiny_model(), slurm={"partition": "nowhere"}))
     assert done.returncode == 2
-    assert "invalid partition" in done.stderr and "Traceback" not in done.stderr
+    assert "there is no partition nowhere" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("ending", ["worker killed", "ctrl-c", "scancel"])
