@@ -15,6 +15,7 @@ from suite.config.config import Config
 from suite.config.document import Document
 from suite.config.load import from_document
 from suite.config.placement import ROLES
+from suite.errors import RunError
 from suite.run_folder import versions
 from suite.runtime.messages import Measure, Measured
 from suite.runtime.startup import Startup
@@ -25,7 +26,10 @@ _LINKS = {"weights": "train to rollout (weights)", "teacher": "teacher to train 
 
 def examine(config: Config) -> Iterator[str]:
     yield f"Python {platform.python_version()}, " + ", ".join(map(" ".join, versions().items()))
-    slurm = cluster.ask("sbatch", "--version").strip() if shutil.which("sbatch") else "no Slurm"
+    try:
+        slurm = cluster.ask("sbatch", "--version").strip()
+    except RunError as error:
+        slurm = f"Slurm cannot be used ({str(error).splitlines()[0]})"
     job_id = os.environ.get("SLURM_JOB_ID")
     yield f"{slurm}; " + (f"in job {job_id}" if job_id else "outside any job, so only this machine is checked")
     logs = Path(tempfile.mkdtemp(prefix="hetsuite-doctor-", dir="."))  # where all nodes see it; kept after a failure

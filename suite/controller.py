@@ -84,7 +84,8 @@ def _attempt(config: Config, launcher: Launcher, control: Control, display: Disp
             steps = range(run.policy.version + 1, order.steps + 1)
             run.batches = ([inputs.data.train[index] for index in order.indices(step)] for step in steps)
             pace = Pace(config.run.save_minutes, control, start_seconds=time.monotonic() - started)
-            Loop(config, run, order, inputs.data.validation, saver, pace, display, recorder).train()
+            with saver:
+                Loop(config, run, order, inputs.data.validation, saver, pace, display, recorder).train()
         else:
             display.say(f"This run has already finished {run.policy.version} steps. Make it longer to go on.")
         return finish(config, checkpoints, display)

@@ -1,5 +1,6 @@
 """Saving a checkpoint, which the workers may go on writing during the next steps."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ import msgspec
 
 from suite.config.config import Config
 from suite.data.tokenizer import Tokenizer
+from suite.errors import ConfigError, RunError, WorkerFault
 from suite.models.adapters import choose_adapters
 from suite.models.families import read_architecture
 from suite.recipes.checkpoints import (
@@ -45,6 +47,15 @@ class Saver:
         self._limit = config.runtime.save_timeout, "save_timeout"
         self._pending: tuple[Checkpoint, float] | None = None
         self.seconds: float | None = None  # from the start of the last save until it was seen to be whole
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Where the workers are well and the error is the controller's, a pending checkpoint is not lost."""
+        if isinstance(error, Exception) and not isinstance(error, WorkerFault):
+            with contextlib.suppress(ConfigError, RunError, OSError):
+                self.settle(wait=True)
 
     def save(self, progress: Progress, wait: bool) -> None:
         self.settle(wait=True)

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import hetsuite
+from launchers import requests
 from launchers.job_state import job_state
 from tests.support import commands
 from tests.support.chaos import Chaos, finish, outcome
@@ -62,6 +63,9 @@ class Job:
     def signal(self, pool, number):
         psutil.Process(self.workers[pool]["pid"]).send_signal(number)
 
+    def lose_node_of(self, pool):
+        slurm("scontrol", "update", f"NodeName={self.workers[pool]['host']}", "State=DOWN", "Reason=test")
+
     def end(self, status=0):
         output = self.waiting.communicate(timeout=400)[0]
         assert self.waiting.returncode == status, output
@@ -95,7 +99,7 @@ def test_kills_a_frozen_worker_and_a_lost_node(tmp_path, model, unbroken):
             job.go(step)
         job.at(9)
         assert (job.status["restarts"], job.status["requeues"]) == (3, 0)
-        slurm("scontrol", "update", f"NodeName={job.workers['rollout']['host']}", "State=DOWN", "Reason=test")
+        job.lose_node_of("rollout")
         until(lambda: hetsuite.status(job.run)["state"] == "requeued")
         job.go(9)
         output = job.end()
@@ -104,9 +108,9 @@ def test_kills_a_frozen_worker_and_a_lost_node(tmp_path, model, unbroken):
     assert outcome(job.run) == unbroken
 
 
-def test_the_time_limit_and_preemption(tmp_path, model, unbroken):
+def test_the_time_limit_preemption_and_the_controllers_node(tmp_path, model, unbroken):
     """The limit is never enforced here, so that a slow machine cannot fail the test."""
-    job = Job(tmp_path, model, holds=(0, 6), slurm={"time": "1:00", "signal_lead": 1})
+    job = Job(tmp_path, model, holds=(0, 6, 10), slurm={"time": "1:00", "signal_lead": 1})
     grace = "PartitionName=infer Nodes=n[3-4] PriorityTier=1 GraceTime=120"
     with private_cluster("OverTimeLimit=20", grace):
         job.submit()
@@ -131,13 +135,19 @@ def test_the_time_limit_and_preemption(tmp_path, model, unbroken):
         )
         until(lambda: hetsuite.status(job.run).get("stopping"))
         job.go(6)
+        job.at(10)
+        job.waiting.send_signal(signal.SIGSTOP)  # or it would mend the job at once
+        job.lose_node_of("train")
+        until(lambda: hetsuite.status(job.run).get("advice", "").endswith(f"scontrol requeue {job.id}"))
+        job.waiting.send_signal(signal.SIGCONT)
+        job.go(10)
         output = job.end()
     assert re.search("Saved step 1 and stopped, since (the time limit is near|it got SIGUSR2)", output)
     assert "Saved step 7 and stopped, since it got SIGTERM" in output
     assert outcome(job.run) == unbroken
 
 
-def test_a_warning_leads_to_a_successor_where_requeueing_is_forbidden(tmp_path, model, unbroken):
+def test_a_warning_and_a_lost_node_lead_to_successors_where_requeueing_is_forbidden(tmp_path, model, unbroken):
     job = Job(tmp_path, model, holds=(0, 4), slurm={"time": "10:00", "requeue": False})
     with private_cluster():
         job.submit()
@@ -148,7 +158,24 @@ def test_a_warning_leads_to_a_successor_where_requeueing_is_forbidden(tmp_path, 
         job.go(0)
         job.at(4)
         assert job.status["earlier_jobs"] == [job.id] and job.status["job_id"] != job.id
+        job.lose_node_of("rollout")
+        until(lambda: hetsuite.status(job.run)["job_id"] != job.status["job_id"])
         job.go(4)
         output = job.end()
     assert output.count("Saved step 1 and stopped, since it got SIGUSR2") == 1 and "step 14/14" in output
     assert outcome(job.run) == unbroken
+
+
+def test_a_queued_run_can_be_cancelled_and_doctor_crosses_the_components(tmp_path, model):
+    job = Job(tmp_path, model)
+    with private_cluster():
+        slurm("scontrol", "update", "PartitionName=infer", "State=DOWN")
+        job_id = hetsuite.submit(job.path)
+        assert hetsuite.status(job.run).items() >= {"state": "queued", "job_id": job_id, "workers": []}.items()
+        assert requests.cancel(job.run, save=True).startswith("cancelled") and job_state(job_id).ended
+        slurm("scontrol", "update", "PartitionName=infer", "State=UP")
+        allocation = "salloc -p train -N1 --gres=gpu:1 : -p infer -N1 --gres=gpu:1"
+        done = commands.hetsuite("doctor", job.path, cwd=tmp_path, before=allocation.split())
+    assert re.search(r"train: 1 x CPU on n[12].*\nrollout: 1 x CPU on n[34]", done.stdout), done.stderr
+    assert float(re.search(r"train to rollout \(weights\): (\S+) GB/s", done.stdout)[1]) >= 0
+    assert done.returncode == 0 and not list(tmp_path.glob("hetsuite-doctor-*"))

@@ -75,7 +75,8 @@ def test_gradients_that_are_not_finite_are_never_applied(tmp_path):
     with pytest.raises(RunError, match="5 gradients in a row were not finite"):
         train(tmp_path, tmp_path / "model", train_iters=9, save_steps=4)
     assert parity.largest_difference(parity.read_weights(tmp_path / "run" / "checkpoint-4"), parity.stored(model)) == 0
-    assert json.loads((tmp_path / "run" / "logging.jsonl").read_text().splitlines()[0])["grad_norm"] is None
+    rows = map(json.loads, (tmp_path / "run" / "logging.jsonl").read_text().splitlines())
+    assert [(row["grad_norm"], row["skipped_steps"]) for row in rows] == [(None, count) for count in range(1, 6)]
 
 
 def test_scores_on_other_validation_rows_are_not_compared(tmp_path, tiny_model):

@@ -11,8 +11,10 @@ from pathlib import Path
 import torch
 
 from suite.runtime import device, worker
+from suite.runtime.background import Writes
 from suite.runtime.host import Host
 from suite.runtime.rendezvous import Link
+from tests.support.commands import until
 
 if not device.visible_gpus():
     from suite.engine import cpu_shim
@@ -61,6 +63,11 @@ class _Spy:
     def __init__(self, folder, strict, tensors):
         self.folder, self.strict, self.tensors = folder, strict, tensors
         self._around(Host, "handle", self._handle)
+        if gate := os.environ.get("HETSUITE_SPY_DISK_GATE"):
+            start = Writes.start
+            Writes.start = lambda writes, write: start(
+                writes, lambda: (until(lambda: not Path(gate).exists()), write())
+            )
         self._around(Link, "start", self._count_sent)
         self._around(Trainer, "update", self._update)
         self._around(Trainer, "backward", lambda *_: self._noting("backward"))
