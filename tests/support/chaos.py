@@ -25,7 +25,7 @@ SMALL = dict(num_hidden_layers=2, max_position_embeddings=512)
 
 def outcome(run):
     """What must not depend on failures: the metrics but for measurements, the samples, and each weight's bytes."""
-    measured = ("time", "memory", "bytes", "second", "mfu")
+    measured = ("time", "memory", "bytes", "second", "mfu", "idle")
     rows = [
         {key: str(value).removeprefix(str(run)) for key, value in row.items() if not any(map(key.count, measured))}
         for row in read_lines(run / "logging.jsonl")
