@@ -52,6 +52,7 @@ def test_both_sides_get_the_same_tokens(tmp_path, tiny_model, benchmark, name):
     )
     inputs, case = cases.Inputs(str(tiny_model(max_position_embeddings=1024)), data, tmp_path), cases.STEPS[name]
     rows = inputs.rows(case, 1)
+    assert inputs.flops(case, rows, 0, 4) > 0
     ours = read_inputs(load_checked(Path(inputs.for_hetsuite(case, rows)), ())[0]).data.train
     for index, row in enumerate(read_lines(Path(inputs.for_trl(case, rows)["rows"]))):
         group, prompt = ours[index].group, row.pop("prompt")

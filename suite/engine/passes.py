@@ -19,6 +19,8 @@ from suite.runtime import heartbeat
 from suite.runtime.device import Device
 from suite.runtime.messages import Forward, Forwarded
 from suite.runtime.pager import Part
+from suite.telemetry import phases
+from suite.telemetry.flops import pass_flops
 from suite.weights.pieces import Pieces
 
 
@@ -47,6 +49,11 @@ def run_pass(
     for lora in model.loras:
         lora.enabled = command.model != "reference"
     work = _Pass(model, command, lessons or Lessons(), balance)
+    vocabulary, layout = command.reading.kind in ("logprobs", "divergence"), model.layout
+    flops = sum(
+        pass_flops(model.architecture, each, vocabulary, training, bool(model.adapters)) for each in work.batches
+    )
+    phases.count("flops", flops / (layout.tp * layout.cp * layout.pp))
     chunks = list(wrapped or model.chunks)
     with torch.set_grad_enabled(training):
         results = get_forward_backward_func()(

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from suite.data.batch import Branch, Group
+from suite.data.batch import Array, Branch, Group
+from suite.data.microbatch import lay_out
 from suite.models.families import read_architecture
 from suite.telemetry.flops import pass_flops
 
@@ -107,16 +108,16 @@ class Inputs:
         return self._config(recipe="pretrain", dataset=dataset, train_iters=2, **sizes)
 
     def flops(self, case: Case, rows: list[Row], step: int, new_tokens: float | None) -> float:
-        """Without padding or recomputation, with each prompt once and the head only at scored tokens."""
+        """Without padding or recomputation, with shared starts once and the head only at scored tokens."""
         groups = []
         for row in rows[step * case.rows : (step + 1) * case.rows]:
-            prompt = self._length(row["prompt"], prompt=True)
-            tails = [self._length(row["prompt"] + reply) - prompt for key, reply in row.items() if key != "prompt"]
-            tails = tails or [round(new_tokens or 0)] * GENERATIONS
-            groups.append(Group(np.zeros(prompt), [Branch(np.zeros(size), np.ones(size, bool)) for size in tails]))
+            prompt = self._ids(row["prompt"], prompt=True)
+            tails = [self._ids(row["prompt"] + reply)[len(prompt) :] for key, reply in row.items() if key != "prompt"]
+            tails = tails or [np.zeros(round(new_tokens or 0), np.int32)] * GENERATIONS
+            groups.append(Group(prompt, [Branch(tail, np.ones(len(tail), bool)) for tail in tails]))
         # A pass of the reference, or the sampling, comes on top of the training pass.
-        passes = [True] if case.recipe == "sft" else [True, False]
-        return sum(pass_flops(self._architecture, groups, True, backward, False) for backward in passes)
+        batch, passes = lay_out(groups, lean=True), [True] if case.recipe == "sft" else [True, False]
+        return sum(pass_flops(self._architecture, batch, True, backward, False) for backward in passes)
 
     def _problem(self, index: int) -> tuple[str, str]:
         return self._problems[index % len(self._problems)]
@@ -134,10 +135,11 @@ class Inputs:
         question = "\n\n" + self._problem(index)[0]
         ids = self._tokenizer.encode(self._text(100 + 7 * index, tokens), add_special_tokens=False)
         prompts = (self._tokenizer.decode(ids[:size]) + question for size in range(tokens, -1, -1))
-        return next((text for text in prompts if self._length(_said("user", text), prompt=True) <= tokens), question)
+        return next((text for text in prompts if len(self._ids(_said("user", text), prompt=True)) <= tokens), question)
 
-    def _length(self, messages: list[dict[str, str]], prompt: bool = False) -> int:
-        return len(self._tokenizer.apply_chat_template(messages, add_generation_prompt=prompt, return_dict=False))
+    def _ids(self, messages: list[dict[str, str]], prompt: bool = False) -> Array:
+        ids = self._tokenizer.apply_chat_template(messages, add_generation_prompt=prompt, return_dict=False)
+        return np.array(ids, np.int32)
 
     def _config(self, **settings: Any) -> str:
         common = {"model": self.model, "output_dir": str(self._new("run")), "torch_dtype": "float32", "lr": LR}

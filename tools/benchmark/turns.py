@@ -112,5 +112,8 @@ def alternate(title: str, sides: Sequence[Side], rounds: int, watched: int) -> l
         for side in sides[:: -1 if number % 2 else 1]:
             turns[side].append(turn := side.take_turn(watch=number < watched))
             report = ", ".join(f"{key} {value:.5g}" for key, value in turn.report.items() if value is not None)
-            print(f"  {title}, round {number + 1}, {side.name}: {turn.seconds:.2f} s; {report}", file=sys.stderr)
+            print(
+                f"  {title}, round {number + 1}, {side.name}: {turn.seconds:.2f} s, {side.peak / 2**30:.2f} GiB; {report}",
+                file=sys.stderr,
+            )
     return list(turns.values())
