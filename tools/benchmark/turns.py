@@ -112,8 +112,6 @@ def alternate(title: str, sides: Sequence[Side], rounds: int, watched: int) -> l
         for side in sides[:: -1 if number % 2 else 1]:
             turns[side].append(turn := side.take_turn(watch=number < watched))
             report = ", ".join(f"{key} {value:.5g}" for key, value in turn.report.items() if value is not None)
-            print(
-                f"  {title}, round {number + 1}, {side.name}: {turn.seconds:.2f} s, {side.peak / 2**30:.2f} GiB; {report}",
-                file=sys.stderr,
-            )
+            used = f"{turn.seconds:.2f} s, {turn.cpu_seconds:.2f} CPU s, {side.peak / 2**30:.2f} GiB"
+            print(f"  {title}, round {number + 1}, {side.name}: {used}; {report}", file=sys.stderr)
     return list(turns.values())
