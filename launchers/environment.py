@@ -3,10 +3,13 @@
 import contextlib
 import os
 import shlex
+import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 
+from suite.config.config import Config
 from suite.config.placement import Pool
+from suite.errors import ConfigError
 
 # The values of `slurm.env` in a queued job, by pool. Slurm keeps a job's environment private, also over a requeue.
 POOL_VARIABLES = "HETSUITE_POOL_VARIABLES"
@@ -19,6 +22,22 @@ done"""
 def worker_command(pool: Pool) -> list[str]:
     # -P keeps the user's folder off the module path, where a file such as random.py would break the worker.
     return [pool.slurm.python or sys.executable, "-u", "-P", "-m", "suite.runtime.worker"]
+
+
+def check_python(config: Config, pool: Pool) -> None:
+    """That a pool's own Python has hetsuite, unless it may work only in the surroundings that it gets on a node."""
+    slurm = pool.slurm
+    if not slurm.python or slurm.modules or slurm.setup or slurm.prefix or slurm.srun_options:
+        return
+    try:
+        command = [slurm.python, "-P", "-c", "import suite.runtime"]
+        subprocess.run(command, env=os.environ | slurm.env, capture_output=True, timeout=120, check=True)
+    except (OSError, subprocess.SubprocessError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it cannot import hetsuite"
+        raise ConfigError(
+            f"{config.name}: `slurm.python: {slurm.python}` cannot run the {pool.name} pool ({reason}). Name a Python "
+            "3.11 or later with hetsuite installed; if it works only on compute nodes, set `slurm.check: false`."
+        ) from None
 
 
 def on_node(pool: Pool, command: list[str]) -> tuple[list[str], dict[str, str]]:
@@ -45,4 +64,7 @@ def exported(variables: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

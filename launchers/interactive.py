@@ -39,8 +39,9 @@ def shell(config: Config, command: list[str], site: str | None = None) -> int:
 
         read_inputs(config)  # the node may have no internet
         environment |= {"HF_HUB_OFFLINE": "1"} if config.pools[0].slurm.offline else {}
-        step = ["--nodes=1", "--ntasks=1", "--overlap", "--cpu-bind=none", "--export=ALL", *_terminal()]
-        program = ["srun", *["--het-group=0"] * bool(others), *step, *program]
+        step = ["--nodes=1", "--ntasks=1", f"--cpus-per-task={job[0].request.cpus_per_node}", "--overlap"]
+        step += ["--het-group=0"] * bool(others)
+        program = ["srun", *step, "--cpu-bind=none", "--export=ALL", *_terminal(), *program]
     if not command:
         print(f"In this shell: hetsuite run {config.name}. Leaving it frees the allocation.", file=sys.stderr)
     return _foreground(["salloc", *first, *(word for other in others for word in (":", *other)), *program], environment)

@@ -3,8 +3,10 @@
 import itertools
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from launchers.environment import check_python
 from launchers.inventory import Inventory, Machine, Partition, partition_names, read_inventory
 from launchers.job import Component, requests
 from launchers.sizing import Request
@@ -17,9 +19,18 @@ class _Unfit(Exception):
     """Why a partition cannot hold a request, and the fix."""
 
 
+class _Demand(NamedTuple):
+    met_by: Callable[[Machine], bool]
+    text: str
+    offer: str  # what the partition has instead
+    fix: str
+
+
 def check_request(config: Config, job: list[Component]) -> None:
     if not config.pools[0].slurm.check or not (inventory := read_inventory()):
         return
+    for pool in config.pools:
+        check_python(config, pool)
     try:
         machines = {request: _machines(config, request, inventory) for request in requests(job)}
         _check_apart(machines)
@@ -95,49 +106,41 @@ def _check_limits(request: Request, partition: Partition) -> None:
 
 def _suitable(request: Request, partition: Partition) -> list[Machine]:
     """Narrow the partition's nodes by one demand after another, and name the one that leaves too few."""
-    slurm, machines, where = request.slurm, list(partition.machines), f"the partition {partition.name}"
-
-    def keep(kept: Iterable[Machine], demand: str, offer: str, fix: str) -> list[Machine]:
-        if len(kept := list(kept)) < request.nodes:
-            found = f"only {len(kept)}" if kept else f"none{offer}"
-            advice = (
-                f"Lower `gpus` or `nnodes`{f', or {fix}' if fix else ''}"
-                if kept or not fix
-                else fix[0].upper() + fix[1:]
-            )
-            raise _Unfit(f"needs {_nodes(request.nodes)}{demand}, but {where} has {found}. {advice}.")
-        return kept
-
-    features = _list(feature for machine in machines for feature in machine.features)
-    if slurm.constraint:
-        matching = (machine for machine in machines if machine.satisfies(slurm.constraint))
-        offer = f" (its features: {features})"
-        machines = keep(matching, f" that match {slurm.constraint}", offer, "change `slurm.constraint`")
-    if slurm.counts_gpus:
-        gres = _list(gpus for machine in machines for gpus in re.findall(r"\bgpu:[^,(]+", machine.gres))
-        offer = f" (its GPUs: {gres}; its features: {features})"
-        keys = (
-            "`slurm.gpus_per_node`"
-            if any(m.gpus(slurm) for m in machines)
-            else "`slurm.gpu_type` or `slurm.gpu_request`"
-        )
-        demand = " ".join(filter(None, [f" with {request.gpus_per_node}", slurm.gpu_type, "GPUs"]))
-        machines = keep(
-            (m for m in machines if m.gpus(slurm) >= request.gpus_per_node), demand, offer, f"change {keys}"
-        )
-    machines = keep(machines, "", "", "")
-    offer = f" (the most is {max(machine.cpus for machine in machines)})"
-    enough = (machine for machine in machines if machine.cpus >= request.cpus_per_node)
-    machines = keep(enough, f" with {request.cpus_per_node} CPUs", offer, "lower `slurm.cpus_per_gpu`")
-    if request.mem:
-        needed, given = megabytes(request.mem), any(pool.slurm.mem for pool in request.pools)
-        offer = f" (the most is {max(machine.megabytes or 0 for machine in machines)}M)"
-        demand = f" with {request.mem} of memory" + " by the estimate of `plan`" * (not given)
-        fix = (
-            "lower `slurm.mem`" if given else "spread it over more `nnodes`, offload less, or set `slurm.mem` yourself"
-        )
-        machines = keep((machine for machine in machines if (machine.megabytes or 0) >= needed), demand, offer, fix)
+    machines, wanted = list(partition.machines), f"needs {_nodes(request.nodes)}"
+    for demand in _demands(request, partition.machines):
+        machines = list(filter(demand.met_by, machines))
+        problem = f"{wanted} with {demand.text}, but the partition {partition.name} has"
+        if not machines:
+            raise _Unfit(f"{problem} none ({demand.offer}). {demand.fix.capitalize()}.")
+        if len(machines) < request.nodes:
+            raise _Unfit(f"{problem} only {len(machines)}. Lower `gpus` or `nnodes`.")
     return machines
+
+
+def _demands(request: Request, machines: Sequence[Machine]) -> Iterator[_Demand]:
+    slurm, cpus = request.slurm, request.cpus_per_node
+    features = f"its features: {_list(feature for machine in machines for feature in machine.features)}"
+    if constraint := slurm.constraint:
+        yield _Demand(lambda machine: machine.satisfies(constraint), constraint, features, "change `slurm.constraint`")
+    if slurm.counts_gpus:
+        kinds = _list(kind for machine in machines for kind in re.findall(r"\bgpu:[^,(]+", machine.gres))
+        has_some = any(machine.gpus(slurm) for machine in machines)
+        yield _Demand(
+            lambda machine: machine.gpus(slurm) >= request.gpus_per_node,
+            " ".join(filter(None, [str(request.gpus_per_node), slurm.gpu_type, "GPUs"])),
+            f"its GPUs: {kinds}; {features}",
+            "lower `slurm.gpus_per_node`" if has_some else "change `slurm.gpu_type` or `slurm.gpu_request`",
+        )
+    most = f"the most is {max((machine.cpus for machine in machines), default=0)}"
+    yield _Demand(lambda machine: machine.cpus >= cpus, f"{cpus} CPUs", most, "lower `slurm.cpus_per_gpu`")
+    if mem := request.mem:
+        given = any(pool.slurm.mem for pool in request.pools)
+        yield _Demand(
+            lambda machine: (machine.megabytes or 0) >= megabytes(mem),
+            f"{mem} of memory" if given else f"{mem} of memory by the estimate of `plan`",
+            f"the most is {max(machine.megabytes or 0 for machine in machines)}M",
+            "lower `slurm.mem`" if given else "use more `nnodes`, offload less, or set `slurm.mem` yourself",
+        )
 
 
 def _check_apart(machines: dict[Request, set[Machine]]) -> None:

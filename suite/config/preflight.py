@@ -11,7 +11,7 @@ from suite.config.load import from_document
 from suite.config.parallel import check_layout, nodes_for
 from suite.config.placement import shared_variables
 from suite.config.site import find_site, lay_under
-from suite.config.vllm import check_vllm
+from suite.config.vllm import check_vllm, vllm_notices
 from suite.data.check import check_sources
 from suite.errors import ConfigError
 from suite.models.adapters import choose_adapters
@@ -39,11 +39,11 @@ def load_checked(
         models = _preflight(config)
     except ConfigError as error:
         raise ConfigError(f"{config.name}: {error}") from None
+    notices = [*config.notices, *vllm_notices(config, models["policy"])]
     longest = (config.data.max_length or 1) + (config.sampling.max_completion_length if config.sampling else 0)
     if longest > (limit := models["policy"].max_positions):
-        notice = f"`max_length` and `max_completion_length` allow sequences beyond the model's {limit} positions."
-        config = config.model_copy(update={"notices": (*config.notices, notice)})
-    return config, models
+        notices += [f"`max_length` and `max_completion_length` allow sequences beyond the model's {limit} positions."]
+    return config.model_copy(update={"notices": tuple(notices)}), models
 
 
 def _preflight(config: Config) -> dict[str, Architecture]:

@@ -28,7 +28,7 @@ _TAKEN = {
 
 def _slurm_name(text: str) -> str:
     if not re.fullmatch(r"[\w.,:@+&|*()\[\]/-]+", text, re.ASCII):
-        raise ValueError("Slurm's names hold no spaces, quotes or signs such as $, % and #")
+        raise ValueError("Slurm's names are ASCII, with no spaces, quotes or signs such as $, % and #")
     return text
 
 
@@ -171,6 +171,8 @@ class SlurmSettings(Settings):
                 raise ValueError("a variable's name holds only letters, digits and _, and is followed by `: `")
             if not isinstance(value, str | int | float) or "\0" in str(value):
                 raise ValueError(f"{name} must be one text or number. Write '' for an empty one")
+            if re.search(rf"\$\{{?{name}\b", str(value)):
+                raise ValueError(f"${name} would stay text. To extend {name}, write an export line in `slurm.setup`")
         return {name: str(value).lower() if isinstance(value, bool) else value for name, value in variables.items()}
 
     @field_serializer("env")

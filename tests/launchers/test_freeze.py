@@ -101,6 +101,14 @@ def test_tools_and_environments_are_copied_and_tried(load, tmp_path):
         pass
 
 
+@pytest.mark.slow
+def test_data_that_the_job_would_not_find_offline_is_refused(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
+    config = load({}, reward_funcs=["format"], dataset="org/rows")
+    with pytest.raises(ConfigError, match="would not find org/rows offline"), frozen(config):
+        pass
+
+
 def test_variables_travel_beside_the_text(load):
     config = load(
         {}, reward_funcs=["format"], slurm={"env": {"KEY": "s3cret"}}, rollout={"slurm": {"env": {"B": "$x"}}}

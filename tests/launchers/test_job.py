@@ -92,6 +92,7 @@ def test_packed_pools_get_disjoint_gpus_of_what_was_asked_for(load, monkeypatch)
         (['slurm.prefix="apptainer \'exec"'], "No closing quotation"),
         (["slurm.env=[A=1]"], "block of names and values"),
         (["slurm.env={A B: 1}"], "a variable's name"),
+        (["slurm.env.PATH=/opt/bin:${PATH}"], "write an export line in `slurm.setup`"),
         (["slurm.interface=ib0,ib1"], "one network interface"),
         (["colocate_groups=[[train, rollout]]", "train.slurm.env.A=1", "rollout.slurm.env.A=2"], "give A different"),
     ],

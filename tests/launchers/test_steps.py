@@ -136,7 +136,10 @@ def test_the_controller_listens_on_the_named_interface(load, monkeypatch):
 def test_shell_holds_the_shape_until_its_command_ends(load, capfd, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "999")  # as in another allocation
     script = 'echo "site=$HETSUITE_SITE"; squeue --noheader --jobs="$SLURM_JOB_ID" --format="%P %N %b"; exit 7'
-    assert shell(load(gpu_type="h100", rollout={"gpu_type": "a100"}), ["sh", "-c", script], "test") == 7
+    assert (
+        shell(load(gpu_type="h100", python=sys.executable, rollout={"gpu_type": "a100"}), ["sh", "-c", script], "test")
+        == 7
+    )
     shown = capfd.readouterr().out
     assert re.search(r"site=/.*/slurm/test.yaml", shown)
     assert re.search(r"train n\[1-2\] \S*gpu:h100:2", shown) and re.search(r"infer n3 \S*gpu:a100:1", shown)
