@@ -4,13 +4,16 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from suite.telemetry.phases import Stopwatch
 from suite.telemetry.usage import Sample
+
+if TYPE_CHECKING:
+    from suite.telemetry.nvml import Gpu
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,7 @@ class Monitor:
     ) -> None:
         """With `machine`, it also reads the whole machine. It takes no samples if `seconds` is 0."""
         self._seconds, self._watch, self._uuid, self._machine, self._deliver = seconds, watch, uuid, machine, deliver
+        self._gpu: Gpu | None = None
         self._stopped = threading.Event()
         if seconds:
             threading.Thread(target=self._run, name="monitor", daemon=True).start()
@@ -31,39 +35,26 @@ class Monitor:
         self._stopped.set()
 
     def _run(self) -> None:
-        gpu, process = _read_gpu(self._uuid), psutil.Process()
-        next(gpu)
+        process = psutil.Process()
         _read_host(process, self._machine)  # psutil measures the CPU from one call to the next
         while not self._stopped.wait(self._seconds):
             clock, phase = time.perf_counter(), self._watch.phase
-            values = next(gpu) | _read_host(process, self._machine)
-            rounded: dict[str, Any] = {
-                name: round(value, 3) for name, value in values.items() if isinstance(value, float)
-            }
-            self._deliver(Sample(clock, phase, **values | rounded))
+            values = self._read_gpu() | _read_host(process, self._machine)
+            values |= {name: round(value, 3) for name, value in values.items() if isinstance(value, float)}
+            self._deliver(Sample(clock, phase, **values))
 
+    def _read_gpu(self) -> dict[str, Any]:
+        if not self._uuid:
+            return {}
+        try:
+            from suite.telemetry import nvml
 
-def _read_gpu(uuid: str | None) -> Iterator[dict[str, Any]]:
-    """Without end. The first item is empty, and comes once the GPU is open."""
-    gpu, problem = None, None
-    try:
-        if uuid:
-            from suite.telemetry.nvml import Gpu
-
-            gpu = Gpu(uuid)
-    except Exception as error:
-        problem = str(error)
-    yield {}
-    try:
-        while gpu:
-            yield gpu.read()
-    except Exception as error:
-        problem = str(error)
-    if problem:
-        log.warning("%s, so it is not sampled", problem)
-        yield {"problem": problem}
-    while True:
-        yield {}
+            self._gpu = self._gpu or nvml.Gpu(self._uuid)
+            return self._gpu.read()
+        except Exception as error:
+            log.warning("%s, so it is not sampled", error)
+            self._uuid = None
+            return {"problem": str(error)}
 
 
 def _read_host(process: psutil.Process, machine: bool) -> dict[str, Any]:

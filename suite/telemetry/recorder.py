@@ -32,7 +32,6 @@ from suite.telemetry.usage import Sample, Usage
 log = logging.getLogger(__name__)
 
 _WRITE_SECONDS = 30
-_MOST_WARNINGS = 32
 _LONGEST_EVENT = 2000  # characters
 
 
@@ -191,11 +190,10 @@ class Recorder:
             elapsed = sample.clock + offset
             self._device_log.add(sample, roles, worker.rank, worker.node, elapsed, books.now() - elapsed)
             self._trackers.sample(roles, sample)
-            if sample.problem and self._warn(
-                f"Warning: {roles} rank {worker.rank} on {worker.node}: {sample.problem}. It is no longer sampled.",
-                kind=f"{worker.node} {sample.problem}",
-            ):
-                books.event("gpu", _brief(f"{roles} rank {worker.rank} on {worker.node}: {sample.problem}."))
+            if sample.problem and sample.problem not in self._warnings:
+                text = f"{roles} rank {worker.rank} on {worker.node}: {sample.problem}, so it is not sampled."
+                self._warn(f"Warning: {text}", kind=sample.problem)
+                books.event("gpu", _brief(text))
 
     def _track_saving(self, books: Books) -> None:
         """A step is logged before it is saved."""
@@ -234,14 +232,12 @@ class Recorder:
             log.debug("%s failed", doing, exc_info=True)
             self._warn(f"Warning: {doing} failed, which does not affect training ({error!r}).", kind=doing)
 
-    def _warn(self, text: str, kind: str | None = None) -> bool:
-        """Once for each kind. Return whether it was said."""
-        if (kind or text) in self._warnings or len(self._warnings) >= _MOST_WARNINGS:
-            return False
-        self._warnings.add(kind or text)
-        with contextlib.suppress(OSError):
-            self._say(text)
-        return True
+    def _warn(self, text: str, kind: str | None = None) -> None:
+        """Once for each kind."""
+        if (kind or text) not in self._warnings:
+            self._warnings.add(kind or text)
+            with contextlib.suppress(OSError):
+                self._say(text)
 
 
 def _brief(text: str) -> str:

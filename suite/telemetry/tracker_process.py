@@ -27,6 +27,8 @@ _CONNECT_SECONDS = 20
 _BUFFER_SECONDS = 60  # after which wandb has stored and sent a row
 _SYNC = "`wandb sync {}/wandb/*run-*` uploads it later."
 
+_decided = threading.Lock()  # taken for good by the first thread that knows whether wandb is online
+
 
 class Setup(msgspec.Struct):
     folder: str
@@ -42,7 +44,7 @@ class Position(msgspec.Struct):
     """How far reporting has come, in logs/trackers.json."""
 
     run_id: str
-    wanted: list[str]
+    reached: list[str]  # a later job that reaches more sends everything again
     format_version: int = 1
     rows: int = 0  # wandb's own step, which must never go back: it drops a row if it does
     safe_step: int = -1  # up to which even a kill has lost nothing
@@ -79,12 +81,13 @@ class Wandb:
             if online:
                 _go_offline(str(error), folder)
             raise
+        _decided.acquire()
         watchdog.cancel()
         run.config.update(setup.config, allow_val_change=True)
         run.define_metric("step")
         run.define_metric("*", step_metric="step")
-        self._table = wandb.Table
-        if online and not run.offline:
+        self._table, self.online = wandb.Table, online and not run.offline
+        if self.online:
             _say(f"wandb: {run.url}")
 
     def log(self, row: Row, index: int) -> None:
@@ -125,19 +128,20 @@ class TensorBoard:
 class Session:
     def __init__(self, setup: Setup) -> None:
         self._folder, self._wanted = Path(setup.folder), setup.wanted
-        self._path = self._folder / "logs" / "trackers.json"
-        self._position = Position(setup.run_id, setup.wanted)
+        self._sinks: dict[str, Wandb | TensorBoard] = {}
+        reached = list(setup.wanted)
+        if "wandb" in setup.wanted:
+            with self._trying("wandb"):
+                self._sinks["wandb"] = client = Wandb(setup)
+                reached += ["wandb's server"] * client.online
+        self._path, self._position = self._folder / "logs" / "trackers.json", Position(setup.run_id, reached)
         with contextlib.suppress(OSError, msgspec.MsgspecError):
             stored = msgspec.json.decode(self._path.read_bytes(), type=Position)
             if stored.run_id == setup.run_id:
                 self._position.rows = stored.rows
-                self._position.safe_step = stored.safe_step if set(setup.wanted) <= set(stored.wanted) else -1
+                self._position.safe_step = stored.safe_step if set(reached) <= set(stored.reached) else -1
         self._sent = self._position.safe_step
         self._recent: collections.deque[tuple[float, int]] = collections.deque()  # when each later step was sent
-        self._sinks: dict[str, Wandb | TensorBoard] = {}
-        if "wandb" in setup.wanted:
-            with self._trying("wandb"):
-                self._sinks["wandb"] = Wandb(setup)
 
     def begin(self, done: int) -> None:
         """Send again what a kill may have lost, or what was logged before tracking was turned on."""
@@ -205,9 +209,9 @@ def _end_children() -> None:
             child.kill()
 
 
-def _go_offline(why: str, folder: Path, once: threading.Lock = threading.Lock()) -> NoReturn:  # noqa: B008
+def _go_offline(why: str, folder: Path) -> NoReturn:
     """As a new program, since the client may be stuck anywhere. No line has been read yet."""
-    once.acquire()
+    _decided.acquire()
     _say(f"Warning: wandb cannot be used online ({why[:300]}), so it logs offline. {_SYNC.format(folder)}")
     _end_children()
     environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}

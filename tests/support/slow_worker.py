@@ -1,21 +1,22 @@
-"""A sampler and a reward that are slow on purpose."""
+"""A worker and a reward that are slow on purpose."""
 
 import time
 
 from suite.runtime.host import Host
-from suite.runtime.messages import Generate
+from suite.runtime.messages import Forward, Generate
 from tests.support import spy
 
 SECONDS = 2
 
 
 def forked(environment):
-    """SLOW_WORKER names it, as `rollout 1`."""
+    """SLOW_WORKER names the one that sleeps before it samples or trains, as `rollout 1`."""
     handle = Host.handle
 
     def slowly(host, command):
-        if environment["SLOW_WORKER"] == f"{host._pool_name} {host._rank}" and isinstance(command, Generate):
-            time.sleep(SECONDS * bool(command.requests))
+        works = isinstance(command, Forward) or (isinstance(command, Generate) and command.requests)
+        if works and environment["SLOW_WORKER"] == f"{host._pool_name} {host._rank}":
+            time.sleep(SECONDS)
         return handle(host, command)
 
     Host.handle = slowly

@@ -114,6 +114,14 @@ def test_slow_throttled_and_faulty_ranks_are_named_and_no_others(tmp_path):
     assert " on node-" not in report_of(tmp_path / "well", later_stage, pipeline_model_parallel_size=4)
 
 
+def test_a_missing_driver_is_said_once(tmp_path):
+    with simulate(configure(tmp_path, **APART)) as cluster:
+        cluster.odd = {("train", rank): (1, {"problem": "no driver"}) for rank in range(8)}
+        cluster.step(1)
+    assert cluster.said == ["Warning: train rank 0 on node-train-0: no driver, so it is not sampled."]
+    assert page_text(tmp_path / "run").count("no driver") == 1
+
+
 def test_text_stays_text_and_secrets_stay_out(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", secret := "0123456789abcdef" * 2)
     text = "</pre><script>alert(1)</script><img src=x> {{ 7*7 }} &amp; \"'"

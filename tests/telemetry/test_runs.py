@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.support import harness, slow_worker
 from tests.support.harness import read_lines, train
 from tests.support.simulation import page_text
 
+SLOW_REWARD = "tests.support.slow_worker:slow_reward"
 GRPO = dict(recipe="grpo", train_iters=3, max_completion_length=4, tensors=False, report=True, telemetry_seconds=0.2)
 
 
@@ -30,9 +32,8 @@ def phases_add_up(trace):
 
 @pytest.mark.slow
 def test_a_slow_reward_is_blamed(tmp_path, tiny_model):
-    reward = "tests.support.slow_worker:slow_reward"
     paged = dict(offload_model=True, offload_optimizer=True, sleep_level=1)
-    trace = train(tmp_path, tiny_model(), reward_funcs=[reward], profile_steps=[2], **GRPO | paged)
+    trace = train(tmp_path, tiny_model(), reward_funcs=[SLOW_REWARD], profile_steps=[2], **GRPO | paged)
     run, row = tmp_path / "run", trace.rows[-1]
     assert "The slowest phase is reward" in (text := page_text(run)) and "the controller's part of reward" in text
     phases_add_up(trace)
@@ -51,11 +52,34 @@ def test_a_slow_reward_is_blamed(tmp_path, tiny_model):
     assert profile.name == "step-2-train-0.json.gz" and {"generate", "train", "aten::mm"} <= names
 
 
-@pytest.mark.slow
-def test_a_slow_sampler_is_blamed_and_named(tmp_path, tiny_model, monkeypatch):
+@pytest.fixture
+def slow_down(monkeypatch):
     monkeypatch.setattr(harness, "_forked", slow_worker.forked)
-    monkeypatch.setenv("SLOW_WORKER", "rollout 1")
     monkeypatch.setattr("suite.telemetry.report.draw_curves", lambda *_: None)
+    return lambda worker: monkeypatch.setenv("SLOW_WORKER", worker)
+
+
+@pytest.mark.slow
+def test_a_slow_reward_is_blamed_when_it_runs_beside_training(tmp_path, tiny_model, slow_down):
+    slow_down("none")
+    settings = dict(reward_funcs=[SLOW_REWARD], rollout={"gpus": 1}, max_lag=1, beta=0)
+    trace = train(tmp_path, tiny_model(), **GRPO | settings)
+    assert "The slowest phase is reward" in page_text(tmp_path / "run")
+    assert trace.rows[0]["time/wait"] > slow_worker.SECONDS <= trace.rows[0]["background/reward"]
+    phases_add_up(trace)
+
+
+@pytest.mark.slow
+def test_a_slow_trainer_is_named_though_its_peer_waits_as_long(tmp_path, tiny_model, slow_down):
+    slow_down("train 1")
+    train(tmp_path, tiny_model(), train={"gpus": 2}, train_iters=3, tensors=False, report=True)
+    assert re.findall(r"train rank (\d) on \S+ is slow", page_text(tmp_path / "run")) == ["1"]
+    assert read_ledger(tmp_path / "run").steps.flops > 0
+
+
+@pytest.mark.slow
+def test_a_slow_sampler_is_blamed_and_named(tmp_path, tiny_model, slow_down):
+    slow_down("rollout 1")
     trace = train(tmp_path, tiny_model(), rollout={"gpus": 2}, **GRPO)
     text = page_text(tmp_path / "run")
     assert "The slowest phase is generate" in text and "It mostly waits for generate in the rollout pool." in text

@@ -118,15 +118,15 @@ def test_one_run_has_every_step_across_a_kill_and_a_resume(tmp_path, tiny_model)
 
 
 def test_steps_taken_again_are_not_dropped(tmp_path):
+    with simulate(configure(tmp_path, rollout={"gpus": 2})) as cluster:  # before tracking is turned on
+        cluster.step(1)
     config = configure(tmp_path, report_to=["wandb", "tensorboard"], rollout={"gpus": 2})
-    with pytest.raises(KeyboardInterrupt), simulate(config, job_id="41") as cluster:
-        for step in range(1, 6):
+    with pytest.raises(KeyboardInterrupt), simulate(config, done=1, job_id="41") as cluster:
+        for step in range(2, 6):
             cluster.step(step)
         cluster.validate(5)
         cluster.begin(3)  # a restart
         cluster.step(4, train=5)
-        stored = config.run.output_dir / "logs" / "trackers.json"
-        commands.until(lambda: stored.exists() and json.loads(stored.read_text())["rows"] == 7)
         cluster.recorder._trackers.wait = lambda _, wait=cluster.recorder._trackers.wait: wait(False)  # however slow
         raise KeyboardInterrupt
     with pytest.raises(RunError), simulate(config, done=3, job_id="42") as cluster:
@@ -142,7 +142,7 @@ def test_steps_taken_again_are_not_dropped(tmp_path):
     assert steps == {1: [2], 2: [2], 3: [2], 4: [2, 5, 7], 5: [2, 0.05]} and not cluster.said
     assert read_tensorboard(config.run.output_dir, "time/train") == [(1, 2), (2, 2), (3, 2), (4, 7)]
     assert (len(wandb.ids), wandb.axes["*"], wandb.exits, wandb.config["slurm_job_id"]) == (1, "step", [0, 1], "42")
-    assert [wandb.rows[0][key] for key in ("rollout/utilisation", "rollout/energy_joules")] == [0.9, 6000]
+    assert [wandb.rows[1][key] for key in ("rollout/utilisation", "rollout/energy_joules")] == [0.9, 6000]
     table = json.loads(next(config.run.output_dir.glob("wandb/*/files/media/table/*.json")).read_text())
     assert table["data"] == [[4, "<b>2+2", "4", 1], [4, "<b>2+2", "5", 0]]
 
