@@ -20,7 +20,6 @@ import torch
 from suite.models.families import read_architecture
 from suite.runtime import device
 from suite.telemetry.ledger import read_ledger
-from suite.telemetry.nvml import Gpu
 from suite.telemetry.usage import Sample
 from suite.weights.files import write_weights
 from tests.support import parity, tiny
@@ -130,6 +129,8 @@ def throughput(folder):
 
 def nvml(folder):
     """The last visible GPU is loaded, and NVML must show that on the card that is found by its UUID."""
+    from suite.telemetry.nvml import Gpu  # the other checks run without nvidia-ml-py
+
     card = device.Device(torch.device("cuda", GPUS - 1), gpu=True)
     name, uuid = card.identity()
     matrix = torch.ones(4096, 4096, dtype=torch.bfloat16, device=card.handle)
