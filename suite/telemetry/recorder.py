@@ -86,7 +86,7 @@ class Recorder:
                 books = self._open(dtype, done)
                 self._check_profiling(total)
             ledger, config = books.ledger, self._config
-            if ledger.step or ledger.events:
+            if ledger.written:
                 lost = f"Steps {done + 1} to {ledger.step} are" if ledger.step > done + 1 else f"Step {done + 1} is"
                 again = f" {lost} taken again." if ledger.step > done else ""
                 job = f" in job {self._job_id}" if self._job_id else ""

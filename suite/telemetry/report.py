@@ -7,6 +7,7 @@ from pathlib import Path
 from suite.errors import ConfigError
 from suite.telemetry import device_log, figures, series
 from suite.telemetry.curves import DRAWN, draw_curves
+from suite.telemetry.display import printable
 from suite.telemetry.findings import findings
 from suite.telemetry.journal import Journal, replace_text
 from suite.telemetry.ledger import FILE, Bill, Ledger, Shown, read_ledger
@@ -48,7 +49,7 @@ def write_report(folder: Path, pictures: bool = True) -> Path:
     samples = list(Journal(folder / device_log.FILE))
     hardware = {title: lines for name, title in _HARDWARE.items() if (lines := series.by_role(samples, name))}
     page = _render(
-        name=folder.resolve().name,
+        name=printable(folder.resolve().name),
         ledger=ledger,
         missing=missing,
         curves=[figures.chart(name, lines) for name, lines in curves.items()],
