@@ -82,7 +82,8 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, self.shapes().values()))
+        outer = (2 - self.tied) * self.vocab * self.hidden + self.hidden
+        return outer + self.layers * sum(map(math.prod, self._layer_shapes(0).values()))
 
     def _layer_shapes(self, layer: int) -> Shapes:
         prefix = f"model.layers.{layer}"

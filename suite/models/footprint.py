@@ -79,35 +79,40 @@ class Footprint:
 
     def inference(self, tokens: int, reading: str = "logprobs") -> float:
         """The most that a pass without gradients holds."""
-        layer = self._own(tokens) * (3 * self._stream + max(self._mlp, self._attention(copies=False)))
-        return max(layer, self._head_forward(tokens, reading))
+        layer = self._own(tokens) * (3 * self._stream + max(self._mlp_passing, self._attention_passing))
+        return max(layer, self._head(tokens, reading, training=False))
 
     def training(self, tokens: int, microbatches: int, shared: bool, reading: str = "logprobs") -> float:
         """The most that forward and backward hold, beyond the gradient buffers. With `shared`, rows share prefixes."""
-        layout, own = self.layout, self._own(tokens)
-        layer = own * (2 * self._norm(self._stream) + self._attention(shared) + self._mlp_kept)
-        chunk, rebuilt = max(self.chunks) * layer, 0.0
-        if layout.recompute_granularity == "full":
-            layers, run = max(self.chunks), layout.recompute_num_layers
-            if layout.recompute_method == "uniform":
-                run = math.gcd(run, *stage_layers(layout, self.model.layers))
-                chunk, rebuilt = layers // run * own * self._stream, run * layer
-            else:
-                chunk, rebuilt = min(run, layers) * own * self._stream + max(0, layers - run) * layer, layer
-        final = self.last * own * self._norm(self._stream)
-        weight = 0 if self.lora else self.width * max(self._layer_experts, 2 * self._ffn * self.model.hidden)
-        embedding = self.first * (not self.lora) * self.width * self.words * self.model.hidden
-        peaks = (
-            chunk + final + max(self._head_forward(tokens, reading), self._head_backward(tokens, reading)),
-            chunk + rebuilt + weight + own * (self._stream + self._mlp / 2),
-            embedding * (2 if self.model.tied and self.last and self.head == "lm" else 1),
-        )
-        return (self._in_flight(microbatches) - 1) * chunk + max(peaks)
+        layout, own, layers = self.layout, self._own(tokens), max(self.chunks)
+        layer = own * (4 * self._stream + self._attention_kept(shared) + self._mlp_kept)
+        chunk, rebuilt = layers * layer, 0.0
+        if layout.recompute_granularity == "full" and layout.recompute_method == "uniform":
+            run = math.gcd(layout.recompute_num_layers, *stage_layers(layout, self.model.layers))
+            chunk, rebuilt = layers // run * own * self._stream, run * layer
+        elif layout.recompute_granularity == "full":
+            run = min(layout.recompute_num_layers, layers)
+            chunk, rebuilt = run * own * self._stream + (layers - run) * layer, layer * (run == layers)
+        # Autograd holds the gradient of one weight at a time, and those of one block's activations.
+        weight = 0 if self.lora else self.width * (self._layer_experts or 2 * self._ffn * self.model.hidden)
+        backward = rebuilt + weight + own * (self._stream + self._mlp_passing)
+        return self._in_flight(microbatches) * chunk + max(backward, self._head(tokens, reading, training=True))
 
     def _in_flight(self, microbatches: int) -> int:
         """The chunks' forward passes that wait for their backward, in Megatron's schedules."""
         pp, vpp, later = self.layout.pp, self.layout.vpp, self.layout.pp - 1 - self.stage
         return min(microbatches * vpp, 1 + (later if vpp == 1 else 2 * later + (vpp - 1) * pp))
+
+    def _head(self, tokens: int, reading: str, training: bool) -> float:
+        """Every token is taken to be scored. Logits exist for one chunk of them at a time."""
+        if not self.last:
+            return 0
+        own, hidden = self._own(tokens), self.width * self.model.hidden
+        states = own * (self._stream + (2 + training) * hidden)
+        chunk = 2048 if self.gpu else 512
+        if reading == "divergence":
+            return states + min(own, chunk // 4) * self.words * 28
+        return states + min(own, chunk) * self.words * (self.width + 4) * (reading == "logprobs")
 
     def _own(self, tokens: int) -> float:
         return tokens / self.layout.cp
@@ -118,9 +123,10 @@ class Footprint:
 
     @property
     def _ffn(self) -> float:
+        """The MLP's width here. Experts are not split, but tensor parallelism splits their tokens."""
         return self.model.ffn / self.layout.tp
 
-    # The rest are bytes per token, until the head's.
+    # The rest are bytes per token: what a block keeps for backward, or holds only in passing.
 
     @property
     def _stream(self) -> float:
@@ -128,54 +134,35 @@ class Footprint:
         split = self.layout.sequence_parallel or self.model.experts
         return self.width * self.model.hidden / (self.layout.tp if split else 1)
 
-    def _norm(self, size: float) -> float:
-        """What a norm keeps, with its output. Without CUDA's fused kernel it keeps float32 copies."""
-        return size + (size if self.gpu else size / self.width * (4 if self.lora else 8))
-
-    def _attention(self, copies: bool) -> float:
-        model, layout = self.model, self.layout
-        queries = self.width * model.head_dim * model.heads / layout.tp
-        keys = self.width * model.head_dim * max(1, model.kv_heads / layout.tp)
-        kept = 2 * queries + 2 * keys
-        if model.qk_norm:
-            kept += self._norm(queries + keys) - queries - keys
-        if not self.gpu and not (model.qk_norm and self.width == 4):
-            kept += queries + keys  # the values are a view, which keeps the whole projection
-        if (copies or layout.cp > 1) and layout.recompute_granularity == "selective":
-            return kept
-        return kept + queries * (not self.gpu) + 4 * keys * copies + (queries * (layout.cp > 1))
+    @property
+    def _queries(self) -> float:
+        return self.width * self.model.head_dim * self.model.heads / self.layout.tp
 
     @property
-    def _mlp(self) -> float:
-        """The most that exists at once. Routing is taken to be even."""
-        model = self.model
-        if not model.experts:
-            return 5 * self.width * self._ffn
-        return model.top_k * (3 * self._stream + 4 * self.width * self._ffn)
+    def _keys(self) -> float:
+        return self.width * self.model.head_dim * max(1, self.model.kv_heads / self.layout.tp)
+
+    def _attention_kept(self, shared: bool) -> float:
+        """The kernel's inputs and output, and what the norms of queries and keys read."""
+        inputs = self._queries + 2 * self._keys
+        outputs = 1 + (not self.gpu) + (self.layout.cp > 1)  # the CPU's kernel and context parallelism each copy it
+        prefixes = 4 * self._keys * (shared and self.layout.recompute_granularity != "selective")
+        return (1 + self.model.qk_norm) * inputs + outputs * self._queries + prefixes
+
+    @property
+    def _attention_passing(self) -> float:
+        return 4 * self._queries + 4 * self._keys
 
     @property
     def _mlp_kept(self) -> float:
-        model = self.model
+        """Routing is taken to be even."""
+        model, inner = self.model, self.width * self._ffn
         if not model.experts:
-            return self._mlp
-        routing = 9 * model.experts / self.layout.tp
-        return model.top_k * (self._stream + 5 * self.width * self._ffn) + routing
+            return 3 * inner
+        inputs = 0 if self.lora else self._stream + inner  # frozen experts need no copy of theirs
+        return model.top_k * (3 * inner + inputs) + 9 * model.experts / self.layout.tp
 
-    def _logits(self, tokens: int, reading: str) -> float:
-        """The elements of one chunk of logits."""
-        chunk = (2048 if self.gpu else 512) // (4 if reading == "divergence" else 1)
-        return min(self._own(tokens), chunk) * self.words
-
-    def _head_forward(self, tokens: int, reading: str) -> float:
-        if not self.last:
-            return 0
-        states = 2 * self._own(tokens) * self.width * self.model.hidden
-        return states + self._logits(tokens, reading) * {"logprobs": 8, "divergence": 32}.get(reading, 0)
-
-    def _head_backward(self, tokens: int, reading: str) -> float:
-        if not self.last or reading not in ("logprobs", "divergence"):
-            return 0
-        states = 2 * self._own(tokens) * self.width * self.model.hidden
-        weight = 0 if self.lora else self.words * self.model.hidden
-        logits = self._logits(tokens, reading) * (8 if reading == "logprobs" else 32)
-        return states + 4 * weight + max(logits, 2 * weight * (self.width == 2))
+    @property
+    def _mlp_passing(self) -> float:
+        inner = self.width * self._ffn
+        return self.model.top_k * (2 * self._stream + 3 * inner) if self.model.experts else 4 * inner

@@ -83,7 +83,7 @@ def _write_rows(path, recipe):
         prompt = [{"role": "user", "content": text(PROMPT - 8 if recipe in ("grpo", "ppo", "gkd") else 4)}]
         chat = [*prompt, {"role": "assistant", "content": text(LENGTH - 14)}]
         if recipe in ("embedding", "reranker", "generative_reranker"):
-            size = LENGTH - 2 if recipe == "embedding" else LENGTH - 20
+            size = LENGTH - 2 if recipe == "embedding" else 400
             query = text(size if recipe == "embedding" else 4)
             return {"query": query, "positives": [text(size)], "negatives": [text(size) for _ in range(7)]}
         return {
@@ -108,8 +108,10 @@ def compare(folder, name):
     )
     if recipe in ("grpo", "ppo", "gkd"):
         values |= dict(max_length=PROMPT, max_completion_length=COMPLETION, global_batch_size=32)
-    if recipe in ("embedding", "reranker", "generative_reranker"):
-        values |= dict(global_batch_size=2, max_length=256 if recipe == "generative_reranker" else LENGTH)
+    if recipe == "embedding":
+        values |= dict(global_batch_size=2)
+    if "reranker" in recipe:  # its template is long, so the documents are cut to length
+        values |= dict(global_batch_size=2, max_length=384, max_negative_samples=1, truncation_strategy="right")
     if recipe == "gkd":
         values["teacher_model"] = _model(folder, "qwen3", hidden_size=192, intermediate_size=768)
     trace = train(folder / name, model, strict=True, tensors=False, **values | settings)
