@@ -5,12 +5,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from launchers.fit import advice, needed
-from launchers.gpus import sizes_of
 from launchers.job import Component, batch_script, components
-from launchers.memory import GIB, device_peaks, host_needs, ranks
+from launchers.memory.fit import advice
+from launchers.memory.gpus import GIB, needed, sizes_of
+from launchers.memory.host import host_needs
+from launchers.memory.rank import device_peaks, ranks
+from launchers.memory.workload import Workload
 from launchers.request import check_request
-from launchers.workload import Workload
 from suite.config.config import Config
 from suite.config.parallel import stage_layers
 from suite.config.sections import Layout
@@ -70,7 +71,7 @@ def _sizes(layout: Layout, gpus: int) -> dict[str, int]:
 def _memory(config: Config, models: dict[str, Architecture], component: Component) -> dict[str, Any]:
     pool, workers = component.pool, ranks(config, models, component.pool)
     peaks, host = device_peaks(workers), host_needs(config, models, pool, component.nodes)
-    fullest = max(workers, key=lambda worker: max(worker.phases.values()))
+    fullest = max(workers, key=lambda worker: worker.peak)
     sizes, peak = sizes_of(pool.slurm), max(peaks.values())
     warning, overrides = advice(config, models, pool, component.gpus_per_node) or (None, [])
     return {

@@ -22,6 +22,7 @@ class Footprint:
     stage: int = 0
     head: Head = "lm"
     lora: LoraSettings | None = None
+    scored: float = 1  # the share of the tokens that the head reads
 
     @property
     def first(self) -> bool:
@@ -77,6 +78,11 @@ class Footprint:
         copies, experts = gpus / self.layout.pp, 0 if self.lora else self.experts
         return (self.trained - experts) * self.layout.tp / copies + experts * self.layout.ep / copies
 
+    @property
+    def cached_token(self) -> float:
+        """One token's keys and values, in all layers."""
+        return 2 * self.model.layers * self._keys
+
     def inference(self, tokens: int, reading: str = "logprobs") -> float:
         """The most that a pass without gradients holds."""
         layer = self._own(tokens) * (3 * self._stream + max(self._mlp_passing, self._attention_passing))
@@ -93,6 +99,8 @@ class Footprint:
         elif layout.recompute_granularity == "full":
             run = min(layout.recompute_num_layers, layers)
             chunk, rebuilt = run * own * self._stream + (layers - run) * layer, layer * (run == layers)
+        elif self.last and layout.vpp == 1 and not (layout.sequence_parallel or self.model.experts):
+            chunk -= own * (1 - self.scored) * self._mlp_kept  # the last MLP runs only where the head reads
         # Autograd holds the gradient of one weight at a time, and those of one block's activations.
         weight = 0 if self.lora else self.width * (self._layer_experts or 2 * self._ffn * self.model.hidden)
         backward = rebuilt + weight + own * (self._stream + self._mlp_passing)
@@ -104,15 +112,16 @@ class Footprint:
         return min(microbatches * vpp, 1 + (later if vpp == 1 else 2 * later + (vpp - 1) * pp))
 
     def _head(self, tokens: int, reading: str, training: bool) -> float:
-        """Every token is taken to be scored. Logits exist for one chunk of them at a time."""
+        """Logits exist for one chunk of the scored tokens at a time."""
         if not self.last:
             return 0
         own, hidden = self._own(tokens), self.width * self.model.hidden
-        states = own * (self._stream + (2 + training) * hidden)
+        scored = min(own, tokens * self.scored)
+        states = own * (self._stream + hidden) + scored * (1 + training) * hidden
         chunk = 2048 if self.gpu else 512
         if reading == "divergence":
-            return states + min(own, chunk // 4) * self.words * 28
-        return states + min(own, chunk) * self.words * (self.width + 4) * (reading == "logprobs")
+            return states + min(scored, chunk // 4) * self.words * 28
+        return states + min(scored, chunk) * self.words * (self.width + 4) * (reading == "logprobs")
 
     def _own(self, tokens: int) -> float:
         return tokens / self.layout.cp

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from launchers import memory
+from launchers.memory.rank import device_peaks, ranks
 from suite.models.families import read_architecture
 from tests.support import tiny
 from tests.support.harness import layout, train
@@ -24,6 +24,7 @@ PROMPT, COMPLETION, LENGTH = 48, 16, 64
 PAGED = dict(offload_model=True, offload_optimizer=True, offload_teacher_model=True, sleep_level=1)
 BF16, LORA, FULL = dict(torch_dtype="bfloat16"), dict(tuner_type="lora"), dict(recompute_granularity="full")
 MOE, LONG = dict(family="qwen3_moe"), dict(max_tokens_per_microbatch=2048, global_batch_size=32)
+YES_NO = dict(generative_reranker_positive_token="y", generative_reranker_negative_token="n")
 CASES = {
     "sft": {},
     "sft-bf16": BF16,
@@ -50,7 +51,7 @@ CASES = {
     "rm": BF16 | dict(recipe="rm"),
     "embedding": BF16 | dict(recipe="embedding"),
     "reranker": BF16 | dict(recipe="reranker", loss_type="listwise_reranker"),
-    "generative_reranker": BF16 | dict(recipe="generative_reranker"),
+    "generative_reranker": BF16 | dict(recipe="generative_reranker", **YES_NO),
     "grpo": BF16 | dict(recipe="grpo"),
     "grpo-paged": BF16 | PAGED | dict(recipe="grpo"),
     "grpo-paged-lora": BF16 | PAGED | LORA | dict(recipe="grpo", sleep_level=2),
@@ -60,8 +61,8 @@ CASES = {
     "gkd-paged": BF16 | PAGED | dict(recipe="gkd", lmbda=1),
     "gkd-apart": BF16 | dict(recipe="gkd", lmbda=1, teacher={"gpus": 2, "tensor_model_parallel_size": 2}),
 }
-# The spy's moments. A verb's peak includes what the verb before it left on the device.
-PHASES = {"load": ["load"], "policy": ["train", "update"], "critic": ["critic"]} | {
+# The spy's moments. A verb that never exceeds what the one before it left on the device has no peak to compare.
+PHASES = {"load": ["load"], "policy": ["train", "update"], "critic": ["critic", "update"]} | {
     name: [name] for name in ("generate", "publish", "reference", "teacher", "save")
 }
 
@@ -117,22 +118,25 @@ def compare(folder, name):
     trace = train(folder / name, model, strict=True, tensors=False, **values | settings)
     config = trace.config
     models = {part: read_architecture(Path(source)) for part, source in config.models.items()}
-    return {pool.name: _compare_pool(trace, pool, memory.ranks(config, models, pool)) for pool in config.pools}
+    return {pool.name: _compare_pool(trace, pool, ranks(config, models, pool)) for pool in config.pools}
 
 
-def _compare_pool(trace, pool, ranks):
-    estimates, found = memory.device_peaks(ranks), {}
-    highest = 0
+def _compare_pool(trace, pool, workers):
+    estimates, peaks, highest = device_peaks(workers), {}, 0
     for rank in range(pool.gpus):
         before = 0
         for event in trace.events(f"{pool.name}-{rank}"):
             highest = max(highest, event["peak"])
             if event["moment"].startswith("after "):
-                phases = PHASES.get(verb := event["moment"].removeprefix("after "), [])
-                if phases and event["peak"] > before:
-                    estimate = max(estimates[phase] for phase in [*phases, *["update"] * (verb == "critic")])
-                    found[phases[0]] = max(found.get(phases[0], (0, 0)), (event["peak"], estimate))
+                verb = event["moment"].removeprefix("after ")
+                if verb in PHASES:
+                    peaks[verb] = max(peaks.get(verb, ()), (event["peak"], event["peak"] > before))
                 before = event["live"]
+    found = {
+        PHASES[verb][0]: (peak, max(estimates[phase] for phase in PHASES[verb]))
+        for verb, (peak, its_own) in peaks.items()
+        if its_own
+    }
     return found | {"peak": (highest, max(estimates.values()))}
 
 

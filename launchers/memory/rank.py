@@ -1,24 +1,21 @@
-"""The memory that a run will need, from its config and its models' config.json. docs/memory.md gives the method."""
+"""One worker's parts, and which of them each phase needs on the device. It mirrors the roles and the pager."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from launchers.gpus import OVERHEAD, sizes_of
-from launchers.workload import Workload
+from launchers.memory import sampling
+from launchers.memory.gpus import GIB, OVERHEAD, sizes_of
+from launchers.memory.workload import Workload
 from suite.config.config import Config
 from suite.config.online import GkdSettings
 from suite.config.placement import Pool
 from suite.config.sections import Layout
 from suite.models.architecture import Architecture, Head
-from suite.models.families import read_architecture
 from suite.models.footprint import Footprint
-from suite.models.hub import config_folder
 
-GIB = 1 << 30
 Models = Mapping[str, Architecture]
 
-_ASSUMED_GPU = 80 * GIB  # bounds the KV cache where the type is unknown
-_PREFILL_TOKENS = 16_384
+_ASSUMED_GPU = 80 * 10**9  # bounds the KV cache where the type is unknown
 _WEIGHTS_FILE = 2 * GIB
 
 
@@ -34,15 +31,16 @@ class Part:
 class Rank:
     """The parts of one worker, and the most that its device holds in each phase."""
 
-    def __init__(self, config: Config, models: Models, pool: Pool, stage: int) -> None:
-        self._config, self._models, self._pool, self._stage = config, models, pool, stage
+    def __init__(self, config: Config, models: Models, pool: Pool, stage: int, size: int) -> None:
+        """`size` is the GPU's."""
+        self._config, self._models, self._pool, self._stage, self._size = config, models, pool, stage, size
         self.gpu = on_gpus(config, pool)
         self.width = {"float32": 4, "bfloat16": 2, None: 2 if self.gpu else 4}[config.model.torch_dtype]
         self._paging = config.paging.resolve(colocated=len(pool.roles) > 1, gpu=self.gpu)
         self._work = Workload.of(config, models["policy"])
         self.parts: dict[str, Part] = {}
         self.staged = self.gathered = 0.0  # of a checkpoint, in host memory: on every rank, and further on rank 0
-        self._loading = 0.0
+        self.overfill = self._loading = 0.0
         self._needs: list[tuple[str, tuple[str, ...], float]] = []  # a phase, its parts, and its further bytes
         if "teacher" in pool.roles:
             for name in config.algorithm.teachers:
@@ -62,6 +60,10 @@ class Rank:
         for phase, parts, further in self._needs:
             peaks[phase] = max(peaks.get(phase, 0), self._resident(*parts) + further)
         return peaks
+
+    @property
+    def peak(self) -> float:
+        return max(self.phases.values())
 
     @property
     def paged(self) -> float:
@@ -86,11 +88,10 @@ class Rank:
         self.parts |= parts
 
     def _footprint(self, name: str, role: str, head: Head, trained: bool = False) -> Footprint:
-        model, layout, lora = self._models[name], self._config.layout_of(role), self._config.lora
+        model, layout = self._models[name], self._config.layout_of(role)
+        lora = self._config.lora if trained and self._config.lora.enabled else None
         layout = layout if name == "policy" else layout.for_another(model.experts > 0)
-        return Footprint(
-            model, self.width, self.gpu, layout, self._stage, head, lora if trained and lora.enabled else None
-        )
+        return Footprint(model, self.width, self.gpu, layout, self._stage, head, lora, self._work.scored)
 
     def _buckets(self, parameters: float) -> float:
         return min(2 * self._config.runtime.weight_bucket_bytes, 2 * self.width * parameters)
@@ -142,32 +143,25 @@ class Rank:
             self._needs.append(("save", (optimizer,), 0))
             self.staged += state
         whole = width * Footprint(model.model, width, self.gpu, Layout(), head=head, lora=model.lora).trained
-        self.gathered += getattr(config.run, "async_save", True) * whole + min(whole, _WEIGHTS_FILE)
+        self.gathered += config.run.async_save * whole + min(whole, _WEIGHTS_FILE)
         return model
 
     def _sampler(self, name: str, source: str, paged: bool, kept: bool) -> None:
-        config, work, model = self._config, self._work, self._models[source]
-        assert config.sampling
-        vllm = config.vllm if source == "policy" and config.uses_vllm else None
-        tp = config.replica_size if vllm else 1
-        lora = config.lora if source == "policy" and config.lora.enabled and not vllm else None
+        config, with_vllm = self._config, source == "policy" and self._config.uses_vllm
+        tp = config.replica_size if with_vllm else 1
         split = Layout(tensor_model_parallel_size=tp, expert_model_parallel_size=tp)
-        whole = Footprint(model, self.width, self.gpu, split, lora=lora)
-        self._load({name: Part(self.width * whole.parameters, paged, kept)})
-
-        group = config.algorithm.samples_per_row
-        samples = -(-work.sequences * config.algorithm.steps_per_batch * tp // self._pool.gpus)
-        prompts = -(-samples // group)
-        per_token = 2 * model.layers * max(1, model.kv_heads // tp) * model.head_dim * self.width
-        wanted = per_token * (prompts * work.prompt + samples * work.completion)
-        least = per_token * (work.prompt + min(samples, group) * work.completion)
-        device = max(sizes_of(self._pool.slurm), default=_ASSUMED_GPU) if self.gpu else None
-        free = 8 * GIB if device is None else device - OVERHEAD - self._resident(name)
-        cache = max(least, min(wanted, (config.sampling.max_cache_tokens or 0) * per_token or free / 2))
-        prefill = whole.inference(max(work.prompt, min(_PREFILL_TOKENS, prompts * work.prompt)), "hidden")
-        working = max(prefill, 28 * samples * cache / wanted * whole.words)
-        self.parts[f"{name} cache"] = Part(cache, paged or source == "teacher", kept=False)
-        self._needs.append(("generate", (name, f"{name} cache"), working))
+        lora = config.lora if source == "policy" and config.lora.enabled else None
+        model = Footprint(self._models[source], self.width, self.gpu, split, lora=lora)
+        weights, resident = self.width * model.parameters, self._resident()
+        if with_vllm:
+            found = sampling.vllm(config, model, self._size, resident, self._resident(*self.parts))
+        else:
+            free = self._size - OVERHEAD - resident - weights
+            found = sampling.built_in(config, self._work, model, self._pool.gpus, free)
+        self._load({name: Part(weights, paged, kept)})
+        self.parts[f"{name} cache"] = Part(found.cache, paged or not with_vllm, kept=False)
+        self._needs.append(("generate", (name, f"{name} cache"), found.working))
+        self.overfill = found.overfill
 
     def _publish(self) -> None:
         policy, layout = self._models["policy"], self._config.layout
@@ -180,45 +174,13 @@ def on_gpus(config: Config, pool: Pool) -> bool:
     return config.runtime.device != "cpu" and pool.slurm.gpu_type != "none"
 
 
-def ranks(config: Config, models: Models, pool: Pool) -> list[Rank]:
-    """One worker of each pipeline stage."""
-    layout = config.pool_layout(pool)
-    return [Rank(config, models, pool, stage) for stage in range(layout.pp if layout else 1)]
+def ranks(config: Config, models: Models, pool: Pool, size: int | None = None) -> list[Rank]:
+    """One worker of each pipeline stage, on GPUs of `size` or else of the pool's type."""
+    layout, size = config.pool_layout(pool), size or max(sizes_of(pool.slurm), default=_ASSUMED_GPU)
+    return [Rank(config, models, pool, stage, size) for stage in range(layout.pp if layout else 1)]
 
 
 def device_peaks(workers: list[Rank]) -> dict[str, float]:
     """For each phase, the bytes of the tensors on the fullest device."""
     phases = [worker.phases for worker in workers]
     return {phase: max(own[phase] for own in phases) for phase in phases[0]}
-
-
-def host_needs(config: Config, models: Models, pool: Pool, nodes: int) -> dict[str, float]:
-    """What the fullest of the pool's nodes holds. Ranks fill the nodes in order, a pipeline stage after another."""
-    stages, per_node = ranks(config, models, pool), pool.gpus // nodes
-    workers = [stages[rank * len(stages) // pool.gpus] for rank in range(pool.gpus)]
-    by_node = (
-        dict(_node_needs(config, pool, workers[start : start + per_node], first=start == 0))
-        for start in range(0, pool.gpus, per_node)
-    )
-    return {name: size for name, size in max(by_node, key=lambda needs: sum(needs.values())).items() if size}
-
-
-def _node_needs(config: Config, pool: Pool, workers: list[Rank], first: bool) -> Iterator[tuple[str, float]]:
-    gpu, vllm = workers[0].gpu, "rollout" in pool.roles and config.uses_vllm
-    yield "workers", len(workers) * ((6 if gpu else 1) + 2 * vllm) * GIB
-    yield "tensors", 0 if gpu else sum(max(worker.phases.values()) for worker in workers)
-    yield "paging", sum(worker.paged for worker in workers)
-    yield "saving", sum(worker.staged for worker in workers) + first * workers[0].gathered
-    yield "teacher states", sum(worker.states for worker in workers)
-    if first and pool.name == "train":
-        rewards = len(config.rewards.reward_funcs) if config.rewards else 0
-        if config.rewards and config.rewards.reward_workers is not None:
-            rewards = min(rewards, config.rewards.reward_workers)
-        yield "controller", (4 if gpu else 1) * GIB
-        yield "rewards", rewards * GIB / (1 if gpu else 2)
-
-
-def host_bytes(config: Config, pool: Pool, nodes: int) -> int:
-    """What each of the pool's nodes needs."""
-    models = {name: read_architecture(config_folder(source)) for name, source in config.models.items()}
-    return round(sum(host_needs(config, models, pool, nodes).values()))

@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from launchers.gpus import OVERHEAD, USABLE, sizes_of
-from launchers.memory import GIB, Models, device_peaks, on_gpus, ranks
+from launchers.memory.gpus import GIB, needed, sizes_of
+from launchers.memory.rank import Models, device_peaks, on_gpus, ranks
+from launchers.memory.workload import Workload
 from suite.config.config import Config
 from suite.config.parallel import ENDS, SIZES, layout_problem
 from suite.config.placement import Pool
@@ -24,27 +25,32 @@ _PAGED = {
 }
 
 
-def needed(peak: float) -> float:
-    """The size of the GPU that holds this many bytes of tensors."""
-    return peak / USABLE + OVERHEAD
-
-
 def advice(config: Config, models: Models, pool: Pool, gpus_per_node: int) -> tuple[str, list[str]] | None:
     """A warning and the overrides that answer it, unless the pool fits or the size of its GPUs is unknown."""
     sizes = sizes_of(pool.slurm) if on_gpus(config, pool) else ()
-    phase, peak = max(device_peaks(ranks(config, models, pool)).items(), key=lambda item: item[1])
-    if not sizes or needed(peak) <= sizes[0]:
+    small = [size for size in sizes if not _fits(config, models, pool, {}, size)]
+    if not small:
         return None
-    problem = f"The {pool.name} pool needs {needed(peak) / GIB:.0f} GiB per GPU in its {phase} phase, but"
-    name, size = pool.slurm.gpu_type or "its GPU", f"{sizes[-1] / GIB:.0f} GiB"
-    if needed(peak) <= sizes[-1]:
-        return f"{problem} only the larger kind of {name} has that. If yours has {size}, set `slurm.gpu_memory_gb`.", []
+    problem = _problem(config, models, pool, small[-1])
+    if len(small) < len(sizes):
+        larger = sizes[-1] // 10**9
+        return f"{problem}. Its larger kind fits: if that is yours, set `slurm.gpu_memory_gb: {larger}`.", []
     changes = _cheapest(config, models, pool, gpus_per_node, sizes[-1])
     if changes is None:
-        fix = "No layout on up to 16 times the GPUs fits. Lower `max_length` or `max_completion_length`, or use LoRA."
-        return f"{problem} {name} has {size}. {fix}", []
+        fix = "Lower `max_length` or `max_completion_length`, or choose larger GPUs"
+        return f"{problem}. No layout on up to 16 times the GPUs fits. {fix}.", []
     overrides = list(_overrides(config, pool, changes))
-    return f"{problem} {name} has {size}. This fits: {shlex.join(overrides)}", overrides
+    return f"{problem}. This fits: {shlex.join(overrides)}", overrides
+
+
+def _problem(config: Config, models: Models, pool: Pool, size: int) -> str:
+    workers, name = ranks(config, models, pool, size), pool.slurm.gpu_type or "its GPU"
+    phase, peak = max(device_peaks(workers).items(), key=lambda item: item[1])
+    has = f"{name} has {size / GIB:.1f} GiB"
+    if needed(peak) > size + 1:
+        return f"The {pool.name} pool needs {needed(peak) / GIB:.1f} GiB per GPU in its {phase} phase, but {has}"
+    problem = f"vLLM needs {workers[0].overfill:.0%} of its share of the GPU for its weights and one longest sequence"
+    return f"{problem}, where {has}"
 
 
 def _cheapest(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> Changes | None:
@@ -69,12 +75,17 @@ def _smallest_sampler(config: Config, models: Models, pool: Pool, per_node: int,
     """Only vLLM can split the sampler's weights."""
     if "rollout" not in pool.roles:
         return {}
-    alone = pool.model_copy(update={"roles": ("rollout",)})
-    splits = [
-        tp for tp in range(config.replica_size + 1, per_node + 1) if per_node % tp == models["policy"].heads % tp == 0
-    ]
-    share: Changes = {"vllm_gpu_memory_utilization": None}
-    tries = [{}, share, *(share | {"use_vllm": True, "vllm_tensor_parallel_size": tp} for tp in splits)]
+    alone, policy = pool.model_copy(update={"roles": ("rollout",)}), models["policy"]
+    together = math.gcd(per_node, policy.heads, policy.ffn)
+    splits = [tp for tp in (2, 4, 8) if tp > config.replica_size and together % tp == 0]
+    splits = [tp for tp in splits if policy.kv_heads % tp == 0 or tp % policy.kv_heads == 0]
+    longest = min(Workload.of(config, policy).longest, policy.max_positions)
+    short: Changes = {"vllm_max_model_len": longest} if config.data.max_length else {}
+    larger: list[Changes] = [{}, *({"use_vllm": True, "vllm_tensor_parallel_size": tp} for tp in splits)]
+    shares: list[Changes] = [{}]
+    if config.vllm and config.vllm.vllm_gpu_memory_utilization:
+        shares += [{"vllm_gpu_memory_utilization": share} for share in (0.5, 0.6, 0.7, 0.8)]
+    tries = (split | share | length for split in larger for share in shares for length in ({}, short))
     return next((changes for changes in tries if _fits(config, models, alone, changes, size)), None)
 
 
@@ -134,7 +145,7 @@ def _fits(config: Config, models: Models, pool: Pool, changes: Changes, size: in
     update = {name: changed(getattr(config, name)) for name in (*sections, "paging", "vllm")}
     pools = (pool, *(other for other in config.pools if not set(other.roles) & set(pool.roles)))
     config = config.model_copy(update=update | {"pools": pools})
-    return all(needed(max(rank.phases.values())) <= size for rank in ranks(config, models, pool))
+    return all(needed(rank.peak) <= size + 1 and rank.overfill <= 1 for rank in ranks(config, models, pool, size))
 
 
 def _overrides(config: Config, pool: Pool, changes: Changes) -> Iterator[str]:

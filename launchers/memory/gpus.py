@@ -5,8 +5,9 @@ import re
 
 from suite.config.slurm import SlurmSettings
 
-OVERHEAD = 3 << 30  # outside torch's tensors: the CUDA context, NCCL's buffers and the libraries' workspaces
-USABLE = 0.95  # of the rest: the allocator's blocks leave gaps
+GIB = 1 << 30
+OVERHEAD = 3 * GIB  # outside torch's tensors: the CUDA context, NCCL's buffers and the libraries' workspaces
+_USABLE = 0.95  # of the rest: the allocator's blocks leave gaps
 
 # The makers' figures in GB, smallest first, for each model that is sold under the name.
 _SIZES = {
@@ -25,6 +26,16 @@ _SIZES = {
     (186,): "gb200",
     (288,): "b300 gb300",
 }
+
+
+def room(size: float) -> float:
+    """The bytes of tensors that a GPU of this size holds."""
+    return (size - OVERHEAD) * _USABLE
+
+
+def needed(tensors: float) -> float:
+    """The inverse of `room`."""
+    return tensors / _USABLE + OVERHEAD
 
 
 def sizes_of(slurm: SlurmSettings) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ class Workload:
     sequences: int  # per step
     together: int  # the sequences that one microbatch must hold
     shared: bool  # sequences share prefixes
+    scored: float  # the share of a microbatch's tokens that the policy's head reads
 
     @classmethod
     def of(cls, config: Config, policy: Architecture) -> "Workload":
@@ -30,7 +31,10 @@ class Workload:
         assumed = ASSUMED_PROMPT if completion else max(1, config.batch.max_tokens_per_microbatch // together)
         prompt = data.max_length or min(assumed, policy.max_positions)
         shared = algorithm.samples_per_row > 1 or (count > 1 and algorithm.rows != "embedding")
-        return cls(prompt, completion, config.batch.global_batch_size * count, together, shared)
+        scored = 0.0 if algorithm.head != "lm" or algorithm.rows == "generative_reranker" else 1.0
+        if algorithm.rows == "prompt":
+            scored = 1 - prompt / (prompt + algorithm.samples_per_row * completion)
+        return cls(prompt, completion, config.batch.global_batch_size * count, together, shared, scored)
 
     @property
     def longest(self) -> int:
