@@ -143,7 +143,8 @@ class Rank:
             self._needs.append(("save", (optimizer,), 0))
             self.staged += state
         whole = width * Footprint(model.model, width, self.gpu, Layout(), head=head, lora=model.lora).trained
-        self.gathered += config.run.async_save * whole + min(whole, _WEIGHTS_FILE)
+        # Rank 0 stages the weights only with as much again to spare. Otherwise it holds one file at a time.
+        self.gathered += 2 * whole if config.run.async_save else min(whole, _WEIGHTS_FILE)
         return model
 
     def _sampler(self, name: str, source: str, paged: bool, kept: bool) -> None:

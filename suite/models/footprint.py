@@ -118,10 +118,15 @@ class Footprint:
         own, hidden = self._own(tokens), self.width * self.model.hidden
         scored = min(own, tokens * self.scored)
         states = own * (self._stream + hidden) + scored * (1 + training) * hidden
-        chunk = 2048 if self.gpu else 512
+        if reading not in ("logprobs", "divergence"):
+            return states
+        chunk, each = (2048 if self.gpu else 512), self.width + 4  # and a float32 copy
         if reading == "divergence":
-            return states + min(scored, chunk // 4) * self.words * 28
-        return states + min(scored, chunk) * self.words * (self.width + 4) * (reading == "logprobs")
+            chunk, each = chunk // 4, 28  # seven float32 tensors
+        logits = min(scored, chunk) * self.words
+        # A CPU cannot add a 16-bit product to the float32 gradient without writing it out.
+        product = self.words * hidden * (training and not self.lora and not self.gpu and self.width == 2)
+        return states + max(each * logits, self.width * logits + product)
 
     def _own(self, tokens: int) -> float:
         return tokens / self.layout.cp

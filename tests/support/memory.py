@@ -4,7 +4,6 @@ import functools
 import json
 import random
 import string
-import sys
 import tempfile
 from pathlib import Path
 
@@ -30,6 +29,9 @@ CASES = {
     "sft-bf16": BF16,
     "sft-long": BF16 | LONG,
     "sft-llama": BF16 | dict(family="llama"),
+    "sft-vocabulary": BF16 | dict(shape=dict(vocab_size=32_768)),
+    "sft-deep": BF16 | dict(shape=dict(num_hidden_layers=12, tie_word_embeddings=False)),
+    "sft-short": BF16 | dict(max_tokens_per_microbatch=64, global_batch_size=2),
     "sft-lora": BF16 | LORA,
     "sft-recompute": BF16 | FULL | LONG,
     "sft-recompute-block": FULL | LONG | dict(recompute_method="block", recompute_num_layers=2),
@@ -56,9 +58,11 @@ CASES = {
     "grpo-paged": BF16 | PAGED | dict(recipe="grpo"),
     "grpo-paged-lora": BF16 | PAGED | LORA | dict(recipe="grpo", sleep_level=2),
     "grpo-paged-moe-ep2": BF16 | PAGED | MOE | layout(ep=2, dp=2) | dict(recipe="grpo"),
+    "grpo-cache": BF16 | dict(recipe="grpo", rollout={"gpus": 1}, max_completion_length=80, global_batch_size=64),
     "grpo-apart": BF16 | dict(recipe="grpo", rollout={"gpus": 1}),
     "ppo-paged": BF16 | PAGED | dict(recipe="ppo", num_ppo_epochs=1, global_batch_size=32),
     "gkd-paged": BF16 | PAGED | dict(recipe="gkd", lmbda=1),
+    "gkd-seq-kd": BF16 | PAGED | dict(recipe="gkd", lmbda=0, seq_kd=True),
     "gkd-apart": BF16 | dict(recipe="gkd", lmbda=1, teacher={"gpus": 2, "tensor_model_parallel_size": 2}),
 }
 # The spy's moments. A verb that never exceeds what the one before it left on the device has no peak to compare.
@@ -70,7 +74,7 @@ PHASES = {"load": ["load"], "policy": ["train", "update"], "critic": ["critic", 
 @functools.cache
 def _model(folder, family, **changes):
     shape = SHAPE | (EXPERTS if family == "qwen3_moe" else {}) | changes
-    return tiny.save_model(folder / f"{family}-{len(changes)}", family, **shape)
+    return tiny.save_model(Path(tempfile.mkdtemp(dir=folder)), family, **shape)
 
 
 def _write_rows(path, recipe):
@@ -102,7 +106,8 @@ def _write_rows(path, recipe):
 def compare(folder, name):
     """For each pool, each phase's measured and estimated bytes. `peak` is the most of all phases."""
     settings = dict(CASES[name])
-    model, recipe = _model(folder, settings.pop("family", "qwen3")), settings.get("recipe", "sft")
+    model = _model(folder, settings.pop("family", "qwen3"), **settings.pop("shape", {}))
+    recipe = settings.get("recipe", "sft")
     values = dict(device="cpu", train_iters=1, global_batch_size=16, max_tokens_per_microbatch=512, max_length=LENGTH)
     values |= dict(
         weight_bucket_mb=0.25, offload_bucket_mb=1, dataset=_write_rows(folder / name / "rows.jsonl", recipe)
@@ -154,7 +159,3 @@ def main(names):
         mean = sum(map(abs, found)) / len(found)
         print(f"{len(found)} {kind}s: from {min(found):+.0%} to {max(found):+.0%}, {mean:.1%} off on average")
     return int(max(map(abs, errors["peak"])) > TOLERANCE)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
