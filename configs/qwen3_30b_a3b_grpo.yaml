@@ -1,7 +1,7 @@
 # Real size: GRPO on Qwen3-30B-A3B, its experts spread over each node, on 32 GPUs that train and sample in turn.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train + rollout: 41 GiB per GPU, 472 GiB of host memory per node
+#   train + rollout: 67 GiB per GPU, 527 GiB of host memory per node
 recipe: grpo
 model: Qwen/Qwen3-30B-A3B
 dataset: openai/gsm8k:main
@@ -33,3 +33,4 @@ rollout:
   gpus: 32
   use_vllm: true # needs the `vllm` extra
   vllm_tensor_parallel_size: 4
+  moe_routing_replay: false # only the built-in sampler reports its experts

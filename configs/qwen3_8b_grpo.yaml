@@ -1,8 +1,8 @@
 # Real size: GRPO on Qwen3-8B, with 16 GPUs that train while 8 others sample with vLLM.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train: 71 GiB per GPU, 116 GiB of host memory per node
-#   rollout: 50 GiB per GPU, 64 GiB of host memory per node
+#   train: 62 GiB per GPU, 129 GiB of host memory per node
+#   rollout: 71 GiB per GPU, 64 GiB of host memory per node
 recipe: grpo
 model: Qwen/Qwen3-8B
 dataset: openai/gsm8k:main

@@ -98,21 +98,22 @@ def _layouts(config: Config, models: Models, pool: Pool, gpus: int, per_node: in
     held = [model for name, model in models.items() if ("teacher" if name in teachers else "train") in pool.roles]
     divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
     recompute = {current.recompute_granularity, *["full"] * (pool.name == "train")}
-    options = []
+    experts, options = math.gcd(*(model.experts for model in held)) or 1, []
     for tp, pp, cp, granularity in itertools.product(divisors, divisors, (1, 2, 4, 8), recompute):
-        if not (gpus % (tp * pp * cp) or per_node % tp):
-            cost = 0.1 * math.log2(tp) + 0.12 * math.log2(pp) + 0.15 * math.log2(cp) + 0.3 * (granularity == "full")
-            options.append((cost + 0.05 * ((tp != current.tp) + (pp != current.pp)), tp, pp, cp, granularity))
-    for _, tp, pp, cp, granularity in sorted(options):
-        ep = math.gcd(gpus // pp, *(model.experts for model in held)) if any(model.experts for model in held) else 1
+        if gpus % (tp * pp * cp) or per_node % tp:
+            continue
+        cost = 0.1 * math.log2(tp) + 0.12 * math.log2(pp) + 0.15 * math.log2(cp) + 0.3 * (granularity == "full")
+        cost += 0.05 * ((tp != current.tp) + (pp != current.pp))
+        for ep in {math.gcd(experts, gpus // pp), math.gcd(experts, gpus // pp, per_node)}:
+            options.append((cost + 0.2 * (ep > per_node), tp, pp, cp, ep, granularity))
+    for _, tp, pp, cp, ep, granularity in sorted(options):
         changes: Changes = dict(zip(SIZES, (tp, pp, 1, cp, ep), strict=True)) | dict.fromkeys(ENDS)
         changes |= {"sequence_parallel": tp > 1 or current.sequence_parallel, "recompute_granularity": granularity}
         if granularity == "full":
             changes |= {"recompute_method": "uniform", "recompute_num_layers": 1}
         layout = current.model_copy(update=changes)
-        if pool.name == "train" and config.batch.global_batch_size % (
-            layout.dp(gpus) * (config.batch.micro_batch_size or 1)
-        ):
+        multiple = layout.dp(gpus) * (config.batch.micro_batch_size or 1)
+        if pool.name == "train" and config.batch.global_batch_size % multiple:
             continue
         if not any(layout_problem(layout.for_another(model.experts > 0), model, gpus, per_node) for model in held):
             yield changes

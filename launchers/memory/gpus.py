@@ -45,8 +45,8 @@ def sizes_of(slurm: SlurmSettings) -> tuple[int, ...]:
 
 
 def _gigabytes(slurm: SlurmSettings) -> tuple[int, ...]:
-    if stated := getattr(slurm, "gpu_memory_gb", None):
-        return (stated,)
+    if slurm.gpu_memory_gb:
+        return (slurm.gpu_memory_gb,)
     name = (slurm.gpu_type or "").lower()
     if found := re.findall(r"(?<![a-z\d])(\d{2,3})gb?(?![a-z\d])|(\d{1,3})gb(?![a-z\d])", name):
         return (int("".join(found[-1])),)

@@ -10,7 +10,8 @@ from suite.models.families import read_architecture
 from suite.models.hub import config_folder
 
 # Allowances for the processes themselves, in GiB: on CPUs, and with a CUDA build of torch.
-_WORKER, _VLLM, _CONTROLLER, _REWARD = (1, 6), (1, 2), (1, 4), (0.5, 1)
+_WORKER, _VLLM, _CONTROLLER = (1, 6), (1, 2), (1, 4)
+_REWARD, _TOOL = (0.5, 1), (0.125, 0.5)
 
 
 def host_bytes(config: Config, pool: Pool, nodes: int) -> int:
@@ -40,6 +41,11 @@ def _node_needs(config: Config, pool: Pool, workers: list[Rank], first: bool) ->
     if first and pool.name == "train":
         yield "controller", _CONTROLLER[gpu] * GIB
         yield "rewards", _reward_processes(config) * _REWARD[gpu] * GIB
+        if sampling := config.sampling:
+            yield (
+                "tools",
+                sampling.tool_workers * (bool(sampling.tools) + bool(sampling.environment)) * _TOOL[gpu] * GIB,
+            )
 
 
 def _reward_processes(config: Config) -> int:

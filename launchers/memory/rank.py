@@ -71,13 +71,14 @@ class Rank:
 
     @property
     def states(self) -> float:
-        """The teacher's hidden states of one step, which wait in host memory."""
+        """The teacher's hidden states of the batches under way, which wait in host memory."""
         config, work = self._config, self._work
         layout = config.pool_layout(self._pool)
         if not (isinstance(config.algorithm, GkdSettings) and layout and self._stage == layout.pp - 1):
             return 0
         tokens = work.completion if config.algorithm.rows == "prompt" else work.longest
-        return work.sequences / layout.dp(self._pool.gpus) * tokens * self.width * self._models["teacher"].hidden
+        sequences = work.sequences * (1 + config.batches_ahead) / layout.dp(self._pool.gpus)
+        return sequences * tokens * self.width * self._models["teacher"].hidden
 
     def _resident(self, *needed: str) -> float:
         return sum(part.size for name, part in self.parts.items() if name in needed or not part.paged)
@@ -165,8 +166,10 @@ class Rank:
         self.overfill = found.overfill
 
     def _publish(self) -> None:
+        """A built-in sampler beside a whole policy needs no buckets."""
         policy, layout = self._models["policy"], self._config.layout
-        direct = {"train", "rollout"} <= set(self._pool.roles) and layout.tp == layout.pp == layout.ep == 1
+        beside = {"train", "rollout"} <= set(self._pool.roles) and not self._config.uses_vllm
+        direct = beside and layout.tp == layout.pp == layout.ep == 1
         whole = Footprint(policy, self.width, self.gpu, Layout())
         self._needs.append(("publish", ("policy", "sampler"), 0 if direct else self._buckets(whole.parameters)))
 
