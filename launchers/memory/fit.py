@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from launchers.memory.gpus import GIB, needed, sizes_of
-from launchers.memory.rank import Models, device_peaks, on_gpus, ranks
+from launchers.memory.rank import Models, Rank, device_peaks, on_gpus, ranks
 from launchers.memory.workload import Workload
 from suite.config.config import Config
 from suite.config.parallel import ENDS, SIZES, layout_problem
@@ -55,38 +55,38 @@ def _problem(config: Config, models: Models, pool: Pool, size: int) -> str:
 
 def _cheapest(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> Changes | None:
     """On the fewest GPUs, the layout that is likely to cost the least time."""
+    savings = _savings(config, pool)
+    most = per_node if pool.gpus > per_node else pool.slurm.gpus_per_node or max(per_node, _GPUS_PER_NODE)
     for gpus in (pool.gpus << doubling for doubling in range(5)):
-        node = per_node if pool.gpus > per_node or pool.nnodes else pool.slurm.gpus_per_node or _GPUS_PER_NODE
-        if gpus % (node := min(node, gpus)):
-            node = per_node
-        sampler = _smallest_sampler(config, models, pool, node, size)
-        if sampler is None:
-            continue
-        for layout in _layouts(config, models, pool, gpus, node):
+        node = per_node if gpus % min(most, gpus) else min(most, gpus)
+        samplers = _samplers(config, models, pool, node, size)
+        for sampler, layout in itertools.product(samplers, _layouts(config, models, pool, gpus, node)):
             changes = {"gpus": gpus, "nnodes": pool.nnodes and gpus // node} | sampler | layout
-            thriftiest = changes | _savings(config, pool)[-1]
-            if _fits(config, models, pool, thriftiest, size):
-                tries = (changes | saving for saving in _savings(config, pool))
-                return next(each for each in tries if _fits(config, models, pool, each, size))
+            if _fits(config, models, pool, changes | savings[-1], size):
+                return next(changes | each for each in savings if _fits(config, models, pool, changes | each, size))
     return None
 
 
-def _smallest_sampler(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> Changes | None:
-    """Only vLLM can split the sampler's weights."""
+def _samplers(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> list[Changes]:
+    """The least and the most split one that fit a GPU alone. Only vLLM can split the weights."""
     if "rollout" not in pool.roles:
-        return {}
+        return [{}]
     alone, policy = pool.model_copy(update={"roles": ("rollout",)}), models["policy"]
-    together = math.gcd(per_node, policy.heads, policy.ffn)
-    splits = [tp for tp in (2, 4, 8) if tp > config.replica_size and together % tp == 0]
-    splits = [tp for tp in splits if policy.kv_heads % tp == 0 or tp % policy.kv_heads == 0]
-    longest = min(Workload.of(config, policy).longest, policy.max_positions)
-    short: Changes = {"vllm_max_model_len": longest} if config.data.max_length else {}
-    larger: list[Changes] = [{}, *({"use_vllm": True, "vllm_tensor_parallel_size": tp} for tp in splits)]
-    shares: list[Changes] = [{}]
+    splits: list[Changes] = [{}]
+    for tp in (2, 4, 8):
+        divides = math.gcd(per_node, policy.heads, policy.ffn) % tp == 0
+        if tp > config.replica_size and divides and 0 in (policy.kv_heads % tp, tp % policy.kv_heads):
+            splits.append({"use_vllm": True, "vllm_tensor_parallel_size": tp})
+    others: list[Changes] = [{}]
     if config.vllm and config.vllm.vllm_gpu_memory_utilization:
-        shares += [{"vllm_gpu_memory_utilization": share} for share in (0.5, 0.6, 0.7, 0.8)]
-    tries = (split | share | length for split in larger for share in shares for length in ({}, short))
-    return next((changes for changes in tries if _fits(config, models, alone, changes, size)), None)
+        others += [{"vllm_gpu_memory_utilization": share} for share in (0.5, 0.6, 0.7, 0.8)]
+    if config.data.max_length:
+        longest = min(Workload.of(config, policy).longest, policy.max_positions)
+        others = [other | length for other in others for length in ({}, {"vllm_max_model_len": longest})]
+    found = []
+    for split in splits:
+        found += [split | other for other in others if _fits(config, models, alone, split | other, size)][:1]
+    return found[:1] + found[1:][-1:]
 
 
 def _layouts(config: Config, models: Models, pool: Pool, gpus: int, per_node: int) -> Iterator[Changes]:
@@ -96,9 +96,10 @@ def _layouts(config: Config, models: Models, pool: Pool, gpus: int, per_node: in
         return
     teachers = config.algorithm.teachers
     held = [model for name, model in models.items() if ("teacher" if name in teachers else "train") in pool.roles]
+    can_spread = pool.name != "train" or models["policy"].experts  # a dense policy allows no expert parallelism
     divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
     recompute = {current.recompute_granularity, *["full"] * (pool.name == "train")}
-    experts, options = math.gcd(*(model.experts for model in held)) or 1, []
+    experts, options = (can_spread and math.gcd(*(model.experts for model in held))) or 1, []
     for tp, pp, cp, granularity in itertools.product(divisors, divisors, (1, 2, 4, 8), recompute):
         if gpus % (tp * pp * cp) or per_node % tp:
             continue
@@ -146,7 +147,9 @@ def _fits(config: Config, models: Models, pool: Pool, changes: Changes, size: in
     update = {name: changed(getattr(config, name)) for name in (*sections, "paging", "vllm")}
     pools = (pool, *(other for other in config.pools if not set(other.roles) & set(pool.roles)))
     config = config.model_copy(update=update | {"pools": pools})
-    return all(needed(rank.peak) <= size + 1 and rank.overfill <= 1 for rank in ranks(config, models, pool, size))
+    layout = config.pool_layout(pool)
+    workers = (Rank(config, models, pool, stage, size) for stage in range(layout.pp if layout else 1))
+    return all(needed(rank.peak) <= size + 1 and rank.overfill <= 1 for rank in workers)
 
 
 def _overrides(config: Config, pool: Pool, changes: Changes) -> Iterator[str]:
