@@ -142,17 +142,17 @@ def logs(
 @app.command()
 def stacks(run: RunFolder) -> None:
     """Show the Python stack of the controller and of every worker."""
-    from launchers import requests
+    from launchers import remote
 
-    print(requests.stacks(run))
+    print(remote.stacks(run))
 
 
 @app.command()
 def cancel(run: RunFolder, save: Annotated[bool, typer.Option(help="Finish the step and save first.")] = True) -> None:
     """Stop a run, or take it out of the queue."""
-    from launchers import requests
+    from launchers import remote
 
-    print(requests.cancel(run, save))
+    print(remote.cancel(run, save))
 
 
 @app.command()
@@ -175,7 +175,8 @@ def shell(config: ConfigFile, overrides: Overrides = None, site: Site = None, co
     """Allocate the run's hardware with salloc, and open a shell in which to `run` it."""
     from launchers import interactive
 
-    raise typer.Exit(interactive.shell(checked(config, overrides, site)[0], ["sh", "-c", command] if command else []))
+    settings, _ = checked(config, overrides, site)
+    raise typer.Exit(interactive.shell(settings, ["sh", "-c", command] if command else [], site))
 
 
 @app.command()

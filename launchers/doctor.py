@@ -15,6 +15,7 @@ from suite.config.config import Config
 from suite.config.document import Document
 from suite.config.load import from_document
 from suite.config.placement import ROLES
+from suite.config.site import find_site, lay_under
 from suite.errors import RunError
 from suite.run_folder import versions
 from suite.runtime.messages import Measure, Measured
@@ -75,4 +76,6 @@ def config_for_hardware(site: str | None) -> Config:
     elif len(shapes) == 2:
         values |= {"recipe": "grpo", "reward_funcs": ["format"]}
     document = Document("doctor", values)
+    if profile := find_site(site):
+        lay_under(document, profile)
     return from_document(document)

@@ -1,7 +1,6 @@
 """What passes between a running controller and the world outside: when to stop, and how the run is doing."""
 
 import signal
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +8,6 @@ if TYPE_CHECKING:
     from suite.runtime.workers import Workers
 
 CANCELLED, TIME_LIMIT, LOST_NODE = "it was cancelled", "the time limit is near", "a node was lost"
-_MARGIN_SECONDS = 15  # to end the workers, write the report and requeue
 
 
 class Control:
@@ -25,11 +23,6 @@ class Control:
 
     def signalled(self, number: int) -> None:
         self.reason = self.reason or f"it got {signal.Signals(number).name}"
-
-    def expect(self, work: float, save: float) -> None:
-        """Ask for a stop unless there is time for this many seconds of work and then of saving, with some to spare."""
-        if self.deadline and time.monotonic() + 1.5 * work + 2 * save + _MARGIN_SECONDS > self.deadline:
-            self.reason = self.reason or TIME_LIMIT
 
     def watch(self) -> None:
         """Called often, by a thread of its own."""

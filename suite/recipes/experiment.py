@@ -38,20 +38,20 @@ MAY_CHANGE = {
 
 def experiment(config: Config) -> dict[str, Any]:
     values = {key: value for key, value in config.resolved().items() if key not in MAY_CHANGE}
-    return {key: _without_folders(value) for key, value in values.items()}
+    return {key: _without_folders(key, value) for key, value in values.items()}
 
 
-def _without_folders(value: Any) -> Any:
+def _without_folders(key: str, value: Any) -> Any:
     """Plug-in files count by their names, since a project folder may move and `submit` copies them."""
     if isinstance(value, list):
-        return list(map(_without_folders, value))
-    is_plugin = isinstance(value, str) and re.fullmatch(r"/.*\.(py(:\w+)?|jinja)", value)
+        return [_without_folders(key, each) for each in value]
+    is_plugin = isinstance(value, str) and re.fullmatch(r"/.*" if key == "chat_template" else r"/.*\.py(:\w+)?", value)
     return Path(value).name if is_plugin else value
 
 
 def check_same(config: Config, stored: dict[str, Any], now: dict[str, Any]) -> None:
     """A key that only one side has was added or removed by another version or recipe, and is not compared."""
-    if changed := [key for key in now if key in stored and _without_folders(stored[key]) != now[key]]:
+    if changed := [key for key in now if key in stored and _without_folders(key, stored[key]) != now[key]]:
         changes = [
             "the rows of `dataset` differ" if key == "rows" else f"`{key}` was {stored[key]!r} and is {now[key]!r}"
             for key in changed

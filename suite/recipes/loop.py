@@ -139,11 +139,11 @@ class Loop:
 
     def _save(self, step: int, score: float | None, temporary: bool) -> None:
         """A temporary checkpoint leaves no trace in the metrics, which so stay those of an unbroken run."""
-        started, finished, reason = time.perf_counter(), step == self._order.steps, self._control.reason
+        started, finished = time.perf_counter(), step == self._order.steps
         rows = min(self._order.rows_before(step + 1), self._order.total_rows)
         judged_on = f"{self._validation.fingerprint}/{self._settings.eval_iters}" if self._validation else ""
-        self._saver.save(Progress(step, rows, score, judged_on, temporary), wait=finished or bool(reason))
-        self._pace.saved()
+        self._saver.save(Progress(step, rows, score, judged_on, temporary), wait=finished or self._pace.urgent)
+        reason = self._pace.saved(self._saver.seconds)
         if not temporary:
             self._log.amend({"save_time": time.perf_counter() - started}, having="step_time")
         if reason and not finished:

@@ -3,7 +3,9 @@
 import collections
 import time
 
-from suite.control import Control
+from suite.control import TIME_LIMIT, Control
+
+_MARGIN_SECONDS = 15  # to end the workers, write the report and requeue
 
 
 class Pace:
@@ -11,16 +13,26 @@ class Pace:
         """Until a save has been timed, it is taken to last as long as the start, which read the same weights."""
         self.control, self._interval, self._start_seconds = control, save_minutes * 60, start_seconds
         self._marked = self._saved = time.monotonic()
-        self._stretches = collections.deque[float](maxlen=20)
+        self._stretches = collections.deque[float]([0], maxlen=20)
+        self.urgent = False  # the run may stop after the next save, so that must be waited for
 
     def wants_save(self, save_seconds: float | None) -> bool:
         """Call wherever a checkpoint could be taken. The work up to the next call is expected to be like the last."""
         now = time.monotonic()
         self._stretches.append(now - self._marked)
         self._marked = now
-        self.control.expect(max(self._stretches), self._start_seconds if save_seconds is None else save_seconds)
-        return bool(self.control.reason) or 0 < self._interval <= now - self._saved
+        expected = self._start_seconds if save_seconds is None else save_seconds
+        self.urgent = bool(self.control.reason) or self._is_short(expected)
+        return self.urgent or 0 < self._interval <= now - self._saved
 
-    def saved(self) -> None:
+    def saved(self, seconds: float | None) -> str | None:
+        """Return why the run must stop now, if it must."""
         self._saved = time.monotonic()
         self.control.saves += 1
+        if self.urgent and self._is_short(seconds or 0):
+            self.control.reason = self.control.reason or TIME_LIMIT
+        return self.control.reason if self.urgent else None
+
+    def _is_short(self, save_seconds: float) -> bool:
+        needed = 1.5 * max(self._stretches) + 2 * save_seconds + _MARGIN_SECONDS
+        return self.control.deadline is not None and time.monotonic() + needed > self.control.deadline

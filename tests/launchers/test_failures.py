@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import hetsuite
-from launchers import requests
+from launchers import remote
 from launchers.logs import show_logs
 from suite.config.online import RECIPES
 from suite.errors import ConfigError
@@ -97,7 +97,7 @@ def test_status_stacks_logs_and_cancel(tmp_path, chaos, unbroken, capsys):
     assert (status["state"], status["job_id"], len(status["workers"])) == ("running", None, 3)
     with pytest.raises(ConfigError, match="in use by process"):
         hetsuite.run(gated.path)
-    stacks = requests.stacks(gated.run)
+    stacks = remote.stacks(gated.run)
     assert "gate.py" in stacks and all(f"pid {each.pid})" in stacks for each in gated.workers.values())
     assert "no answer" not in stacks
     show_logs(gated.run, "train", None, 1, follow=False)
@@ -109,7 +109,7 @@ def test_status_stacks_logs_and_cancel(tmp_path, chaos, unbroken, capsys):
     assert "running  step 3/6  reward" in (line := watching.stdout.readline()) and "rollout: wait" in line
     cancelling = start("cancel", gated.run)
     until((gated.run / ".requests" / "cancel").exists)
-    requests.stacks(gated.run)  # by its answer, the controller has seen the other request too
+    remote.stacks(gated.run)  # by its answer, the controller has seen the other request too
     assert "Saved step 4 and stopped, since it was cancelled" in gated.end(1)
     for command, text in ((cancelling, "cancelled  step 4"), (watching, "cancelled"), (following, "step 4/6")):
         assert text in command.communicate(timeout=60)[0] and command.returncode == 0
@@ -118,7 +118,7 @@ def test_status_stacks_logs_and_cancel(tmp_path, chaos, unbroken, capsys):
 
 def test_cancel_can_skip_the_save(tmp_path, chaos):
     gated = Gated(tmp_path, chaos.model()).start()
-    assert requests.cancel(gated.run, save=False).startswith("cancelled")
+    assert remote.cancel(gated.run, save=False).startswith("cancelled")
     assert "Traceback" not in gated.end(130) and not (gated.run / "checkpoint-4").exists()
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import hetsuite
-from launchers import requests
+from launchers import remote
 from launchers.job_state import job_state
 from tests.support import commands
 from tests.support.chaos import Chaos, finish, outcome
@@ -114,7 +114,7 @@ def test_the_time_limit_preemption_and_the_controllers_node(tmp_path, model, unb
     grace = "PartitionName=infer Nodes=n[3-4] PriorityTier=1 GraceTime=120"
     with private_cluster("OverTimeLimit=20", grace):
         job.submit()
-        until(lambda: (state := job_state(job.id)).running and state.seconds_left < 38)
+        until(lambda: (state := job_state(job.id)).running and state.seconds_left < 30)
         job.go(0)
         until(lambda: job_state(job.id).parts[0].restarts, 300)
         for part in (0, 1):
@@ -172,7 +172,7 @@ def test_a_queued_run_can_be_cancelled_and_doctor_crosses_the_components(tmp_pat
         slurm("scontrol", "update", "PartitionName=infer", "State=DOWN")
         job_id = hetsuite.submit(job.path)
         assert hetsuite.status(job.run).items() >= {"state": "queued", "job_id": job_id, "workers": []}.items()
-        assert requests.cancel(job.run, save=True).startswith("cancelled") and job_state(job_id).ended
+        assert remote.cancel(job.run, save=True).startswith("cancelled") and job_state(job_id).ended
         slurm("scontrol", "update", "PartitionName=infer", "State=UP")
         allocation = "salloc -p train -N1 --gres=gpu:1 : -p infer -N1 --gres=gpu:1"
         done = commands.hetsuite("doctor", job.path, cwd=tmp_path, before=allocation.split())

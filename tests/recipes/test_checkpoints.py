@@ -9,7 +9,7 @@ from suite.errors import ConfigError
 from suite.recipes import checkpoints
 from suite.weights import files
 from tests.support import parity, tiny
-from tests.support.harness import layout, train
+from tests.support.harness import layout, train, unmeasured
 
 SCHEDULE = dict(
     train_iters=4, lr_decay_style="cosine", lr_decay_iters=4, lr_warmup_iters=1, dataset_shuffle=True, tensors=False
@@ -70,8 +70,7 @@ def test_resuming_past_a_half_written_checkpoint_is_exact(tmp_path, tiny_model, 
     resumed = train(tmp_path, tiny_model(), **common)
     assert len(resumed.steps) == 2
     assert parity.largest_difference(parity.read_weights(resumed.checkpoint), weights) == 0
-    untimed = [[{key: row[key] for key in row if "time" not in key} for row in each] for each in (resumed.rows, rows)]
-    assert untimed[0] == untimed[1]
+    assert unmeasured(resumed.rows) == unmeasured(rows)
     assert not train(tmp_path, tiny_model(), **common).steps, "a finished run has nothing left to do"
 
 

@@ -34,13 +34,16 @@ def test_a_rank_without_room_writes_at_once(monkeypatch):
     assert [background.Writes(overlap=True).can_hold(size) for size in (499, 500)] == [True, False]
 
 
-@pytest.mark.parametrize(("left", "save", "stops"), [(300, 10, False), (180, 10, True), (300, None, True)])
-def test_a_run_stops_when_another_step_and_a_save_would_not_fit(monkeypatch, left, save, stops):
+@pytest.mark.parametrize(("left", "timed", "saves", "stops"), [(300, 10, 0, 0), (180, 10, 1, 1), (300, None, 1, 0)])
+def test_a_run_stops_when_another_step_and_a_save_would_not_fit(monkeypatch, left, timed, saves, stops):
+    """A step takes 100 s and a save 10 s. A save that was never timed is tried in good time."""
     control, now = Control(), 0
     monkeypatch.setattr(time, "monotonic", lambda: now)
     pace = Pace(save_minutes=30, control=control, start_seconds=70)
     now, control.deadline = 100, 100 + left
-    assert pace.wants_save(save) == stops and control.reason == (TIME_LIMIT if stops else None)
+    assert pace.wants_save(timed) == saves
+    now += 10
+    assert pace.saved(10) == (TIME_LIMIT if stops else None)
 
 
 def test_slurms_times_are_read():

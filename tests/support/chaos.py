@@ -13,7 +13,7 @@ from suite.config.online import RECIPES
 from suite.run_folder import read_status
 from tests.support import tiny
 from tests.support.commands import alive, until
-from tests.support.harness import launch, read_lines, write_config
+from tests.support.harness import launch, read_lines, unmeasured, write_config
 
 STEPS = 9
 COMMON = dict(
@@ -25,11 +25,8 @@ SMALL = dict(num_hidden_layers=2, max_position_embeddings=512)
 
 def outcome(run):
     """What must not depend on failures: the metrics but for measurements, the samples, and each weight's bytes."""
-    measured = ("time", "memory", "bytes", "second", "mfu", "idle")
-    rows = [
-        {key: str(value).removeprefix(str(run)) for key, value in row.items() if not any(map(key.count, measured))}
-        for row in read_lines(run / "logging.jsonl")
-    ]
+    rows = unmeasured(read_lines(run / "logging.jsonl"))
+    rows = [{key: str(value).removeprefix(str(run)) for key, value in row.items()} for row in rows]
     last = run / rows[-1]["last_model_checkpoint"].lstrip("/")
     weights = {path.relative_to(last): path.read_bytes() for path in last.rglob("*.safetensors")}
     assert weights

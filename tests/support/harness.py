@@ -69,6 +69,12 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def unmeasured(rows):
+    """Without what a clock or a gauge gave."""
+    words = ("time", "memory", "bytes", "second", "mfu", "idle")
+    return [{key: value for key, value in row.items() if not any(map(key.count, words))} for row in rows]
+
+
 @dataclass
 class Trace:
     config: object
