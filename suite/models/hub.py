@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the Hugging Face hub. The cache comes first, as nodes may be offline."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -52,6 +53,14 @@ def _local(model: str) -> Path | None:
 
 
 def _cached(model: str) -> Path | None:
+    from huggingface_hub import constants
+
+    # The cache's documented layout. Asking the library would import its HTTP client, which `plan` has no time for.
+    with contextlib.suppress(OSError, ValueError):
+        repository = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text()
+        if (folder / "config.json").is_file():
+            return folder
     from huggingface_hub import try_to_load_from_cache
 
     try:

@@ -1,4 +1,8 @@
+import json
 import math
+import os
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +18,7 @@ from suite.models.adapters import choose_adapters
 from suite.models.families import read_architecture
 from suite.models.footprint import Footprint
 from tests.support import real_size
+from tests.support.commands import hetsuite
 from tests.support.harness import ROOT
 from tests.support.memory import TOLERANCE, compare
 
@@ -134,3 +139,16 @@ def test_published_configs_get_a_layout_that_fits(plan, folder):
     first = plan(GRPO + "gpus: 1", f"model={folder}")["pools"][0]["memory"]
     assert first["phases_gib"]["update"] == pytest.approx(18 * read_architecture(folder).parameters / GIB, rel=0.01)
     assert plan(GRPO + "gpus: 1", f"model={folder}", *first["suggestion"])["pools"][0]["memory"]["warning"] is None
+
+
+def test_a_cached_model_is_planned_without_slow_imports(plan, tmp_path):
+    repository, work = tmp_path / "cache" / "models--Qwen--Qwen3-8B", tmp_path / "work"
+    shutil.copytree("Qwen/Qwen3-8B", repository / "snapshots" / ("a" * 40))
+    for path, text in {repository / "refs" / "main": "a" * 40, work / "run.yaml": SFT}.items():
+        path.parent.mkdir()
+        path.write_text(text)
+    variables = os.environ | {"HF_HUB_CACHE": str(repository.parent), "HF_HUB_OFFLINE": "1"}
+    done = hetsuite("plan", "run.yaml", "--json", cwd=work, env=variables, before=[sys.executable, "-X", "importtime"])
+    assert json.loads(done.stdout)["pools"] == plan(SFT)["pools"]
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "pydantic" in imported and not imported & {"torch", "transformers", "huggingface_hub.file_download"}
