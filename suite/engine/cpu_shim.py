@@ -28,6 +28,7 @@ def install() -> None:
     _import_megatron()
     _redirect_random_state()
     _adapt_collectives()
+    _share_groups_of_one()
 
 
 def _patch(owner: Any, **attributes: Any) -> None:
@@ -128,6 +129,22 @@ def _redirect_random_state() -> None:
     _patch(random, _get_cuda_rng_state=lambda *args, **kwargs: torch.get_rng_state())
     _patch(random, _set_cuda_rng_state=lambda state, *args, **kwargs: torch.set_rng_state(state))
     logging.getLogger(random.__name__).addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())
+
+
+def _share_groups_of_one() -> None:
+    """Megatron forms some twenty groups, and each of gloo's has a thread that wakes a hundred times a second."""
+    from megatron.core import parallel_state
+
+    original, formed = parallel_state.create_group, {}
+
+    def create_group(ranks: Any = None, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+        if ranks is None or len(ranks) > 1:
+            return original(ranks, *args, backend=backend, **kwargs)
+        if (key := (dist.group.WORLD, ranks[0], backend)) not in formed:
+            formed[key] = original(ranks, *args, backend=backend, **kwargs)
+        return formed[key]
+
+    _patch(parallel_state, create_group=create_group)
 
 
 def _adapt_collectives() -> None:
