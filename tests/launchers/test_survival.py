@@ -2,12 +2,14 @@
 
 import re
 import signal
+import time
 
 import psutil
 import pytest
 
 import hetsuite
 from launchers import remote
+from launchers.allocation import JobControl
 from launchers.job_state import job_state
 from tests.support import commands
 from tests.support.chaos import Chaos, finish, outcome
@@ -114,7 +116,9 @@ def test_the_time_limit_preemption_and_the_controllers_node(tmp_path, model, unb
     grace = "PartitionName=infer Nodes=n[3-4] PriorityTier=1 GraceTime=120"
     with private_cluster("OverTimeLimit=20", grace):
         job.submit()
-        until(lambda: (state := job_state(job.id)).running and state.seconds_left < 30)
+        until(lambda: (state := job_state(job.id)).running and state.seconds_left < 15)
+        (control := JobControl(job.id, True, None)).watch()
+        assert control.deadline < time.monotonic() + 15
         job.go(0)
         until(lambda: job_state(job.id).parts[0].restarts, 300)
         for part in (0, 1):
