@@ -34,6 +34,7 @@ class Setup:
     samples: int  # per prompt
     seed: int
     max_length: int  # of a prompt
+    context: int  # the longest sequence that the samplers take
     tokenizer: Tokenizer
     dialogue: Dialogue | None
     toolbox: Toolbox
@@ -163,7 +164,8 @@ class Play:
     def _fitting(self, index: int, reply: Reply) -> list[int] | None:
         """The reply's tokens, if they leave the model room to answer."""
         assert self._setup.dialogue
-        room = self._budgets[index] - len(self._episodes[index].tokens)
+        most = min(self._budgets[index], self._setup.context - len(self._rollout(index).prefix))
+        room = most - len(self._episodes[index].tokens)
         if sum(len(message["content"]) for message in reply.messages) > room * self._setup.tokenizer.longest_token:
             return None  # saves tokenising megabytes
         try:

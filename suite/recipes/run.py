@@ -158,11 +158,13 @@ def assemble(config: Config, workers: Workers, inputs: Inputs, rewards: Rewards 
     with contextlib.ExitStack() as stack:
         pipeline, setup = Pipeline(workers, config.teacher_pool_samples), None
         if config.sampling:
+            vllm_limit = config.vllm.vllm_max_model_len if config.vllm and config.uses_vllm else None
             setup = Setup(
                 settings=config.sampling,
                 samples=algorithm.samples_per_row,
                 seed=config.run.seed,
                 max_length=inputs.max_length,
+                context=vllm_limit or read_architecture(inputs.models["policy"]).max_positions,
                 tokenizer=tokenizer,
                 dialogue=inputs.dialogue,
                 toolbox=stack.enter_context(contextlib.closing(Toolbox(config.sampling))),

@@ -103,6 +103,12 @@ def test_an_environment_with_experts_and_two_replicas(tmp_path, tiny_model):
         assert row["reward"] == pytest.approx(sum(map(len, said)) / 10)
 
 
+def test_a_reply_beyond_the_models_positions_ends_the_episode_as_cut_off(tmp_path, tiny_model):
+    settings = dict(recipe="grpo", beta=0, train_iters=1, max_length=99, max_completion_length=70)
+    trace = train(tmp_path, tiny_model(max_position_embeddings=24), tensors=False, **settings | ENVIRONMENT)
+    assert (trace.column("turns"), trace.column("truncated_share")) == ([1], [1])
+
+
 @pytest.mark.slow
 def test_ppo_plays_episodes_for_a_reward_model_a_step_ahead(tmp_path, tiny_model):
     judge = train(tmp_path / "rm", tiny_model(), tensors=False, recipe="rm", train_iters=1).checkpoint
