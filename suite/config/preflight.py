@@ -1,5 +1,6 @@
 """The checks that need files beyond the config: quick ones, made before anything starts or queues."""
 
+import filecmp
 import json
 import os
 from collections.abc import Sequence
@@ -19,7 +20,6 @@ from suite.models.architecture import Architecture
 from suite.models.families import read_architecture
 from suite.models.hub import config_folder
 from suite.rewards.plugins import check_reward
-from suite.tools.toolbox import check_tools
 
 _KEYS = {"reference": "ref_model", "critic": "critic_model", "teacher": "teacher_model", "reward": "reward_model"}
 
@@ -51,7 +51,10 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     check_sources(config.data, config.algorithm.rows)
     for spec in config.rewards.reward_funcs if config.rewards else ():
         check_reward(spec)
-    check_tools(config.sampling)
+    if config.sampling and config.sampling.multi_turn:
+        from suite.tools.toolbox import check_tools  # slow to import
+
+        check_tools(config.sampling)
     folders = {name: config_folder(source) for name, source in config.models.items()}
     models = {name: read_architecture(folder) for name, folder in folders.items()}
     for name, model in models.items():
@@ -91,7 +94,7 @@ def _check_model(config: Config, name: str, model: Architecture) -> None:
 def check_same_tokenizer(policy: Path, other: Path, name: str) -> None:
     """Where both have a tokenizer.json, every id that both use must stand for the same text."""
     files = [folder / "tokenizer.json" for folder in (policy, other)]
-    if policy == other or not all(file.exists() for file in files):
+    if policy == other or not all(file.exists() for file in files) or filecmp.cmp(files[0], files[1], shallow=False):
         return
     ours, theirs = map(_tokens, files)
     if differing := [token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]]:

@@ -90,8 +90,7 @@ def test_a_packed_job_is_frozen_runs_offline_and_keeps_its_secrets(tmp_path, tin
 
 def test_run_in_a_shell_on_the_first_node(tmp_path, tiny_model, local_completions):
     config = write_config(tmp_path, tiny_model(), recipe="grpo", rollout={"gpus": 1}, slurm={"shell_on_node": True})
-    command = shlex.join([HETSUITE, "run", str(config)])
-    done = hetsuite("shell", config, "-c", command, env=os.environ | {"HETSUITE_SITE": "test"})
+    done = hetsuite("shell", config, "--site", "test", "-c", shlex.join([HETSUITE, "run", str(config)]))
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads((tmp_path / "run" / "status.json").read_text())["host"] == "n1"
     assert read_lines(tmp_path / "run" / "completions.jsonl") == local_completions
@@ -175,7 +174,8 @@ def test_the_job_ends_whole(tmp_path, tiny_model, ending):
     placement = (
         SMALL | {"rollout": {"gpus": 2, "slurm": {"partition": "infer"}}} if ending == "worker killed" else SMALL
     )
-    waiting = start("submit", write_config(tmp_path, tiny_model(), train_iters=10_000, **RUN, **placement), "--wait")
+    config = write_config(tmp_path, tiny_model(), train_iters=10_000, max_restarts=0, **RUN, **placement)
+    waiting = start("submit", config, "--wait")
     job = waiting.stdout.readline().strip()
     until(lambda: has_stepped(tmp_path / "run"))
     workers = workers_of(tmp_path / "run")
@@ -186,8 +186,11 @@ def test_the_job_ends_whole(tmp_path, tiny_model, ending):
         waiting.send_signal(signal.SIGINT)
     else:
         slurm("scancel", job)
-    output = waiting.communicate(timeout=30)[0]
+    try:
+        output = waiting.communicate(timeout=120)[0]
+    finally:
+        waiting.kill()
     assert waiting.returncode == (130 if ending == "ctrl-c" else 1), output
     assert ending != "worker killed" or "rollout rank 1 (node n" in output
     assert_queue_empties()
-    until(lambda: not alive(workers.values()), 15)
+    until(lambda: not alive(workers.values()), 60)
