@@ -28,9 +28,9 @@ CASE = {
     "rollout": {"gpus": 1},
     "reward_funcs": f"{Path(__file__).resolve().with_name('reward.py')}:never_constant",
     "system": "Be thorough.",
-    "global_batch_size": 4,
-    "num_generations": 4,
-    "max_completion_length": 48,
+    "global_batch_size": 8,
+    "num_generations": 8,
+    "max_completion_length": 32,
     "temperature": 1.0,
     "beta": 0.0,
     "lr": 1e-6,
@@ -69,7 +69,7 @@ def timed_rows(max_lag: int, steps: int) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=6, help="timed at each lag")
+    parser.add_argument("--steps", type=int, default=5, help="timed at each lag")
     steps = parser.parse_args().steps
     if len(os.sched_getaffinity(0)) < 2:
         sys.exit("This needs two CPU cores.")
