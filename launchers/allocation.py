@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from launchers import cluster
 from launchers.job_state import JobState, has_lost_nodes, job_state
-from suite.control import CANCELLED, LOST_NODE, Control
+from suite.control import CANCELLED, LOST_NODE, Control, got
 from suite.errors import ConfigError, RunError
 
 _DEADLINE_SECONDS = 120  # between two questions, since an administrator may move the limit
+_MOST_FRUITLESS = 5  # allocations in a row without a new checkpoint
 
 
 class JobControl(Control):
@@ -36,36 +37,53 @@ class JobControl(Control):
                     self._goes_on(job)
 
     def after_fault(self) -> None:
-        if (job := job_state(self._job_id)) and not job.running:
+        if not (job := job_state(self._job_id)):
+            return
+        if self.reason == got(signal.SIGTERM) and job.running and not job.evicted:
+            self.reason = None  # srun's, to the other ranks of one that died
+        if not job.running:
             self.reason = self.reason or f"job {self._job_id} is ending"
-        elif job and has_lost_nodes(job):
+        elif has_lost_nodes(job):
             self.reason = self.reason or LOST_NODE
 
     def carry_on(self, record: Callable[[], None]) -> bool:
-        job = job_state(self._job_id)
-        if not (job and job.batch):
-            return False
-        if job.running and self._requeue:
+        job = self._insist()
+        if job and job.batch and job.running and self._requeue and not self._is_futile(job):
             record()
             try:
                 cluster.ask("scontrol", "requeue", self._job_id)
                 return True
             except RunError as error:
                 print(f"Note: {error}", flush=True)
-        return self._goes_on(job)
+                job = self._insist()  # it may have taken effect all the same
+        return bool(job and job.batch and self._goes_on(job))
+
+    def _insist(self) -> JobState | None:
+        """A busy slurmctld must not end the run for good."""
+        for pause in (0, 2, 5, 10, 20, 30, 60):
+            time.sleep(pause)
+            if job := job_state(self._job_id):
+                return job
+        return None
+
+    def _is_futile(self, job: JobState) -> bool:
+        """Whether another job would only fare the same."""
+        tried_enough = self.progress.get("fruitless", 0) + 1 >= _MOST_FRUITLESS
+        return not self.progress.get("saves") and (tried_enough or job.seconds_left == 0)
 
     def _goes_on(self, job: JobState) -> bool:
-        """Whether Slurm has requeued the job, or it has a successor. One that achieved nothing gets none."""
+        """Whether Slurm has requeued the job, or it has a successor."""
         with self._handing_over:
             if "successor" in self.progress or any(part.restarts > self._requeues for part in job.parts):
                 return True
-            futile = not self.saves and job.seconds_left == 0
-            if self.reason == CANCELLED or futile or not (self._submit_successor and (job.running or job.evicted)):
+            if self.reason == CANCELLED or not (self._submit_successor and (job.running or job.evicted)):
                 return False
             try:
+                if self._is_futile(job):
+                    raise RunError("The run wrote no checkpoint in its time: raise `slurm.time`, or see its logs.")
                 self.progress["successor"] = self._submit_successor()
             except (ConfigError, RunError, OSError) as error:
-                print(f"Warning: no successor could be submitted. {error}", flush=True)
+                print(f"Warning: the run will not go on by itself. {error}", flush=True)
                 return False
             print(f"Job {self.progress['successor']} will go on from the last checkpoint.", flush=True)
             return True

@@ -10,7 +10,7 @@ from pathlib import Path
 import submitit
 from submitit.core.utils import FailedJobError
 
-from launchers import run
+from launchers import cluster, run
 from launchers.freeze import frozen, thaw
 from launchers.job import batch_script, components
 from launchers.occupancy import check_free, record_queued
@@ -51,7 +51,11 @@ def submit(config: Config) -> str:
     check_inputs(config)
     with frozen(config) as text, _without_inherited_job(config):
         job_id = _queue(config, text)
-    record_queued(config, job_id)
+    try:
+        record_queued(config, job_id)
+    except ConfigError:  # another run took the folder while the data was read
+        cluster.ask("scancel", job_id)
+        raise
     return job_id
 
 

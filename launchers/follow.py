@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 
-from launchers import cluster, run
+from launchers import cluster
 from launchers.job import slurm_log
 from launchers.job_state import JobState, job_state
 from launchers.logs import Tail
@@ -17,16 +17,15 @@ _EXIT_STATUS = {"completed": 0, "failed": 1, "refused": 2}
 
 
 def follow(config: Config, job_id: str) -> int:
-    """Return the run's exit status. An interrupt cancels the job."""
+    """Return the run's exit status. Ctrl-C cancels the job; a lost terminal leaves it running."""
     try:
-        with run.interruptible():
-            while True:
-                job = _show(config, job_id)
-                status = read_status(config.run.output_dir)
-                line = [*status.get("earlier_jobs", []), status.get("job_id"), current_job(status)]
-                if job_id not in line or job_id == line[-1]:
-                    break
-                job_id = next(str(later) for later in line[line.index(job_id) :] if later != job_id)
+        while True:
+            job = _show(config, job_id)
+            status = read_status(config.run.output_dir)
+            line = [*status.get("earlier_jobs", []), status.get("job_id"), current_job(status)]
+            if job_id not in line or job_id == line[-1]:
+                break
+            job_id = next(str(later) for later in line[line.index(job_id) :] if later != job_id)
     except KeyboardInterrupt:
         cluster.ask("scancel", job_id)
         print(f"Cancelled job {job_id}.", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import time
 from collections.abc import Iterator
@@ -38,6 +39,8 @@ def is_alive(folder: Path, status: Status) -> bool:
     job = job_state(job_id) if (job_id := current_job(status)) else None
     if job and job.parts and (job.ended or job.batch):  # an interactive allocation outlives its runs
         return not job.ended
+    if job_id and not job and not running and shutil.which("squeue"):
+        return True  # until Slurm answers
     return running and not here and time.time() - (folder / STATUS).stat().st_mtime < _SILENCE_SECONDS
 
 
@@ -54,8 +57,9 @@ def check_free(config: Config) -> None:
 
 
 def record_queued(config: Config, job_id: str) -> None:
-    with _claim(folder := config.run.output_dir):
+    with _claim(folder := make_folder(config).parent):
         if read_status(folder).get("job_id") != job_id:  # else it has started already
+            check_free(config)
             write_json(folder / STATUS, {"format_version": FORMAT_VERSION, "state": "queued", "job_id": job_id})
 
 
@@ -65,6 +69,7 @@ class Occupancy:
     def __init__(self, config: Config, job_id: str | None) -> None:
         make_folder(config)
         self._folder, self._touched = config.run.output_dir, 0.0
+        self.fruitless = 0  # the run's allocations in a row, before this one, that wrote no checkpoint
         requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         owner = job_id, socket.gethostname(), os.getpid(), _process_start(os.getpid()), requeues
         self._status: Status = {"format_version": FORMAT_VERSION, "state": "running"}
@@ -76,6 +81,7 @@ class Occupancy:
             if own_job and heir:
                 earlier = [*before.get("earlier_jobs", []), before["job_id"]]
                 self._status["earlier_jobs"] = [job for job in earlier if job != job_id]
+                self.fruitless = 0 if before.get("saves") or "pid" not in before else before.get("fruitless", 0) + 1
             elif not (own_job and self._has_died(before)):
                 check_free(config)
             write_json(self._folder / STATUS, self._status)

@@ -45,7 +45,7 @@ def cancel(run: Path, save: bool) -> str:
             (run / REQUESTS / (CANCEL if save else ABORT)).touch()
         job = job_state(job_id) if (job_id := current_job(status)) else None
         saving = save and status["state"] == "running" and job and job.running
-        if job_id and job and job.batch and not saving:
+        if job_id and (job.batch if job else status["state"] != "running") and not saving:
             cluster.ask("scancel", job_id)
         time.sleep(pause := min(5, pause * 1.2))
     if status["state"] in ACTIVE:

@@ -33,6 +33,7 @@ def run(
     warnings = [signal.SIGUSR2, signal.SIGTERM] if job_id else [signal.SIGUSR2]
     with interruptible(), _handling(warnings, control.signalled), exported(shared_variables(config.pools)):
         occupancy = Occupancy(config, job_id)
+        control.progress["fruitless"] = occupancy.fruitless
         try:
             with Attendant(config.run.output_dir, occupancy, control):
                 from suite import controller

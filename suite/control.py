@@ -10,6 +10,10 @@ if TYPE_CHECKING:
 CANCELLED, TIME_LIMIT, LOST_NODE = "it was cancelled", "the time limit is near", "a node was lost"
 
 
+def got(number: int) -> str:
+    return f"it got {signal.Signals(number).name}"
+
+
 class Control:
     """As it stands, for a run that has the machine for good. A Slurm job extends it."""
 
@@ -17,12 +21,11 @@ class Control:
         self.reason: str | None = None  # to save and stop, as soon as a resume would be exact
         self.deadline: float | None = None  # on the monotonic clock
         self.trained = False  # whether the present workers have taken a step
-        self.saves = 0
         self.workers: Workers | None = None
         self.progress: dict[str, Any] = {}  # for status.json
 
     def signalled(self, number: int) -> None:
-        self.reason = self.reason or f"it got {signal.Signals(number).name}"
+        self.reason = self.reason or got(number)
 
     def watch(self) -> None:
         """Called often, by a thread of its own."""

@@ -99,6 +99,11 @@ def open_run(
     logs, identity = make_folder(config), experiment(config)
     if resumed := Checkpoints(config.run.output_dir).latest():
         check_same(config, resumed.record.experiment, identity)
+
+    def saved(path: Path) -> None:
+        display.record(f"saved {path}")
+        control.progress["saves"] = control.progress.get("saves", 0) + 1
+
     done = resumed.progress.step if resumed else 0
     control.progress["step"], control.trained = done, False
     with contextlib.ExitStack() as stack:
@@ -121,7 +126,7 @@ def open_run(
         write_arguments(config, dtype)
         _announce(config, f"{dtype}; {'GPUs' if on_gpu else 'CPU ranks'}", resumed, display)
         source, description = inputs.models["policy"], _describe(config, inputs, dtype)
-        saver = Saver(config, workers, inputs.tokenizer, source, description, identity, display.record)
+        saver = Saver(config, workers, inputs.tokenizer, source, description, identity, saved)
         recorder.begin(read_architecture(source), dtype, done, _order(config, len(inputs.data.train), resumed).steps)
         yield stack.enter_context(_load(config, workers, inputs, rewards, resumed)), inputs, saver
 

@@ -71,9 +71,9 @@ class Loop:
             self._record(row, logged=saves or step == 1 or step % self._settings.logging_steps == 0)
             if step == last:
                 self._display.end_steps()
+            self._saver.settle(wait=False)
             validates = saves or (self._settings.eval_steps and step % self._settings.eval_steps == 0)
             score = self._validate(step, "After training" if step == last else None) if validates else None
-            self._saver.settle(wait=False)
             by_the_clock = may_save and self._pace.wants_save(self._saver.seconds)
             if saves or by_the_clock:
                 self._save(step, score if saves else None, temporary=not saves)
@@ -122,7 +122,7 @@ class Loop:
             problem = f"`metric_for_best_model: {metric}` is not a validation metric of {algorithm.recipe}"
             raise ConfigError(f"{self._config.name}: {problem}. Choose from {', '.join(values)}.")
         row: Row = {"step": step} | {f"eval_{name}": value for name, value in values.items()}
-        row["eval_time"] = time.perf_counter() - started
+        row["eval_time"] = self._pace.validation_seconds = time.perf_counter() - started
         self._log.append([row])
         self._recorder.log(row)
         self._display.say(f"{title or f'At step {step}'}, on the validation rows: {summary(row, 'eval_')}")

@@ -14,6 +14,7 @@ class Pace:
         self.control, self._interval, self._start_seconds = control, save_minutes * 60, start_seconds
         self._marked = self._saved = time.monotonic()
         self._stretches = collections.deque[float]([0], maxlen=20)
+        self.validation_seconds = 0.0  # of the last one
         self.urgent = False  # the run may stop after the next save, so that must be waited for
 
     def wants_save(self, save_seconds: float | None) -> bool:
@@ -28,11 +29,10 @@ class Pace:
     def saved(self, seconds: float | None) -> str | None:
         """Return why the run must stop now, if it must."""
         self._saved = time.monotonic()
-        self.control.saves += 1
         if self.urgent and self._is_short(seconds or 0):
             self.control.reason = self.control.reason or TIME_LIMIT
         return self.control.reason if self.urgent else None
 
     def _is_short(self, save_seconds: float) -> bool:
-        needed = 1.5 * max(self._stretches) + 2 * save_seconds + _MARGIN_SECONDS
+        needed = 1.5 * max(self._stretches) + self.validation_seconds + 2 * save_seconds + _MARGIN_SECONDS
         return self.control.deadline is not None and time.monotonic() + needed > self.control.deadline

@@ -37,11 +37,11 @@ class Saver:
         source: Path,
         description: Description,
         experiment: dict[str, Any],
-        record: Callable[[str], None],
+        saved: Callable[[Path], None],
     ) -> None:
-        """`source` is the model that the run started from, and `record` writes to the log."""
+        """`source` is the model that the run started from, and `saved` hears of each whole checkpoint."""
         self._config, self._workers, self._tokenizer, self._source = config, workers, tokenizer, source
-        self._description, self._experiment, self._record = description, experiment, record
+        self._description, self._experiment, self._saved = description, experiment, saved
         self._checkpoints = Checkpoints(config.run.output_dir)
         self._adapters = choose_adapters(config.lora, read_architecture(source))
         self._limit = config.runtime.save_timeout, "save_timeout"
@@ -62,7 +62,11 @@ class Saver:
         config, workers, description, started = self._config, self._workers, self._description, time.monotonic()
         path = config.run.output_dir / f"checkpoint-{progress.step}"
         draft = begin_draft(path)
-        command = Save(str(draft), optimizer=not config.run.no_save_optim, overlap=config.run.async_save and not wait)
+        command = Save(
+            str(draft),
+            optimizer=progress.temporary or not config.run.no_save_optim,
+            overlap=config.run.async_save and not wait,
+        )
         for learner in (draft, draft / CRITIC) if "critic" in config.models else (draft,):
             (learner / OPTIMIZER if command.optimizer else learner).mkdir(parents=True, exist_ok=True)
         with workers.together():
@@ -85,7 +89,7 @@ class Saver:
         (draft_of(checkpoint.path) / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(checkpoint.record)))
         complete(checkpoint.path)
         self.seconds = time.monotonic() - started
-        self._record(f"saved {checkpoint.path}")
+        self._saved(checkpoint.path)
         self.tidy()
 
     def tidy(self) -> None:

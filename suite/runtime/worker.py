@@ -20,6 +20,7 @@ from typing import Any, Literal, NoReturn
 import msgspec
 import psutil
 
+from suite.config.secrets import redact
 from suite.errors import ConfigError
 from suite.runtime import debugger, heartbeat, messages
 from suite.runtime.channel import Channel
@@ -86,8 +87,8 @@ def main() -> NoReturn:
                 gc.freeze()  # so that no collection walks through the libraries in the middle of a step
                 gc.enable()
     except BaseException as error:  # torch's checkpointing raises one that is no Exception
-        text = traceback.format_exc()
-        log.exception("failed")
+        text = redact(traceback.format_exc())
+        log.error("failed\n%s", text)
         channel.send(messages.Failure(str(error) if isinstance(error, ConfigError) else text, _kind(error, text)))
     while True:  # Leaving now would make the peers fail too, and hide which error came first.
         signal.pause()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from launchers.occupancy import Occupancy
+from launchers.occupancy import Occupancy, record_queued
 from launchers.status import status_of
 from suite.config.load import load_config
 from suite.errors import ConfigError
@@ -63,3 +63,20 @@ def test_a_refused_rerun_leaves_the_status_alone(config):
     Occupancy(config, None).end("completed", "")
     Occupancy(config, None).end("refused", "")
     assert read_status(config.run.output_dir)["state"] == "completed"
+
+
+def test_a_submission_does_not_replace_a_run_that_started_meanwhile(config):
+    running = Occupancy(config, None)
+    with pytest.raises(ConfigError, match="in use by process"):
+        record_queued(config, "9")
+    assert running.update({"step": 1})
+
+
+def test_allocations_without_a_checkpoint_are_counted(config):
+    record_queued(config, "9")
+    counts = []
+    for saves in (0, 0, 1, 0):
+        counts.append((occupancy := Occupancy(config, "9")).fruitless)
+        occupancy.update({"saves": saves, "fruitless": occupancy.fruitless})
+        occupancy.end("requeued", "")
+    assert counts == [0, 1, 2, 0]

@@ -34,6 +34,7 @@ SETTINGS = dict(
     recipe="grpo", device="cpu", train_iters=14, save_steps=2, lr_decay_style="cosine", dataset_shuffle=True
 )
 POOLS = dict(train={"gpus": 1, "slurm": {"partition": "train"}}, rollout={"gpus": 1, "slurm": {"partition": "infer"}})
+TWO_SAMPLERS = POOLS["rollout"] | {"gpus": 2}
 
 
 class Job:
@@ -87,8 +88,11 @@ def unbroken(tmp_path_factory, model):
     return outcome(job.run)
 
 
-def test_kills_a_frozen_worker_and_a_lost_node(tmp_path, model, unbroken):
-    job = Job(tmp_path, model, holds=(3, 5, 7, 9), max_restarts=3, stall_timeout=15)
+def test_kills_a_frozen_worker_and_a_lost_node(tmp_path, model):
+    """With two ranks in a step, srun sends SIGTERM to the one that is left, which is no preemption."""
+    (tmp_path / "unbroken").mkdir()
+    finish(launch((plain := Job(tmp_path / "unbroken", model, rollout=TWO_SAMPLERS)).path), plain.folder)
+    job = Job(tmp_path, model, holds=(3, 5, 7, 9), max_restarts=3, stall_timeout=15, rollout=TWO_SAMPLERS)
     with private_cluster():
         job.submit()
         for step, pool, number in (
@@ -107,7 +111,7 @@ def test_kills_a_frozen_worker_and_a_lost_node(tmp_path, model, unbroken):
         output = job.end()
         assert job_state(job.id).parts[0].restarts == 1
     assert "train rank 0 (node n" in output and "did not arrive" in output and "Resuming from" in output
-    assert outcome(job.run) == unbroken
+    assert outcome(job.run) == outcome(plain.run)
 
 
 def test_the_time_limit_preemption_and_the_controllers_node(tmp_path, model, unbroken):
