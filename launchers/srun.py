@@ -26,6 +26,9 @@ _INHERITED = (
     *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NNODES", "SLURM_CPUS_PER_", "SLURM_MEM_PER_", "SLURM_GPU", "SLURM_HINT"),
     *("SLURM_TRES_", "SLURM_CPU_BIND", "SLURM_DISTRIBUTION", "SLURM_EXPORT_ENV", "SRUN_CPUS_PER_TASK", "SLURM_EXACT"),
 )
+# When a worker dies, --kill-on-bad-exit=1 would send its peers SIGTERM, which they report as a preemption. The
+# controller ends them itself; srun's wait is for a worker that dies before it has connected.
+_AFTER_A_DEATH = "--kill-on-bad-exit=0", "--wait=5"
 _DYING_SECONDS = 60
 
 
@@ -76,7 +79,7 @@ class SrunLauncher:
             _end_step(self._steps[pool.name])
         name = self._steps[pool.name] = f"{pool.name}-{secrets.token_hex(4)}"
         worker, variables = on_node(pool, worker_command(pool))
-        options = [f"--job-name={name}", *self._options[pool.name], "--kill-on-bad-exit=1", *pool.slurm.srun_options]
+        options = [f"--job-name={name}", *self._options[pool.name], *_AFTER_A_DEATH, *pool.slurm.srun_options]
         threads = min(self._threads[pool.name], 16)
         return [spawn(["srun", *options, *worker], ticket, threads, step_environment() | variables)]
 

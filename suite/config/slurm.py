@@ -22,7 +22,9 @@ _TAKEN = {
     **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"), "slurm.gpu_request"),
     **dict.fromkeys(("ntasks", "ntasks-per-node", "ntasks-per-gpu"), "gpus"),
     **dict.fromkeys(("export", "export-file"), "slurm.env"),
-    **dict.fromkeys(("output", "error", "open-mode", "array", "wrap", "wait", "test-only", "het-group", "pty")),
+    **dict.fromkeys(
+        ("output", "error", "open-mode", "array", "wrap", "wait", "test-only", "kill-on-bad-exit", "het-group", "pty")
+    ),
 }
 
 

@@ -120,6 +120,14 @@ def test_a_pool_starts_again_over_its_frozen_step(load, tmp_path):
         assert not alive([frozen]) and len(alive(psutil.Process(seen["pid"]) for seen in trainers)) == 4
 
 
+def test_one_workers_death_ends_its_step(load, tmp_path):
+    config = load()
+    with allocation(TWO) as job:
+        srun, (first, *_) = start(SrunLauncher(config, job), config.pools[0], tmp_path)
+        os.kill(first["pid"], signal.SIGKILL)
+        assert srun.wait(100)
+
+
 def test_the_controller_listens_on_the_named_interface(load, monkeypatch):
     interfaces = psutil.net_if_addrs()
     fabric = next(entry for entry in interfaces["lo"] if entry.family == socket.AF_INET)._replace(address="127.0.0.9")
