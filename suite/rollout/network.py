@@ -1,4 +1,4 @@
-"""The decoder for inference on one device. Its weights come only from the weight stream, never from disk."""
+"""The decoder for inference on one device. The policy's weights come from the trainer, never from disk."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -50,12 +50,14 @@ class Network:
         dtype: torch.dtype,
         device: Device,
         vocab: int | None = None,
+        lender: Pieces | None = None,
     ) -> None:
-        """Only the first `vocab` tokens can be sampled."""
+        """Only the first `vocab` tokens can be sampled. With a `lender`, its weights are used where they lie."""
         self.model, self.dtype, self.device = model, dtype, device
         self.trained_shapes = adapters.shapes() if adapters else model.shapes()
         self.shapes = model.shapes() | self.trained_shapes
         self._scale = adapters.scale if adapters else 0.0
+        self._lender = lender
         self._pieces: list[Piece] = []
         self._frequencies = torch.tensor(model.rope_frequencies, device=device.handle)
         self._embedding = self._stack([EMBEDDING])
@@ -131,9 +133,13 @@ class Network:
         return _Linear(self._stack([f"{module}.weight" for module in modules]), bias, adapters, self._scale)
 
     def _stack(self, names: Sequence[str]) -> Tensor:
-        """Allocate one tensor for these weights, row after row."""
+        """One tensor for these weights, row after row."""
         shape = sum(self.shapes[name][0] for name in names), *self.shapes[names[0]][1:]
-        tensor, start = torch.empty(shape, dtype=self.dtype, device=self.device.handle), 0
+        if self._lender:
+            tensor = self._lender.view(names).view(shape)
+        else:
+            tensor = torch.empty(shape, dtype=self.dtype, device=self.device.handle)
+        start = 0
         for name in names:
             rows, columns = matrix_shape(self.shapes[name])
             self._pieces.append(Piece(name, range(rows), range(columns), tensor, start))

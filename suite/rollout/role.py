@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from suite.config.config import Config
 from suite.config.sections import PagingSettings
 from suite.models.adapters import choose_adapters
+from suite.models.architecture import Shapes
 from suite.models.families import read_architecture
 from suite.models.hub import weight_files
 from suite.rollout.network import Network
@@ -20,6 +22,9 @@ from suite.runtime.messages import Generate, Generated, Load
 from suite.runtime.pager import Pager, Part
 from suite.weights.files import WeightFiles
 from suite.weights.stream import Bucket, Rows, buckets, whole_weights
+
+if TYPE_CHECKING:
+    from suite.engine.resident import Learner
 
 
 class RolloutRole:
@@ -43,9 +48,11 @@ class RolloutRole:
         """Replace the weights that training changes, or all of them."""
         raise NotImplementedError
 
+    def shapes(self, everything: bool) -> Shapes:
+        return self._shapes if everything else self._trained_shapes
+
     def empty_stream(self, everything: bool, bucket_bytes: int) -> Iterator[Bucket]:
-        shapes = self._shapes if everything else self._trained_shapes
-        return buckets(shapes, bucket_bytes, self._dtype, self._device.handle)
+        return buckets(self.shapes(everything), bucket_bytes, self._dtype, self._device.handle)
 
     def generate(self, command: Generate) -> Generated:
         if command.version == self.version and all(part.resident or part.saved for part in self.weights()):
@@ -60,8 +67,8 @@ class BuiltInRole(RolloutRole):
         super().__init__(config, load, device, pager)
         assert config.sampling
         check_kernels(device, self._dtype, self._model)
-        self.network = network = Network(self._model, self._adapters, self._dtype, device, load.vocab)
-        self.sampler = Sampler(network, config.sampling, load.stop_tokens, config.run.seed)
+        network = Network(self._model, self._adapters, self._dtype, device, load.vocab)
+        self.sampler, self.pieces = Sampler(network, config.sampling, load.stop_tokens, config.run.seed), network.pieces
         self._trained, self._frozen = (
             pager.add(
                 name,
@@ -78,7 +85,21 @@ class BuiltInRole(RolloutRole):
 
     def take(self, stream: Iterable[Rows], everything: bool) -> None:
         for rows in stream:
-            self.network.pieces.write(*rows)
+            self.pieces.write(*rows)
+
+
+class SharingRole(RolloutRole):
+    """The built-in sampler on the weights of a trainer in this process that holds them whole."""
+
+    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, policy: "Learner") -> None:
+        super().__init__(config, load, device, pager)
+        assert config.sampling
+        pager.need(*policy.weights())  # torch takes no views of what is paged out
+        network = Network(self._model, self._adapters, self._dtype, device, load.vocab, policy.model.pieces)
+        self.sampler, self._policy = Sampler(network, config.sampling, load.stop_tokens, config.run.seed), policy
+
+    def weights(self, everything: bool = True) -> list[Part]:
+        return self._policy.weights(everything)
 
 
 class VllmRole(RolloutRole):

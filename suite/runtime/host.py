@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from suite.config.config import Config
 from suite.config.online import GkdSettings
+from suite.config.sharing import both_whole, shares_weights
 from suite.models.families import read_architecture
-from suite.rollout.role import BuiltInRole, RolloutRole, TeacherSampler, VllmRole
+from suite.rollout.role import BuiltInRole, RolloutRole, SharingRole, TeacherSampler, VllmRole
 from suite.rollout.vllm_engine import import_vllm
 from suite.runtime import device, messages, publish, rendezvous
 from suite.runtime.messages import Forward, Forwarded, Join, Load, Message, Probe, Probed, Publish
@@ -23,6 +24,7 @@ from suite.telemetry.gauge import Gauge
 from suite.telemetry.phases import count
 
 if TYPE_CHECKING:
+    from suite.engine.model import Model
     from suite.engine.roles import TeacherRole, TrainRole
 
 log = logging.getLogger(__name__)
@@ -129,39 +131,53 @@ class Host:
             self._courier = Courier(config, command, self._device, self._links.get("teacher"), self.train, self.teacher)
             if self.teacher and config.algorithm.seq_kd:
                 self._samplers["teacher"] = TeacherSampler(*shared)
-        if "rollout" in roles:
-            self.rollout = self._samplers["policy"] = (VllmRole if self._hosts_vllm else BuiltInRole)(*shared)
+        if self.train and shares_weights(config):
+            self.rollout = SharingRole(config, command, self._device, self.pager, self.train.policy)
+        elif "rollout" in roles:
+            self.rollout = (VllmRole if self._hosts_vllm else BuiltInRole)(*shared)
+        if self.rollout:
+            self._samplers["policy"] = self.rollout
 
     def _forward(self, command: Forward[Any]) -> Forwarded:
         role = self.teacher if command.model in ("teacher", "reward") else self.train
         assert role
+        if isinstance(self.rollout, SharingRole) and command.model == "policy" and command.step is not None:
+            self.rollout.version = None  # its weights change with the trainer's
         result = role.forward(command)
         self._device.synchronize()  # an earlier pipeline stage may still be sending
         return result
 
     def _publish(self, command: Publish) -> None:
-        size, link, rollout = self._config.runtime.weight_bucket_bytes, self._links.get("weights"), self.rollout
+        rollout, everything, size = self.rollout, command.everything, self._config.runtime.weight_bucket_bytes
         if rollout and rollout.sampler.busy:
             raise RuntimeError("asked to replace the weights of a sampler that has unfinished requests")
-        source = self.train.policy.weights(command.everything) if self.train else []
-        self.pager.need(*source, overwrite=rollout.weights(command.everything) if rollout else [])
+        receiver = None if isinstance(rollout, SharingRole) else rollout
+        source = self.train.policy.weights(everything) if self.train else []
+        self.pager.need(*source, overwrite=receiver.weights(everything) if receiver else [])
         if self.train:
             self.train.policy.trainer.settle()
-            policy = self.train.policy.model
-            shapes = policy.shapes if command.everything else policy.trained_shapes
-            if self._rank == 0:
-                count("published_bytes", sum(map(math.prod, shapes.values())) * policy.dtype.itemsize)
-            if isinstance(rollout, BuiltInRole):
-                policy.copy_into(rollout.network.pieces, shapes, size)
-            elif rollout:
-                stream = policy.stream(shapes, size, everywhere=True)
-                rollout.take(itertools.chain.from_iterable(stream), command.everything)
-            else:
-                publish.send(policy.stream(shapes, size, everywhere=False), link)
-        elif rollout and link:
-            rollout.take(publish.receive(rollout.empty_stream(command.everything, size), link), command.everything)
+            if receiver or not rollout:
+                self._hand_over(self.train.policy.model, everything)
+        elif isinstance(rollout, BuiltInRole) and both_whole(self._config):
+            publish.mirror(rollout.pieces, rollout.shapes(everything), size, self._links["weights"])
+        elif rollout:
+            rollout.take(publish.receive(rollout.empty_stream(everything, size), self._links["weights"]), everything)
         if rollout:
             rollout.version = command.version
+
+    def _hand_over(self, policy: "Model", everything: bool) -> None:
+        size, link, rollout = self._config.runtime.weight_bucket_bytes, self._links.get("weights"), self.rollout
+        shapes = policy.shapes if everything else policy.trained_shapes
+        if self._rank == 0:
+            count("published_bytes", sum(map(math.prod, shapes.values())) * policy.dtype.itemsize)
+        if isinstance(rollout, BuiltInRole):
+            policy.copy_into(rollout.pieces, shapes, size)
+        elif rollout:
+            rollout.take(itertools.chain.from_iterable(policy.stream(shapes, size, everywhere=True)), everything)
+        elif not both_whole(self._config):
+            publish.send(policy.stream(shapes, size, everywhere=False), link)
+        elif link:
+            publish.mirror(policy.pieces, shapes, size, link)
 
 
 def _import_engine(on_gpu: bool) -> None:

@@ -1,9 +1,15 @@
 """Moving the trainer's weights into the samplers."""
 
+import math
 from collections.abc import Iterable, Iterator
 
+from suite.models.architecture import Shapes
+from suite.runtime import heartbeat
 from suite.runtime.rendezvous import Link
-from suite.weights.stream import Bucket, Rows
+from suite.weights.pieces import Pieces
+from suite.weights.stream import Bucket, Rows, buckets
+
+_LARGE_BYTES = 256 << 10
 
 
 def send(stream: Iterable[Bucket], link: Link | None) -> None:
@@ -24,3 +30,27 @@ def receive(stream: Iterable[Bucket], link: Link) -> Iterator[Rows]:
         arrived = bucket
     link.finish()
     yield from arrived
+
+
+def mirror(weights: Pieces, shapes: Shapes, bucket_bytes: int, link: Link) -> None:
+    """Run at both ends, where both hold every weight whole. Only small ones are packed: the rest travel in place."""
+    like = next(iter(weights)).tensor
+    least, capacity = (max(1, size // like.itemsize) for size in (min(_LARGE_BYTES, bucket_bytes // 4), bucket_bytes))
+    small = {name: shape for name, shape in shapes.items() if math.prod(shape) < least}
+    stream = buckets(small, bucket_bytes, like.dtype, like.device)
+    if link.rank == 0:
+        send(_filled(stream, weights), link)
+    else:
+        for rows in receive(stream, link):
+            weights.write(*rows)
+    for part in [part for name in shapes if name not in small for part in weights.view([name]).split(capacity)]:
+        heartbeat.beat()
+        link.start(part)
+    link.finish()
+
+
+def _filled(stream: Iterable[Bucket], weights: Pieces) -> Iterator[Bucket]:
+    for bucket in stream:
+        for rows in bucket:
+            weights.read(*rows)
+        yield bucket

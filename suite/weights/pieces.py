@@ -1,7 +1,8 @@
 """The map between a process's tensors and Hugging Face's. Every tensor counts as a matrix: a vector is one column."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -45,6 +46,13 @@ class Pieces:
 
     def __iter__(self) -> Iterator[Piece]:
         return (piece for pieces in self._by_name.values() for piece in pieces)
+
+    def view(self, names: Sequence[str]) -> Tensor:
+        """The memory, flat, in which this process holds these whole weights one after another."""
+        pieces = [self._by_name[name][0] for name in names]
+        for piece, following in itertools.pairwise(pieces):
+            assert following.tensor is piece.tensor and following.start == piece.start + piece.size, following.name
+        return pieces[0].tensor.detach().view(-1)[pieces[0].start : pieces[-1].start + pieces[-1].size]
 
     def write(self, name: str, first_row: int, rows: Tensor) -> None:
         """Take what this process holds of these whole rows of a weight."""

@@ -4,7 +4,7 @@ import pytest
 
 from suite.models.families import read_architecture
 from tests.support import parity
-from tests.support.harness import train
+from tests.support.harness import layout, train
 
 POLICY, SAMPLER = {"weights", "frozen weights"}, {"sampler weights", "sampler frozen weights"}
 OPTIMIZER = {"main weights", "optimizer state"}
@@ -50,6 +50,25 @@ def test_parts_not_in_use_leave_the_device_and_the_result_is_unchanged(tmp_path,
     assert max(size for _, size in saves[2]) == 2**14  # offload_bucket_mb, rounded down to a power of two
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2", dict(tuner_type="lora")),
+        pytest.param("mixtral", layout(dp=2, overlap_param_gather=True), marks=pytest.mark.slow),
+    ],
+)
+def test_a_sampler_on_the_trainers_own_weights_samples_like_one_with_a_copy(tmp_path, tiny_model, family, settings):
+    common = settings | dict(recipe="grpo", offload_model=True, offload_optimizer=True, beta=0)
+    sharing = train(tmp_path / "sharing", tiny_model(family), True, **common)
+    copying = train(tmp_path / "copying", tiny_model(family), sleep_level=1, **common)
+    assert sharing.completions == copying.completions and max(sharing.column("logprob_gap")) < 1e-4
+    events = [event for event in sharing.events() if event["moment"] == "after generate"]
+    assert events
+    for event in events:
+        assert {name for name, size in event["parts"].items() if size} <= POLICY
+        assert 0 <= event["live"] - sum(event["parts"].values()) < SMALL_TENSORS, event
+
+
 def test_the_parts_have_the_sizes_that_the_arithmetic_gives(tmp_path, tiny_model):
     parts = train(tmp_path, tiny_model(), recipe="grpo", torch_dtype="bfloat16", train_iters=1).events()[-1]["parts"]
     count = read_architecture(tiny_model()).parameters
@@ -59,7 +78,6 @@ def test_the_parts_have_the_sizes_that_the_arithmetic_gives(tmp_path, tiny_model
         "main weights": 4,
         "optimizer state": 8,
         "reference weights": 2,
-        "sampler weights": 2,
     }
     assert {name: size / count for name, size in parts.items() if size} == pytest.approx(widths, rel=0.02)
 

@@ -13,6 +13,7 @@ BUCKET = int(0.01 * 2**20)  # the harness's weight_bucket_mb, which is less than
         ("llama", layout(tp=2, pp=2) | {"rollout": {"gpus": 3}}),
         ("qwen3_moe", layout(dp=2, ep=2, overlap_param_gather=True) | {"rollout": {"gpus": 1}, "transport": "gloo"}),
         ("qwen2", layout(dp=2, tp=2) | {"rollout": {"gpus": 1}}),
+        ("qwen2", layout(dp=2) | {"rollout": {"gpus": 2}, "transport": "gloo"}),
         ("mixtral", layout(tp=2, sleep_level=2)),
     ],
 )
