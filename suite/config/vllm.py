@@ -55,6 +55,8 @@ class VllmSettings(Settings):
         for name in arguments:
             if f"vllm_{name}" in cls.model_fields:
                 raise ValueError(f"`{name}` has a key of its own. Set `vllm_{name}`")
+            if name == "hf_token":
+                raise ValueError("`hf_token` would be stored in the run folder, and vLLM downloads nothing. Remove it")
             if name in _RESERVED:
                 raise ValueError(f"hetsuite depends on its own value of `{name}`. Remove it")
         return arguments

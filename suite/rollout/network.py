@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,11 +11,23 @@ from torch import Tensor
 from suite.models.adapters import Adapters, adapter_names
 from suite.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD, Architecture
 from suite.runtime import kernels
-from suite.runtime.device import Device
+from suite.runtime.compiled import compiled
+from suite.runtime.device import Device, has_fast_kernels
 from suite.weights.pieces import Piece, Pieces, matrix_shape
 
 # From a layer's number and its q, k and v as [tokens, heads, dim], to what the queries read.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+_rotated, _swiglu = compiled(kernels.rotated), compiled(kernels.swiglu)
+
+
+def _by_expert(ends: Tensor, gate_up: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """Multiplies tokens, sorted by expert, by their experts' weights. On a GPU the host need not know who has which."""
+    aligned = not (gate_up.size(1) % 16 or gate_up.size(2) % 8)  # the kernel needs rows of 16-byte multiples
+    if has_fast_kernels(gate_up) and aligned:
+        return lambda x, weights: F.grouped_mm(x, weights.mT, offs=ends)
+    counts = np.diff(ends.tolist(), prepend=0).tolist()
+    return lambda x, weights: kernels.plain_linear(x, weights, counts)
 
 
 @dataclass(frozen=True)
@@ -66,25 +79,31 @@ class Network:
         self._head = (self._embedding if model.tied else self._stack([LM_HEAD]))[:vocab]
         self.pieces = Pieces(self._pieces)
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> tuple[Tensor, Tensor | None]:
-        """The last hidden states, and the experts that each token used as [tokens, layers, top_k]."""
-        model, routing = self.model, []
+    def hidden(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, reads: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The last hidden states, at `reads` or everywhere, and each token's experts as [tokens, layers, top_k]."""
+        model, routing, widths = self.model, [], [self.model.heads, self.model.kv_heads]
         rotary = kernels.Rotary(self._frequencies, positions, self.dtype)
         x = F.embedding(tokens, self._embedding)
         for number, layer in enumerate(self._layers):
             heads = layer.qkv(self._norm(x, layer.attention_norm)).unflatten(1, (-1, model.head_dim))
-            q, k, v = heads.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
+            qk, v = heads.split([model.heads + model.kv_heads, model.kv_heads], dim=1)
             if layer.qk_norms:
-                q, k = self._norm(q, layer.qk_norms[0]), self._norm(k, layer.qk_norms[1])
-            x += layer.out(attend(number, rotary(q), rotary(k), v).flatten(1))
+                qk = torch.cat(list(map(self._norm, qk.split(widths, dim=1), layer.qk_norms)), dim=1)
+            q, k = _rotated(qk, rotary.cos, rotary.sin, 1).split(widths, dim=1)
+            read = attend(number, q, k, v).flatten(1)
+            if reads is not None and layer is self._layers[-1] and layer.dense:  # nothing else reads the others
+                x, read, reads = x[reads], read[reads], None
+            x += layer.out(read)
             normed = self._norm(x, layer.mlp_norm)
             if layer.dense:
-                x += layer.dense[1](kernels.swiglu(layer.dense[0](normed)))
+                x += layer.dense[1](_swiglu(layer.dense[0](normed)))
             else:
                 mixed, chosen = self._mix_experts(normed, *layer.sparse)
                 x += mixed
                 routing.append(chosen)
-        return x, torch.stack(routing, dim=1).to(torch.int16) if routing else None
+        return x if reads is None else x[reads], torch.stack(routing, dim=1).to(torch.int16) if routing else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(self._norm(hidden, self._final_norm), self._head).float()
@@ -94,10 +113,11 @@ class Network:
 
     def _mix_experts(self, x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
         chosen, weights = kernels.choose_experts(F.linear(x, router).softmax(-1, dtype=torch.float32), self.model)
-        order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=len(router)).tolist()
-        inner = kernels.swiglu(kernels.expert_linear(x[order // self.model.top_k], gate_up, counts))
-        out = kernels.expert_linear(inner * weights.flatten()[order, None].to(x.dtype), down, counts)
+        experts, order = chosen.flatten().sort(stable=True)
+        ends = torch.searchsorted(experts, torch.arange(len(router), device=x.device), right=True, out_int32=True)
+        linear = _by_expert(ends, gate_up)
+        inner = _swiglu(linear(x[order // self.model.top_k], gate_up))
+        out = linear(inner * weights.flatten()[order, None].to(x.dtype), down)
         return out[order.argsort()].unflatten(0, chosen.shape).sum(1), chosen
 
     def _layer(self, number: int) -> _Layer:

@@ -120,11 +120,11 @@ class Sampler:
             store(layer, k, v)
             return kernels.attention(q, k, v, segments, network.model.windows[layer])
 
-        hidden, experts = network.hidden(put(packed.tokens), put(packed.positions), attend)
+        hidden, experts = network.hidden(put(packed.tokens), put(packed.positions), attend, put(packed.reads))
         if experts is not None and self._replays:
             for group, routing in zip(groups, np.split(experts.cpu().numpy(), packed.query_bounds[1:-1]), strict=True):
                 group.order.prompt_experts = routing
-        return network.logits(hidden[put(packed.reads)])[put(np.arange(len(groups)).repeat(samples))]
+        return network.logits(hidden)[put(np.arange(len(groups)).repeat(samples))]
 
     def _draw(self, logits: Tensor, uniforms: Tensor) -> Tensor:
         """[2, rows]: a token per row, and its log-probability under the full softmax, as the trainer scores it."""

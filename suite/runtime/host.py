@@ -16,7 +16,7 @@ from suite.config.sharing import both_whole, shares_weights
 from suite.models.families import read_architecture
 from suite.rollout.role import BuiltInRole, RolloutRole, SharingRole, TeacherSampler, VllmRole
 from suite.rollout.vllm_engine import import_vllm
-from suite.runtime import device, messages, publish, rendezvous
+from suite.runtime import bandwidth, device, messages, publish, rendezvous
 from suite.runtime.messages import Forward, Forwarded, Join, Load, Message, Probe, Probed, Publish
 from suite.runtime.pager import Pager
 from suite.runtime.teaching import Courier, first_train_rank
@@ -62,6 +62,12 @@ class Host:
                 self._courier.deliver(command, self._rank)
             case messages.Save() if self.train:
                 self.train.save(command)
+            case messages.Commit() if self.train:
+                return self.train.commit(command)
+            case messages.Measure():
+                return bandwidth.measure(command.size, self._device, self._links)
+            case messages.Profile():
+                pass  # the gauge does it
             case _:
                 raise TypeError(f"the {self._pool_name} pool cannot {type(command).__name__}")
         self._device.synchronize()  # an idle worker must not be left inside a collective

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from suite.config.sections import SamplingSettings
-from suite.data.batch import Branch, Group
+from suite.data.batch import Branch, Group, branches
 from suite.models.families import read_architecture
 from suite.rollout.cache import Cache
 from suite.rollout.network import Network
@@ -11,6 +11,7 @@ from suite.rollout.sampler import Sampler
 from suite.runtime.device import Device
 from suite.runtime.messages import Generate, Request
 from tests.support import parity, tiny
+from tests.support.harness import train
 
 STOPS = list(range(2, 14))
 PROMPTS = [np.arange(20, 20 + size, dtype=np.int32) for size in (9, 1, 14)]
@@ -124,6 +125,23 @@ def test_tokens_follow_transformers_distribution(tiny_model, settings):
     )
     shares = np.bincount(np.ravel(drawn), minlength=len(want)) / count
     assert (np.abs(shares - want) <= 4.5 * np.sqrt(want / count)).all()
+
+
+def test_the_grouped_product_mixes_experts_as_the_plain_one_does(tiny_model, monkeypatch):
+    """torch has the GPU's kernel on a CPU too."""
+    sampler = make_sampler(tiny_model("qwen3_moe"))
+    monkeypatch.setattr("suite.rollout.network.has_fast_kernels", lambda tensor: True)
+    monkeypatch.delattr("suite.runtime.kernels.plain_linear")
+    check_logprobs(tiny_model("qwen3_moe"), PROMPTS, sampler.generate(Generate(0, REQUESTS)))
+
+
+@pytest.mark.slow
+def test_the_host_waits_once_per_token_whatever_the_depth_and_the_batch(tmp_path, tiny_model):
+    for layers, rows in ((2, 8), (5, 32)):
+        settings = dict(recipe="grpo", train_iters=1, beta=0, global_batch_size=rows)
+        trace = train(tmp_path / str(layers), tiny_model(num_hidden_layers=layers), True, False, **settings)
+        longest = max(len(branch.tokens) for branch in branches(trace.steps[0][0]))
+        assert [event["syncs"] for event in trace.events() if event["moment"] == "after generate"] == [longest]
 
 
 def test_bfloat16_decoding_keeps_large_attention_scores_apart(tiny_model):

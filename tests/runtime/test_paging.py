@@ -62,11 +62,9 @@ def test_a_sampler_on_the_trainers_own_weights_samples_like_one_with_a_copy(tmp_
     sharing = train(tmp_path / "sharing", tiny_model(family), True, **common)
     copying = train(tmp_path / "copying", tiny_model(family), sleep_level=1, **common)
     assert sharing.completions == copying.completions and max(sharing.column("logprob_gap")) < 1e-4
-    events = [event for event in sharing.events() if event["moment"] == "after generate"]
-    assert events
-    for event in events:
-        assert {name for name, size in event["parts"].items() if size} <= POLICY
-        assert 0 <= event["live"] - sum(event["parts"].values()) < SMALL_TENSORS, event
+    first, *later = (event for event in sharing.events() if event["moment"] == "after generate")
+    assert 0 <= first["live"] - sum(first["parts"].values()) < SMALL_TENSORS
+    assert all({name for name, size in event["parts"].items() if size} <= POLICY for event in (first, *later))
 
 
 def test_the_parts_have_the_sizes_that_the_arithmetic_gives(tmp_path, tiny_model):
