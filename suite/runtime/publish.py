@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator
 
 from suite.models.architecture import Shapes
-from suite.runtime import heartbeat
 from suite.runtime.rendezvous import Link
 from suite.weights.pieces import Pieces
 from suite.weights.stream import Bucket, Rows, buckets
@@ -44,8 +43,7 @@ def mirror(weights: Pieces, shapes: Shapes, bucket_bytes: int, link: Link) -> No
         for rows in receive(stream, link):
             weights.write(*rows)
     for part in [part for name in shapes if name not in small for part in weights.view([name]).split(capacity)]:
-        heartbeat.beat()
-        link.start(part)
+        link.start(part, True)
     link.finish()
 
 

@@ -1,6 +1,7 @@
 """The groups of a run: one torch.distributed world per pool, and links between pools."""
 
 import socket
+from collections import deque
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from suite.errors import RunError
+from suite.runtime import heartbeat
 from suite.runtime.device import Device
 
 
@@ -42,7 +44,7 @@ class Link:
     ) -> None:
         self.rank, self._sender, self._staged, self._device = rank, rank == 0, staged, device
         self._host = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._pending: tuple[Any, Tensor] | None = None
+        self._pending: deque[tuple[Any, Tensor]] = deque()
         store = dist.PrefixStore(f"link/{name}", store)
         self._group: Any
         if device.gpu and not staged:
@@ -57,9 +59,10 @@ class Link:
         if probe.sum().item() != len(probe):
             raise RunError(f"a test tensor did not cross the {name} link intact. Try `transport: gloo`.")
 
-    def start(self, tensor: Tensor) -> None:
-        """Finish the previous transfer, and start sending or receiving a flat tensor."""
-        self.finish()
+    def start(self, tensor: Tensor, queued: bool = False) -> None:
+        """Start sending or receiving a flat tensor: after finishing the earlier transfers, or `queued` behind them."""
+        if self._staged or not queued:
+            self.finish()
         wire = tensor = tensor.view(torch.uint8)
         if self._staged:
             if len(self._host) < len(tensor):
@@ -67,13 +70,18 @@ class Link:
             wire = self._host[: len(tensor)]
             if self._sender:
                 wire.copy_(tensor)
-        options = dist.BroadcastOptions()
-        options.rootRank = 0
-        self._pending = self._group.broadcast([wire], options), tensor
+        if queued and self._group.size() == 2 and not self._staged:  # a send costs less to set up
+            work = self._group.send([wire], 1, 0) if self._sender else self._group.recv([wire], 0, 0)
+        else:
+            options = dist.BroadcastOptions()
+            options.rootRank = 0
+            work = self._group.broadcast([wire], options)
+        self._pending.append((work, tensor))
 
     def finish(self) -> None:
-        if self._pending:
-            (work, tensor), self._pending = self._pending, None
+        while self._pending:
+            heartbeat.beat()
+            work, tensor = self._pending.popleft()
             work.wait()
             if self._staged and not self._sender:
                 tensor.copy_(self._host[: len(tensor)])

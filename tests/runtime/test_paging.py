@@ -15,7 +15,7 @@ NEEDS = {
     "backward": POLICY | {"gradients"},
     "update": POLICY | {"gradients"} | OPTIMIZER,
     "after publish": POLICY | SAMPLER,
-    "after save": OPTIMIZER,
+    "after save": {"weights"},
 }
 SMALL_TENSORS = 4000  # bytes: RoPE's frequencies, and a step counter per parameter
 

@@ -14,6 +14,7 @@ BUCKET = int(0.01 * 2**20)  # the harness's weight_bucket_mb, which is less than
         ("qwen3_moe", layout(dp=2, ep=2, overlap_param_gather=True) | {"rollout": {"gpus": 1}, "transport": "gloo"}),
         ("qwen2", layout(dp=2, tp=2) | {"rollout": {"gpus": 1}}),
         ("qwen2", layout(dp=2) | {"rollout": {"gpus": 2}, "transport": "gloo"}),
+        ("qwen3_moe", {"rollout": {"gpus": 2}}),
         ("mixtral", layout(tp=2, sleep_level=2)),
     ],
 )
