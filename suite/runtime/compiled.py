@@ -11,7 +11,8 @@ from torch import Tensor
 from suite.runtime.device import has_fast_kernels
 
 log = logging.getLogger(__name__)
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class compiled(Generic[P, R]):
