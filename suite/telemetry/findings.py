@@ -16,6 +16,7 @@ _FEWEST_STEPS, _FEWEST_SAMPLES = 3, 5
 _WORTHWHILE = 0.95  # of the step's present time
 _MOST_RANKS = 4  # named for one reason
 _SHARED_OUT = ("generate", "train", "reference", "teacher", "reward")  # the phases that more GPUs make shorter
+_VERBS = ("generate", "train", "publish", "page", "save")
 
 _REMEDIES = {
     "generate": "More `rollout.gpus`, `use_vllm` or a lower `max_completion_length` would shorten it.",
@@ -76,8 +77,10 @@ def _idle_pools(ledger: Ledger) -> Iterator[Finding]:
         busiest = max(pools, key=lambda pool: pools[pool].get(name, 0))
         if pools[busiest].get(name, 0) < seconds[name] / 2:
             awaited = "the controller" if name == CONTROLLER else f"the controller's part of {name}"
+        elif busiest == roles:
+            awaited = f"its own slowest rank in {name}"
         else:
-            awaited = f"its own slowest rank in {name}" if busiest == roles else f"{name} in the {busiest} pool"
+            awaited = f"the {busiest} pool to {name if name in _VERBS else f'finish the {name} pass'}"
         yield Finding("idle", f"The {roles} pool is idle for {idle:.0%} of a step.", f"It mostly waits for {awaited}.")
 
 
@@ -104,7 +107,7 @@ def _splits(ledger: Ledger) -> Iterator[Finding]:
             "split", f"Try {keys}.", detail + " Each pool is taken to keep its kind of GPU." * (len(kinds) > 1)
         )
     else:
-        yield Finding("split", f"No other split of the {sum(gpus.values())} GPUs would be clearly faster.", "")
+        yield Finding("split", "No other split between the pools would be clearly faster.", "")
     overlapped = now - min(times["train"], times["rollout"]) if {"train", "rollout"} <= times.keys() else now
     if not ledger.max_lag and overlapped < now * _WORTHWHILE:
         detail = f"Sampling would overlap training, on weights one step old: about {duration(overlapped)} a step."

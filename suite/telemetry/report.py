@@ -22,8 +22,8 @@ _HARDWARE = {
     "sm_clock_mhz": "GPU clock, MHz",
     "pcie_rx_mb_per_second": "PCIe to the GPU, MB/s",
     "nvlink_tx_mb_per_second": "NVLink sent, MB/s",
-    "host_cpu": "Machine's CPU, busy share",
-    "host_memory_gib": "Machine's memory, GiB",
+    "host_cpu": "Host CPU load",
+    "host_memory_gib": "Host memory, GiB",
     "process_memory_gib": "Process memory, GiB",
 }
 _COLOURS = {

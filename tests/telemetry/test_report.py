@@ -42,7 +42,7 @@ def test_the_bill_and_the_rows_match_a_hand_calculation(tmp_path):
     # 12 GPUs for 90 s, of which 4 x 20 s and 8 x 60 s are busy, at 500 W.
     assert "0.300 GPU-hours 48% of them idle 77.8 Wh" in text and "40% MFU" in text
     assert "rollout 0.200 33% idle 66.7 Wh generate 0.133 67% 66.7 Wh 90% 32.0 wait 0.0667 33%" in text
-    assert "The train pool is idle for 78% of a step. It mostly waits for generate in the rollout pool." in text
+    assert "The train pool is idle for 78% of a step. It mostly waits for the rollout pool to generate." in text
     sample = read_lines(run / "telemetry.jsonl")[8]
     assert [sample[key] for key in ("role", "rank", "node", "phase", "elapsed")] == [
         "train",
@@ -74,10 +74,10 @@ def test_the_trace_has_a_lane_per_pool_on_one_clock(tmp_path):
             {},
             "Try `train.gpus: 4`, `rollout.gpus: 12`. A step would take about 16.0 s instead of 20.0",
         ),
-        ({"generate": 18}, {"tensor_model_parallel_size": 8}, "No other split of the 16 GPUs"),
+        ({"generate": 18}, {"tensor_model_parallel_size": 8}, "No other split"),
         ({"generate": 1, "train": 9}, {}, "Try `train.gpus: 12`, `rollout.gpus: 4`."),
-        ({"generate": 4, "train": 4}, {}, "No other split of the 16 GPUs"),
-        ({"reward": 100}, {}, "No other split of the 16 GPUs"),
+        ({"generate": 4, "train": 4}, {}, "No other split"),
+        ({"reward": 100}, {}, "No other split"),
     ],
 )
 def test_a_better_split_is_suggested(tmp_path, times, settings, advice):

@@ -82,7 +82,7 @@ def test_a_slow_sampler_is_blamed_and_named(tmp_path, tiny_model, slow_down):
     slow_down("rollout 1")
     trace = train(tmp_path, tiny_model(), rollout={"gpus": 2}, **GRPO)
     text = page_text(tmp_path / "run")
-    assert "The slowest phase is generate" in text and "It mostly waits for generate in the rollout pool." in text
+    assert "The slowest phase is generate" in text and "It mostly waits for the rollout pool to generate." in text
     assert f"rollout rank 1 on {read_ledger(tmp_path / 'run').ranks['rollout'][1].node} is slow" in text
     phases_add_up(trace)
 
