@@ -70,18 +70,7 @@ def main() -> NoReturn:
     try:
         while True:
             with gauge.measuring(command := inbox.get()):
-                if isinstance(command, messages.Load) and command.debug:
-                    breakpoint()  # `debug_worker`: set breakpoints with `b FILE:LINE`, then `continue`
-                if isinstance(command, messages.Commit) and host.train:
-                    reply: messages.Message = host.train.commit(command)
-                elif isinstance(command, messages.Measure):
-                    from suite.runtime.bandwidth import measure
-
-                    reply = measure(command.size, host._device, host._links)
-                elif isinstance(command, messages.Profile):
-                    reply = messages.Done()
-                else:
-                    reply = host.handle(command)
+                reply = host.handle(command)
             channel.send(reply)
             if isinstance(command, messages.Probe):
                 gc.freeze()  # so that no collection walks through the libraries in the middle of a step
