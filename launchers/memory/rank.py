@@ -10,6 +10,7 @@ from suite.config.config import Config
 from suite.config.online import GkdSettings
 from suite.config.placement import Pool
 from suite.config.sections import Layout
+from suite.config.sharing import both_whole, shares_weights
 from suite.models.architecture import Architecture, Head
 from suite.models.footprint import Footprint
 
@@ -154,7 +155,8 @@ class Rank:
         split = Layout(tensor_model_parallel_size=tp, expert_model_parallel_size=tp)
         lora = config.lora if source == "policy" and config.lora.enabled else None
         model = Footprint(self._models[source], self.width, self.gpu, split, lora=lora)
-        weights, resident = self.width * model.parameters, self._resident()
+        borrowed = ["policy"] if source == "policy" and shares_weights(config) else []
+        weights, resident = 0 if borrowed else self.width * model.parameters, self._resident(*borrowed)
         if with_vllm:
             found = sampling.vllm(config, model, self._size, resident, self._resident(*self.parts))
         else:
@@ -162,15 +164,12 @@ class Rank:
             found = sampling.built_in(config, self._work, model, self._pool.gpus, free)
         self._load({name: Part(weights, paged, kept)})
         self.parts[f"{name} cache"] = Part(found.cache, paged or not with_vllm, kept=False)
-        self._needs.append(("generate", (name, f"{name} cache"), found.working))
+        self._needs.append(("generate", (name, f"{name} cache", *borrowed), found.working))
         self.overfill = found.overfill
 
     def _publish(self) -> None:
-        """A built-in sampler beside a whole policy needs no buckets."""
-        policy, layout = self._models["policy"], self._config.layout
-        beside = {"train", "rollout"} <= set(self._pool.roles) and not self._config.uses_vllm
-        direct = beside and layout.tp == layout.pp == layout.ep == 1
-        whole = Footprint(policy, self.width, self.gpu, Layout())
+        """Between a whole policy and the built-in sampler, weights move in place."""
+        direct, whole = both_whole(self._config), Footprint(self._models["policy"], self.width, self.gpu, Layout())
         self._needs.append(("publish", ("policy", "sampler"), 0 if direct else self._buckets(whole.parameters)))
 
 

@@ -70,6 +70,8 @@ def main() -> NoReturn:
     try:
         while True:
             with gauge.measuring(command := inbox.get()):
+                if isinstance(command, messages.Load) and command.debug:
+                    breakpoint()  # `debug_worker`: set breakpoints with `b FILE:LINE`, then `continue`
                 reply = host.handle(command)
             channel.send(reply)
             if isinstance(command, messages.Probe):
