@@ -30,7 +30,7 @@ _MOST_QUEUED = 20_000
 class Trackers:
     def __init__(self, config: Config, run_id: str, job_id: str | None, say: Callable[[str], None]) -> None:
         self._config, self._run_id, self._job_id, self._say = config, run_id, job_id, say
-        self._wanted = [name for name in ("wandb", "tensorboard") if name in config.tracking.report_to]
+        self._wanted: list[str] = [name for name in ("wandb", "tensorboard") if name in config.tracking.report_to]
         self._process: subprocess.Popen[bytes] | None = None
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._samples: dict[str, Mean] = collections.defaultdict(lambda: Mean(0, 0))  # since the last step logged
