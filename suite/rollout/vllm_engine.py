@@ -75,6 +75,8 @@ def start_engine(
             raise ConfigError("vLLM's LoRA kernels take 16 bits only. Use `torch_dtype: bfloat16`.")
         rank = next(rank for rank in LORA_RANKS if rank >= adapters.rank)
         arguments |= {"enable_lora": True, "max_lora_rank": rank, "lora_target_modules": _fused(adapters.targets)}
+    if config.vllm.vllm_enable_expert_parallel and not device.gpu:  # vLLM 0.32's CPU kernel crashes
+        raise ConfigError("`vllm_enable_expert_parallel` needs GPUs. Remove it.")
     if device.gpu:
         arguments |= {"enable_sleep_mode": level > 0, "gpu_memory_utilization": _memory_share(config, pager, level)}
     if size := _cache_bytes(config, model, dtype) or (0 if device.gpu else _CPU_CACHE_BYTES):
