@@ -19,6 +19,12 @@ from suite.weights.pieces import Piece, Pieces, matrix_shape
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 _rotated, _swiglu = compiled(kernels.rotated), compiled(kernels.swiglu)
+_TILE, _FEW = 16, range(9, 65)  # few rows are filled up to whole tiles of a matrix product
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """With few rows the weight goes first, so that the work is split along its long side and it is read once."""
+    return (weight @ x.T).T if len(x) in _FEW and not len(x) % _TILE else F.linear(x, weight)
 
 
 def _by_expert(ends: Tensor, gate_up: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -38,7 +44,7 @@ class _Linear:
     scale: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = F.linear(x, self.weight, self.bias)
+        out = _product(x, self.weight) if self.bias is None else F.linear(x, self.weight, self.bias)
         for outputs, down, up in self.adapters:
             out[:, outputs] += F.linear(F.linear(x, down) * self.scale, up)
         return out
@@ -84,6 +90,9 @@ class Network:
     ) -> tuple[Tensor, Tensor | None]:
         """The last hidden states, at `reads` or everywhere, and each token's experts as [tokens, layers, top_k]."""
         model, routing, widths = self.model, [], [self.model.heads, self.model.kv_heads]
+        rows = len(tokens)
+        if spare := -rows % _TILE if rows in _FEW else 0:
+            tokens, positions = F.pad(tokens, (0, spare)), F.pad(positions, (0, spare))
         rotary = kernels.Rotary(self._frequencies, positions, self.dtype)
         x = F.embedding(tokens, self._embedding)
         for number, layer in enumerate(self._layers):
@@ -92,7 +101,8 @@ class Network:
             if layer.qk_norms:
                 qk = torch.cat(list(map(self._norm, qk.split(widths, dim=1), layer.qk_norms)), dim=1)
             q, k = _rotated(qk, rotary.cos, rotary.sin, 1).split(widths, dim=1)
-            read = attend(number, q, k, v).flatten(1)
+            read = attend(number, q[:rows], k[:rows], v[:rows]).flatten(1)
+            read = F.pad(read, (0, 0, 0, spare)) if spare else read
             if reads is not None and layer is self._layers[-1] and layer.dense:  # nothing else reads the others
                 x, read, reads = x[reads], read[reads], None
             x += layer.out(read)
@@ -103,10 +113,11 @@ class Network:
                 mixed, chosen = self._mix_experts(normed, *layer.sparse)
                 x += mixed
                 routing.append(chosen)
-        return x if reads is None else x[reads], torch.stack(routing, dim=1).to(torch.int16) if routing else None
+        experts = torch.stack(routing, dim=1)[:rows].to(torch.int16) if routing else None
+        return x[:rows] if reads is None else x[reads], experts
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(self._norm(hidden, self._final_norm), self._head).float()
+        return _product(self._norm(hidden, self._final_norm), self._head).contiguous().float()
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, self.model.norm_eps)
