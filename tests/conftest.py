@@ -19,6 +19,10 @@ for _name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_
     del os.environ[_name]  # the tests must never reach a real cluster
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("slurm"))  # the longest must not start last
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_environment():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
