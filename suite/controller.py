@@ -62,7 +62,8 @@ def train(config: Config, launcher: Launcher, control: Control | None = None) ->
                     if control.reason:
                         display.record(str(fault))
                         raise Stopped(f"Stopped without saving, since {control.reason}.") from None
-                    display.say(text := restarts.admit(fault, control.progress.get("step", 0) + 1))
+                    step = min(control.progress.get("step", 0) + 1, control.progress.get("steps", 1 << 62))
+                    display.say(text := restarts.admit(fault, step))
                     recorder.event("restart", text.partition("\n")[0])
                     control.progress["restarts"] = restarts.count
         except Stopped as stop:

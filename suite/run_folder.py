@@ -8,7 +8,7 @@ from typing import Any
 
 from suite.config.config import Config
 from suite.errors import ConfigError
-from suite.telemetry.journal import write_json
+from suite.telemetry.journal import redacted, write_json
 
 FORMAT_VERSION = 1
 STATUS = "status.json"
@@ -53,4 +53,4 @@ def versions() -> dict[str, str]:
 
 def write_arguments(config: Config, dtype: str) -> None:
     values = config.resolved() | {"torch_dtype": dtype, "versions": versions(), "format_version": FORMAT_VERSION}
-    write_json(config.run.output_dir / "args.json", values)
+    write_json(config.run.output_dir / "args.json", redacted(values))

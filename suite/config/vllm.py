@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from suite.config.config import Config
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
-INSTALL = 'Install it with `pip install "hetsuite[vllm]"`, or name an environment that has it in `rollout.slurm.python`'
+INSTALL = "Install the extra `hetsuite[vllm]`, or name an environment that has it in `rollout.slurm.python`"
 
 # Engine arguments that the weight stream, the rendezvous or the log-probabilities depend on.
 _RESERVED = frozenset(
