@@ -6,9 +6,8 @@ from launchers.memory.gpus import OVERHEAD, room
 from launchers.memory.workload import Workload
 from suite.config.config import Config
 from suite.models.footprint import Footprint
+from suite.rollout.sizes import DRAW_ROWS, PAGE, PREFILL_TOKENS
 
-_PREFILL_TOKENS = 16_384
-_PAGE = 64
 _CPU_CACHE, _VLLM_CPU_CACHE = 4 << 30, 1 << 30
 _VLLM_SEQUENCES = 1024
 
@@ -25,19 +24,19 @@ def built_in(config: Config, work: Workload, model: Footprint, replicas: int, fr
     group, shape = config.algorithm.samples_per_row, model.model
     samples = -(-work.sequences * config.algorithm.steps_per_batch // replicas)
     prompts = -(-samples // group)
-    prompt, completion = (-(-tokens // _PAGE) * _PAGE for tokens in (work.prompt, work.completion))
+    prompt, completion = (-(-tokens // PAGE) * PAGE for tokens in (work.prompt, work.completion))
     wanted = prompts * prompt + samples * completion
     limit = config.sampling.max_cache_tokens or (free / 2 if model.gpu else _CPU_CACHE) / model.cached_token
     tokens = max(prompt + completion, min(wanted, limit))
     running = samples * tokens / wanted
-    prefill = model.inference(int(max(work.prompt, min(_PREFILL_TOKENS, running / group * work.prompt))), "hidden")
+    prefill = model.inference(int(max(work.prompt, min(PREFILL_TOKENS, running / group * work.prompt))), "hidden")
     # Each head of each sequence has scores, a mask, weights and a result for every page that it reads.
-    reads = running * shape.heads * (prompt + completion) / _PAGE
-    masks = reads * (4 * _PAGE + 24)
-    attention = reads * (8 * _PAGE + (4 + model.width) * shape.head_dim)
+    reads = running * shape.heads * (prompt + completion) / PAGE
+    masks = reads * (4 * PAGE + 24)
+    attention = reads * (8 * PAGE + (4 + model.width) * shape.head_dim)
     if not model.gpu and model.width == 2:
         attention += tokens * model.cached_token / shape.layers  # one layer's keys, in float32
-    return Sampling(tokens * model.cached_token, max(prefill, masks + max(attention, _draw(model, running))))
+    return Sampling(tokens * model.cached_token, max(prefill, masks + max(attention, _draw(model, running, DRAW_ROWS))))
 
 
 def vllm(config: Config, model: Footprint, size: float, resident: float, others: float) -> Sampling:
@@ -49,9 +48,8 @@ def vllm(config: Config, model: Footprint, size: float, resident: float, others:
     assert config.vllm
     settings, weights = config.vllm, model.width * model.parameters
     longest = settings.vllm_max_model_len or model.model.max_positions
-    working = max(
-        model.inference(_PREFILL_TOKENS, "hidden"), _draw(model, settings.vllm_max_num_seqs or _VLLM_SEQUENCES)
-    )
+    rows = settings.vllm_max_num_seqs or _VLLM_SEQUENCES
+    working = max(model.inference(PREFILL_TOKENS, "hidden"), _draw(model, rows, rows))
     least = max(longest, config.sampling.max_cache_tokens or 0) * model.cached_token
     if not model.gpu:
         return Sampling(max(least, _VLLM_CPU_CACHE), 0)
@@ -68,6 +66,6 @@ def vllm(config: Config, model: Footprint, size: float, resident: float, others:
     return Sampling(max(least, taken - weights - working), working, (weights + working + least) / max(taken, 1))
 
 
-def _draw(model: Footprint, rows: float) -> float:
-    """Logits, log-probabilities and probabilities in float32, and their running sum in float64."""
-    return 20 * rows * model.model.vocab
+def _draw(model: Footprint, rows: float, at_once: int) -> float:
+    """Logits in float32; for some rows, also log-probabilities, probabilities and their running sum in float64."""
+    return (4 * rows + max(model.width * rows, 16 * min(rows, at_once))) * model.model.vocab

@@ -15,11 +15,10 @@ from suite.rollout.ledger import Ledger
 from suite.rollout.network import Network
 from suite.rollout.orders import Orders
 from suite.rollout.schedule import Group, Schedule
+from suite.rollout.sizes import DRAW_ROWS, PAGE, PREFILL_TOKENS
 from suite.runtime import heartbeat, kernels
 from suite.runtime.messages import Generate, Sampled
 
-_PREFILL_TOKENS = 16_384
-_PAGE = 64  # tokens
 
 
 class Sampler:
@@ -54,9 +53,9 @@ class Sampler:
 
     def _start_afresh(self) -> None:
         network, model = self.network, self.network.model
-        self._cache = Cache(model, network.dtype, network.device, _PAGE)  # the old one must not count as taken
+        self._cache = Cache(model, network.dtype, network.device, PAGE)  # the old one must not count as taken
         tokens = self._settings.max_cache_tokens or self._tokens_that_fit()
-        page = min(_PAGE, 1 << (tokens // 64).bit_length())  # a small cache is not to be lost to rounding
+        page = min(PAGE, 1 << (tokens // 64).bit_length())  # a small cache is not to be lost to rounding
         self._cache, self._schedule = Cache(model, network.dtype, network.device, page), Schedule(tokens, page)
         self._ledger = Ledger(self._stop_tokens, (model.layers, model.top_k) if self._replays else None)
         self._rows = np.zeros((0, 2), object)  # each one's group, and its sample
@@ -76,7 +75,8 @@ class Sampler:
             self._make_room()
             logits += map(self._prefill, _in_parts(groups))
         uniforms = self.network.device.put(self._ledger.next_uniforms())
-        drawn = self._draw(torch.cat(logits) if len(logits) > 1 else logits[0], uniforms).cpu().numpy()
+        parts = [part for each in logits for part in each.split(DRAW_ROWS)]
+        drawn = torch.cat(list(map(self._draw, parts, uniforms.split(list(map(len, parts)))))).T.cpu().numpy()
         if np.isnan(drawn).any():
             raise FloatingPointError("the sampler's probabilities are not finite: the weights have diverged")
         finished = self._ledger.append(*drawn)
@@ -127,16 +127,16 @@ class Sampler:
         return network.logits(hidden)[put(np.arange(len(groups)).repeat(samples))]
 
     def _draw(self, logits: Tensor, uniforms: Tensor) -> Tensor:
-        """[2, rows]: a token per row, and its log-probability under the full softmax, as the trainer scores it."""
+        """[rows, 2]: a token per row, and its log-probability under the full softmax, as the trainer scores it."""
         settings = self._settings
         logprobs = logits.div_(settings.temperature).log_softmax(-1)
         weights = logprobs.exp()
         if settings.truncates:
             weights = _most_likely(weights, settings.top_k, settings.top_p)
-        cumulative = weights.cumsum(-1, dtype=torch.float64)  # float32 would lose the rare tokens
+        cumulative = weights.double().cumsum_(-1)  # float32 would lose the rare tokens
         tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
         tokens.clamp_(max=logits.size(1) - 1)
-        return torch.cat([tokens.double(), logprobs.gather(1, tokens).double()], dim=1).T
+        return torch.cat([tokens.double(), logprobs.gather(1, tokens).double()], dim=1)
 
 
 def _in_parts(groups: list[Group]) -> Iterator[list[Group]]:
@@ -145,7 +145,7 @@ def _in_parts(groups: list[Group]) -> Iterator[list[Group]]:
     tokens = 0
     for group in groups:
         tokens += len(group.order.request.prompt)
-        if part and tokens > _PREFILL_TOKENS:
+        if part and tokens > PREFILL_TOKENS:
             yield part
             part, tokens = [], len(group.order.request.prompt)
         part.append(group)

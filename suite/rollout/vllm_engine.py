@@ -84,6 +84,9 @@ def start_engine(
     arguments |= config.vllm.engine_arguments()
     arguments["enforce_eager"] |= not device.gpu
 
+    if device.gpu and len(config.pool("rollout").roles) > 1:
+        # Unless a stream was set, vLLM 0.32 makes a new one current for good, and DDP's hooks would stay on the old.
+        torch.cuda.set_stream(torch.cuda.current_stream())
     os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(device.handle.index or 0))
     try:
         with torch.random.fork_rng([device.handle] if device.gpu else []):  # it seeds the trainer's generators

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,11 +62,25 @@ def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int |
     kernel, index = flash_attention if has_fast_kernels(q) else plain_attention, segments.key_index
     if index is None:
         return kernel(q, k, v, segments, window)
-    keys, values = k.index_select(0, index), v.index_select(0, index)
+    keys, values = _Copies.apply(k, index), _Copies.apply(v, index)
     out = kernel(q, keys, values, segments, window)
     if out.requires_grad and not keep:
         _free_until_backward(out, [(keys.data, k.detach()), (values.data, v.detach())], index)
     return out
+
+
+class _Copies(torch.autograd.Function):
+    """index_select, whose own backward on CUDA would round a 16-bit sum after each of a row's copies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+        ctx.shape, ctx.index = x.shape, index
+        return x.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, gradient.float())
+        return total.to(gradient.dtype), None
 
 
 def _free_until_backward(out: Tensor, copies: list[tuple[Tensor, Tensor]], index: Tensor) -> None:

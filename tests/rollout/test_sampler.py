@@ -158,3 +158,9 @@ def test_bfloat16_decoding_keeps_large_attention_scores_apart(tiny_model):
         *(x.double().transpose(0, 1) for x in (q, k, v)), enable_gqa=True
     )
     torch.testing.assert_close(cache.attend(0, q, k[6:], v[6:]).double(), want.transpose(0, 1), atol=0.02, rtol=0)
+
+
+def test_drawing_a_few_rows_at_a_time_changes_no_sample(tiny_model, monkeypatch):
+    together = tokens(make_sampler(tiny_model()))
+    monkeypatch.setattr("suite.rollout.sampler.DRAW_ROWS", 5)
+    assert tokens(make_sampler(tiny_model())) == together
