@@ -42,13 +42,14 @@ class Attendant:
             shutil.rmtree(self._requests, ignore_errors=True)
 
     def _attend(self) -> None:
-        written = 0.0
+        written, successor = 0.0, None
         while not self._ended.wait(_POLL_SECONDS):
             with contextlib.suppress(OSError):
                 self._answer({path.name for path in self._requests.iterdir()})
             self._control.watch()
-            if time.monotonic() - written > _STATUS_SECONDS:
-                written = time.monotonic()
+            handed_over = self._control.progress.get("successor") != successor  # this job has only seconds left
+            if handed_over or time.monotonic() - written > _STATUS_SECONDS:
+                written, successor = time.monotonic(), self._control.progress.get("successor")
                 if not self._occupancy.update(self._status()):
                     print("Error: another run has taken over the folder, so this one ends.", flush=True)
                     os._exit(1)  # cleaning up would touch the other's files; the workers end with their connections

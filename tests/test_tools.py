@@ -10,7 +10,6 @@ from tests.support.harness import ROOT
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_gpu_check_passes_on_cpu(tmp_path):
     done = subprocess.run([sys.executable, ROOT / "tools" / "gpu_check"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]

@@ -142,7 +142,8 @@ class Loop:
         started, finished = time.perf_counter(), step == self._order.steps
         rows = min(self._order.rows_before(step + 1), self._order.total_rows)
         judged_on = f"{self._validation.fingerprint}/{self._settings.eval_iters}" if self._validation else ""
-        self._saver.save(Progress(step, rows, score, judged_on, temporary), wait=finished or self._pace.urgent)
+        progress, stopping = Progress(step, rows, score, judged_on, temporary), self._pace.urgent and not finished
+        self._saver.save(progress, wait=finished or stopping, to_resume=temporary or stopping)
         reason = self._pace.saved(self._saver.seconds)
         if not temporary:
             self._log.amend({"save_time": time.perf_counter() - started}, having="step_time")

@@ -57,14 +57,15 @@ class Saver:
             with contextlib.suppress(ConfigError, RunError, OSError):
                 self.settle(wait=True)
 
-    def save(self, progress: Progress, wait: bool) -> None:
+    def save(self, progress: Progress, wait: bool, to_resume: bool) -> None:
+        """A checkpoint `to_resume` from holds the optimizer's state, whatever the settings say."""
         self.settle(wait=True)
         config, workers, description, started = self._config, self._workers, self._description, time.monotonic()
         path = config.run.output_dir / f"checkpoint-{progress.step}"
         draft = begin_draft(path)
         command = Save(
             str(draft),
-            optimizer=progress.temporary or not config.run.no_save_optim,
+            optimizer=to_resume or not config.run.no_save_optim,
             overlap=config.run.async_save and not wait,
         )
         for learner in (draft, draft / CRITIC) if "critic" in config.models else (draft,):

@@ -20,7 +20,6 @@ from suite.runtime import heartbeat, kernels
 from suite.runtime.messages import Generate, Sampled
 
 
-
 class Sampler:
     def __init__(self, network: Network, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
         self.network, self._settings, self._stop_tokens, self._seed = (network, settings, stop_tokens, seed)

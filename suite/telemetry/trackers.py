@@ -35,6 +35,7 @@ class Trackers:
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._samples: dict[str, Mean] = collections.defaultdict(lambda: Mean(0, 0))  # since the last step logged
         self._table_time = -float("inf")
+        self._killed = False
 
     def begin(self, done: int) -> None:
         if self._wanted and not self._process:
@@ -71,9 +72,11 @@ class Trackers:
         try:
             self._process.wait(_HURRIED_SECONDS if hurried else FINISH_SECONDS + 5)
         except subprocess.TimeoutExpired:
-            pass
+            if not hurried:
+                self._say("Warning: tracking did not finish in time, so it may lack rows. logging.jsonl has them all.")
         finally:
             if self._process.poll() is None:
+                self._killed = True
                 with contextlib.suppress(psutil.Error):
                     for child in psutil.Process(self._process.pid).children(recursive=True):
                         child.kill()
@@ -122,5 +125,5 @@ class Trackers:
         with process.stdout:
             for line in process.stdout:
                 self._say(line.decode(errors="replace").rstrip())
-        if process.wait() > 0:
+        if process.wait() and not self._killed:
             self._say("Warning: tracking has stopped, which does not affect training. See logs/trackers.log.")

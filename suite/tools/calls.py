@@ -37,7 +37,9 @@ def qwen_coder(text: str, tools: dict[str, Schema]) -> tuple[str, list[Call]]:
         arguments = {}
         for key, value in re.findall(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", function[2], re.DOTALL):
             parsed = _json(value)
-            is_text = kinds.get(key, {}).get("type") == "string" or isinstance(parsed, Call)
+            kind = kinds.get(key, {})
+            types = [option.get("type") for option in kind.get("anyOf", [kind])]
+            is_text = isinstance(parsed, Call) or ("string" in types and not (parsed is None and "null" in types))
             arguments[key] = value if is_text else parsed
         return Call(function[1], arguments)
 

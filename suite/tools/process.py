@@ -40,7 +40,7 @@ class ToolProcess:
         self._closed = True
         self._kill()
 
-    def _start(self) -> None:
+    def _start(self, again: bool = True) -> None:
         with self._lock:
             if self._closed:
                 raise RunError("the tools have been stopped.")
@@ -56,6 +56,8 @@ class ToolProcess:
         outcome, problem = self._exchange(None, _LOADING_SECONDS)
         if outcome != "ok":
             self._kill()
+            if outcome == "raised" and again:  # Slurm's warning ends a process that has no handler yet
+                return self._start(again=False)
             raise ConfigError(problem if outcome == "fatal" else f"Loading `tools` or `environment` failed: {problem}.")
 
     def _exchange(self, request: Any, seconds: float) -> tuple[Outcome, Any]:

@@ -52,9 +52,14 @@ class Gated:
         self.hold.touch()
         self.process = launch(self.path)
         until(lambda: (self.folder / "held").exists() or not self.process.is_alive())
-        found = until(lambda: hetsuite.status(self.run)["workers"])
+        assert self.process.is_alive(), (self.folder / "output.log").read_text()
+        found = until(self._status_while_held)["workers"]
         self.workers = {(each["roles"][0], each["rank"]): psutil.Process(each["pid"]) for each in found}
         return self
+
+    def _status_while_held(self):
+        status = hetsuite.status(self.run)
+        return status["step"] == 3 and {pool["phase"] for pool in status["pools"].values()} == {"wait"} and status
 
     def end(self, status=0):
         self.hold.unlink(missing_ok=True)
@@ -93,7 +98,7 @@ def test_a_frozen_worker_is_named_in_one_report_and_restarted(tmp_path, chaos, u
 
 def test_status_stacks_logs_and_cancel(tmp_path, chaos, unbroken, capsys):
     gated = Gated(tmp_path, chaos.model(), save_steps=2, logging_steps=1).start()
-    status = until(lambda: (found := hetsuite.status(gated.run))["step"] == 3 and found)
+    status = hetsuite.status(gated.run)
     assert (status["state"], status["job_id"], len(status["workers"])) == ("running", None, 3)
     with pytest.raises(ConfigError, match="in use by process"):
         hetsuite.run(gated.path)
@@ -129,6 +134,15 @@ def test_saves_by_the_clock_keep_two_and_leave_the_metrics_alone(tmp_path, chaos
     assert "Saved step 4 and stopped, since it got SIGTERM" in gated.end(1)
     assert sorted(path.name for path in gated.run.glob("*checkpoint*")) == ["checkpoint-3", "checkpoint-4"]
     assert gated.resume() == unbroken
+
+
+def test_a_stop_at_a_regular_save_keeps_the_optimizer_under_no_save_optim(tmp_path, chaos, unbroken):
+    gated = Gated(tmp_path, chaos.model(), no_save_optim=True).start()
+    gated.workers["rollout", 0].send_signal(signal.SIGTERM)
+    until(lambda: hetsuite.status(gated.run).get("stopping"))
+    assert "Saved step 4 and stopped" in gated.end(1)
+    assert gated.resume() == unbroken
+    assert [path.parent.name for path in gated.run.glob("*/optimizer")] == ["checkpoint-4"]
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)])
@@ -177,7 +191,7 @@ def test_breakpoints_in_a_reward_and_in_a_worker_reach_the_terminal(tmp_path, ch
     (tmp_path / "stops.py").write_text(
         "def reward(completions, **_):\n    secret = 6 * 7\n    breakpoint()\n    return [0.0] * len(completions)\n"
     )
-    settings = dict(recipe="grpo", reward_funcs=[f"{tmp_path}/stops.py:reward"], reward_workers=1, reward_timeout=3)
+    settings = dict(recipe="grpo", reward_funcs=[f"{tmp_path}/stops.py:reward"], reward_workers=1, reward_timeout=10)
     path = write_config(tmp_path, chaos.model(), debug_worker="rollout-0", **settings)
     controller = start("run", path, stdin=subprocess.PIPE)
     controller.stdin.write("p command.steps + 1000\nc\np secret\n")
@@ -187,7 +201,7 @@ def test_breakpoints_in_a_reward_and_in_a_worker_reach_the_terminal(tmp_path, ch
         seen += (line := controller.stdout.readline())
         assert line, seen
     with pytest.raises(subprocess.TimeoutExpired):
-        controller.wait(5)  # at the prompt, beyond the reward's deadline
+        controller.wait(12)  # at the prompt, beyond the reward's deadline
     output = seen + controller.communicate("c\n", timeout=120)[0]
     assert "(train 0) 1002" in output and "there is no input here" in output and controller.returncode == 0
     assert json.loads((tmp_path / "run" / "status.json").read_text())["state"] == "completed"

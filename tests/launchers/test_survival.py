@@ -89,7 +89,7 @@ def unbroken(tmp_path_factory, model):
 
 
 def test_kills_a_frozen_worker_and_a_lost_node(tmp_path, model):
-    """With two ranks in a step, srun sends SIGTERM to the one that is left, which is no preemption."""
+    """With two ranks in a step, the end of the one that is left must not pass for a preemption."""
     (tmp_path / "unbroken").mkdir()
     finish(launch((plain := Job(tmp_path / "unbroken", model, rollout=TWO_SAMPLERS)).path), plain.folder)
     job = Job(tmp_path, model, holds=(3, 5, 7, 9), max_restarts=3, stall_timeout=15, rollout=TWO_SAMPLERS)
@@ -157,7 +157,7 @@ def test_the_time_limit_preemption_and_the_controllers_node(tmp_path, model, unb
 
 def test_a_warning_and_a_lost_node_lead_to_successors_where_requeueing_is_forbidden(tmp_path, model, unbroken):
     job = Job(tmp_path, model, holds=(0, 4), slurm={"time": "10:00", "requeue": False})
-    with private_cluster():
+    with private_cluster("KillWait=120"):
         job.submit()
         until(lambda: hetsuite.status(job.run)["state"] == "running")
         assert "in use by job" in commands.hetsuite("submit", job.path).stderr

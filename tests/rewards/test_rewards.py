@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -159,7 +160,8 @@ def test_accuracy_reads_every_gsm8k_answer():
     ],
 )
 def test_accuracy_does_algebra_with_math_verify(reply, answer, right):
-    assert accuracy({}, [reply], answer=[answer]) == [right]
+    with ThreadPoolExecutor(1) as thread:  # where the library sets no time limit
+        assert thread.submit(accuracy, {}, [reply], answer=[answer]).result() == [right]
 
 
 def test_the_other_built_in_rewards():

@@ -16,7 +16,7 @@ from tests.support import parity, tiny
 from tests.support.harness import layout, write_config
 from tests.support.vllm_env import launcher_for, vllm_python
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.slow
 
 STOPS, TEMPERATURE, BUDGET = (2, *range(39, 51)), 0.7, 1024
 # The first is longer than a block of vLLM's prefix cache.

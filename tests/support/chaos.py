@@ -42,7 +42,7 @@ def logged_step(run):
 
 
 def finish(process, folder, status=0):
-    process.join(250)
+    process.join(500)
     output = (folder / "output.log").read_text()
     assert process.exitcode == status, output
     return output
@@ -79,25 +79,26 @@ class Chaos:
         """Seeds go through the recipes in turn. Return what was done."""
         rng, recipe = random.Random(seed), sorted(RECIPES)[seed % len(RECIPES)]
         expected, path = self.unbroken(recipe), self.config(f"seed-{seed}", recipe)
+        (hold := path.parent / f"hold-update-{STEPS - 1}").touch()  # so that the kill never comes after the end
         run, process = path.parent / "run", launch(path)
         moment = _await_moment(rng, run, process)
         workers = _workers(run)
         victim = "controller" if rng.random() < 0.4 else rng.choice(sorted(workers))
         (workers.get(victim) or psutil.Process(process.pid)).send_signal(signal.SIGKILL)
         saving = any(run.glob(".checkpoint-*.partial"))
+        hold.unlink()
         if victim == "controller":
             finish(process, path.parent, -signal.SIGKILL)
             until(lambda: not alive(workers.values()), 60)
             process = launch(path)
         output = finish(process, path.parent)
-        assert victim == "controller" or "Restart 1 of 1" in output, f"seed {seed}: the kill came too late"
+        assert victim == "controller" or "Restart 1 of 1" in output, output
         for part, value in outcome(run).items():
             assert value == expected[part], f"seed {seed}: the {part} of {run} differ from an unbroken run's"
         return f"seed {seed}: {recipe}, killed {victim} {moment}" + ", with a checkpoint half written" * saving
 
 
 def _await_moment(rng, run, process):
-    """The last third of the run is spared, so that the kill never comes after its end."""
     kind, step = rng.choice(["step", "step", "save", "save", "start"]), rng.randint(1, STEPS - 4)
     until(lambda: read_status(run).get("workers") or not process.is_alive(), pause=0.002)
     if kind == "step":

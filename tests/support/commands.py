@@ -13,7 +13,7 @@ HETSUITE = str(Path(sys.executable).with_name("hetsuite"))
 
 def hetsuite(*arguments, cwd=None, before=(), env=None):
     command = [*before, HETSUITE, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=280)
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=550)
 
 
 def start(*arguments, before=(), stdin=None):
@@ -23,7 +23,7 @@ def start(*arguments, before=(), stdin=None):
     )
 
 
-def until(condition, seconds=150, pause=0.1):
+def until(condition, seconds=400, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"

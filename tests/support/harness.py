@@ -7,11 +7,13 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import sys
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
 import msgspec
+import psutil
 import torch
 import yaml
 
@@ -180,10 +182,14 @@ class _Forking(LocalLauncher):
 class _Child:
     def __init__(self, process):
         process.start()
-        self._process, self.pid = process, process.pid
+        self._process, self.pid, self._reading = process, process.pid, threading.Lock()
 
     def poll(self):
-        return self._process.exitcode
+        """The status comes through the server, a moment after the death."""
+        with self._reading:
+            if not psutil.pid_exists(self.pid):
+                self._process.join(60)
+            return self._process.exitcode
 
 
 def _forked(environment):

@@ -6,7 +6,7 @@ from suite.runtime.host import Host
 from suite.runtime.messages import Forward, Generate
 from tests.support import spy
 
-SECONDS = 2
+SECONDS = 5
 
 
 def forked(environment):

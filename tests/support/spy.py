@@ -125,6 +125,7 @@ class _Spy:
         """Elements outside this rank's optimizer shard are not reduced here, so they are left as NaN."""
         if str(step) == os.environ.get("HETSUITE_SPY_FULL_AT"):
             raise torch.OutOfMemoryError("CUDA out of memory")
+        until(lambda: not (self.folder / f"hold-update-{step}").exists(), pause=0.01)
         spans, found = {shard.parameter: shard.span for shard in trainer.shards}, []
         for piece in trainer.model.pieces if self.tensors else ():
             if span := spans.get(piece.tensor):

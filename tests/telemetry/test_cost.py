@@ -1,5 +1,6 @@
 """What telemetry costs, in CPU time. `pytest -s` shows the figures."""
 
+import gc
 import queue
 import socket
 import threading
@@ -28,6 +29,14 @@ pytestmark = pytest.mark.slow
 QUICK_START_STEP = 4.0  # seconds, rounded down
 FASTER = 20  # times as fast as the real thing, in steps, samples and writes alike
 STEPS = 30
+
+
+@pytest.fixture(autouse=True)
+def _without_other_tests_garbage():
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def test_telemetry_costs_under_a_hundredth_of_a_quick_start_step(tmp_path, driver, monkeypatch):

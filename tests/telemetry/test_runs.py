@@ -22,6 +22,7 @@ from tests.support.simulation import page_text
 
 SLOW_REWARD = "tests.support.slow_worker:slow_reward"
 GRPO = dict(recipe="grpo", train_iters=3, max_completion_length=4, tensors=False, report=True, telemetry_seconds=0.2)
+GRPO["max_tokens_per_microbatch"] = 4096  # so that the real work is short, even on a busy machine
 
 
 def phases_add_up(trace):

@@ -40,6 +40,7 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setenv("WANDB_API_KEY", KEY)
         monkeypatch.setenv("HOME", str(tmp_path))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("suite.telemetry.trackers.FINISH_SECONDS", 200)  # for a slow machine's imports
         yield port
 
 
@@ -91,7 +92,7 @@ def test_one_run_has_every_step_across_a_kill_and_a_resume(tmp_path, tiny_model)
     settings = dict(
         recipe="grpo", reward_funcs=[f"{tmp_path}/reward.py:reward"], train_iters=7, save_steps=3, eval_steps=2,
         split_dataset_ratio=0.05, max_completion_length=3, beta=0, report_to=["wandb", "tensorboard"],
-        telemetry_seconds=0.1,
+        telemetry_seconds=0.1, async_save=False,
     )  # fmt: skip
     run, hung = tmp_path / "run", tmp_path / "hung"
     first = commands.start("run", write_config(tmp_path, tiny_model(), **settings), before=["env", f"HANG={hung}"])
@@ -147,6 +148,16 @@ def test_steps_taken_again_are_not_dropped(tmp_path):
     assert table["data"] == [[4, "<b>2+2", "4", 1], [4, "<b>2+2", "5", 0]]
 
 
+@pytest.mark.parametrize(("fault", "warning"), [("kill", "has stopped"), ("suspend", "did not finish in time")])
+def test_a_tracker_that_dies_or_hangs_is_reported(tmp_path, monkeypatch, fault, warning):
+    monkeypatch.setattr("suite.telemetry.trackers.FINISH_SECONDS", 0)
+    with simulate(configure(tmp_path, report_to="tensorboard")) as cluster:
+        getattr(psutil.Process(cluster.recorder._trackers._process.pid), fault)()
+        cluster.step(1)
+        commands.until(lambda: cluster.said or fault == "suspend")
+    assert len(cluster.said) == 1 and warning in cluster.said[0]
+
+
 @pytest.mark.parametrize("fault", ["no key", "refused", "silent"])
 def test_wandb_falls_back_to_offline(tmp_path, server, monkeypatch, fault):
     monkeypatch.setenv("WANDB_MODE", "online")
@@ -157,9 +168,10 @@ def test_wandb_falls_back_to_offline(tmp_path, server, monkeypatch, fault):
         server.listen()
     config, before = configure(tmp_path, report_to="wandb"), set(psutil.Process().children(recursive=True))
     with simulate(config) as cluster:
-        for step in (1, 2):
+        (tracker := psutil.Process(cluster.recorder._trackers._process.pid)).suspend()
+        for step in (1, 2):  # they do not wait for it
             cluster.step(step)
-        assert not cluster.said  # the steps did not wait for it
+        tracker.resume()
     assert len(cluster.said) == 1 and "logs offline. `wandb sync" in cluster.said[0], cluster.said
     assert [row["loss"] for row in read_wandb(config.run.output_dir).rows] == [1, 0.5]
     assert not commands.alive(set(psutil.Process().children(recursive=True)) - before)

@@ -97,6 +97,14 @@ def test_other_spellings(form, text, wanted):
     assert form(text, {})[1] == [Call(*each) for each in wanted]
 
 
+@pytest.mark.parametrize(("written", "wanted"), [("1.10", "1.10"), ("true", "true"), ("null", None)])
+def test_an_optional_text_parameter_stays_text(written, wanted):
+    properties = {"x": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
+    text = f"<tool_call><function=a><parameter=x>{written}</parameter></function></tool_call>"
+    found = calls.qwen_coder(text, {"a": {"function": {"parameters": {"properties": properties}}}})[1]
+    assert found == [Call("a", {"x": wanted})]
+
+
 @pytest.mark.parametrize(
     "body",
     [

@@ -53,9 +53,20 @@ def test_every_failure_becomes_a_message_and_later_calls_still_work():
 
 @pytest.mark.parametrize("how", ["hang", "spin", pytest.param("resist", marks=pytest.mark.slow)])
 def test_a_tool_that_hangs_times_out(how):
-    with toolbox(tool_timeout=1) as box:
+    with toolbox(tool_timeout=4) as box:
         reply = box.call([Call("act", {"how": how}), Call("act", {"how": "fine"})], 0).result()
-    assert texts(reply) == ["Error: there was no answer within 1 s", "fine"] and reply.failures == {"timeout": 1}
+    assert texts(reply) == ["Error: there was no answer within 4 s", "fine"] and reply.failures == {"timeout": 1}
+
+
+def test_a_process_that_dies_while_it_loads_is_started_once_more(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os, pathlib\n"
+        "if not (mark := pathlib.Path(__file__ + '.tried')).exists():\n"
+        "    mark.touch()\n"
+        "    os._exit(1)\n"
+        "def thing(): ...\n"
+    )
+    assert describe_tools(SamplingSettings(tools=f"{tmp_path}/mine.py:thing"))[0]["function"]["name"] == "thing"
 
 
 def test_a_breakpoint_reaches_the_controller(monkeypatch):
@@ -81,7 +92,7 @@ def test_episodes_call_at_the_same_time_and_closing_ends_what_is_under_way(tmp_p
 
 
 def test_environments_keep_their_own_state_through_failures():
-    with toolbox(tool_workers=1, tool_timeout=1) as box:
+    with toolbox(tool_workers=1, tool_timeout=4) as box:
         (one, opening), (other, _) = (box.reset({"answer": "go", "seed": seed, "x": 0}, "a:1") for seed in (1, 0))
         assert opening.result().startswith("go")
         replies = [box.step(one, action, "a:1").result() for action in ("abc", "raise", "hang", "a")]
