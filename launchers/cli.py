@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that help and refusals come at once."""
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -208,6 +209,7 @@ def export(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the default, collections take a good part of the time to import torch
     for name in ("HF_HUB_DISABLE_TELEMETRY", "TRANSFORMERS_NO_ADVISORY_WARNINGS"):
         os.environ.setdefault(name, "1")
     with exit_on_errors():

@@ -10,4 +10,5 @@ def both_whole(config: Config) -> bool:
 
 def shares_weights(config: Config) -> bool:
     """The sampler has no weights of its own. A `sleep_level` that is set above 0 asks for a copy that can sleep."""
-    return "rollout" in config.pool("train").roles and both_whole(config) and not config.paging.sleep_level
+    together = any({"train", "rollout"} <= set(pool.roles) for pool in config.pools)
+    return together and both_whole(config) and not config.paging.sleep_level
