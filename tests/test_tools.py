@@ -10,11 +10,13 @@ from tests.support.harness import ROOT
 
 
 @pytest.mark.slow
-def test_gpu_check_passes_on_cpu(tmp_path):
-    done = subprocess.run([sys.executable, ROOT / "tools" / "gpu_check"], cwd=tmp_path, capture_output=True, text=True)
+@pytest.mark.parametrize("checks", ["parity apart memory throughput telemetry", "layouts bfloat16"])
+def test_gpu_check_passes_on_cpu(tmp_path, checks):
+    command = [sys.executable, ROOT / "tools" / "gpu_check", "--only", *checks.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
     passed = {line.split()[1].rstrip(",") for line in done.stdout.splitlines() if line.startswith("ok ")}
-    assert passed == {"parity", "apart", "bfloat16", "layouts", "memory", "throughput", "telemetry"}
+    assert passed == set(checks.split())
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Layouts by families: the loss, every gradient and the weights after two steps equal transformers'."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -32,15 +34,19 @@ TABLE = {
     "pp2-cp2-ep2": (layout(pp=2, cp=2, ep=2, **FULL), ["mixtral"]),
 }
 QUICK = {("one", "llama"), ("dp2", "qwen3")}
-CASES = [
-    pytest.param(settings, family, id=f"{name}-{family}", marks=[] if (name, family) in QUICK else pytest.mark.slow)
-    for name, (settings, families) in TABLE.items()
-    for family in families
-]
 
 
-@pytest.mark.parametrize("recipe", ["sft", "grpo"])
-@pytest.mark.parametrize(("settings", "family"), CASES)
+def cases():
+    """CI takes each layout through strict SFT of its first family, and plain GRPO of the others or the only one."""
+    for name, (settings, families) in TABLE.items():
+        for family, recipe, strict in itertools.product(families, ["sft", "grpo"], [False, True]):
+            in_ci = family in (families[:1] if strict else families[1:] or families) and strict == (recipe == "sft")
+            marks = [pytest.mark.slow] * ((name, family) not in QUICK) + [pytest.mark.thorough] * (not in_ci)
+            title = f"{'strict' if strict else 'plain'}-{name}-{family}-{recipe}"
+            yield pytest.param(settings, family, recipe, strict, id=title, marks=marks)
+
+
+@pytest.mark.parametrize(("settings", "family", "recipe", "strict"), list(cases()))
 def test_training_equals_transformers(tmp_path, tiny_model, settings, family, recipe, strict):
     settings = {key: value for key, value in settings.items() if recipe == "grpo" or key != "sleep_level"}
     trace = train(tmp_path, tiny_model(family), strict, recipe=recipe, **settings)

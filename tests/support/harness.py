@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 import multiprocessing
 import multiprocessing.forkserver
@@ -144,6 +145,7 @@ def launch(path, *overrides, report=False):
 
 def _forked_run(path, overrides, report, environment):
     os.setsid()
+    gc.freeze()  # a collection would copy all the server's pages
     os.environ.update(environment)
     with (path.parent / "output.log").open("a") as log:
         for descriptor in (1, 2):
