@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import re
+import signal
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from tests import thorough
 
 gc.set_threshold(50_000)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # as a background job, it and its children would ignore Ctrl-C
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",

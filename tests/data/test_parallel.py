@@ -38,8 +38,7 @@ def test_a_dead_child_is_an_error(monkeypatch):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_no_child_outlives_its_parent(ending):
     script = (
-        "import itertools, signal, time; from suite.data import parallel; parallel.SECONDS_ALONE = 0\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "import itertools, time; from suite.data import parallel; parallel.SECONDS_ALONE = 0\n"
         "for _ in parallel.ordered_map(time.sleep, itertools.repeat(0.05), 2): print(flush=True)"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
