@@ -20,6 +20,18 @@ def test_gpu_check_passes_on_cpu(tmp_path, checks):
 
 
 @pytest.mark.slow
+def test_scaling_prints_a_row_for_each_size():
+    output = subprocess.check_output([sys.executable, ROOT / "tools" / "scaling", "1", "3"], text=True)
+    assert [line.split()[1] for line in output.splitlines()[2:]] == ["1", "3"]
+
+
+def test_ruff_reads_every_python_script():
+    scripts = {path for path in (ROOT / "tools").iterdir() if path.is_file() and "python" in path.read_text()[:25]}
+    linted = subprocess.check_output([sys.executable, "-m", "ruff", "check", "--show-files", ROOT], text=True)
+    assert scripts and {str(path) for path in scripts} <= set(linted.splitlines())
+
+
+@pytest.mark.slow
 def test_the_wheel_holds_the_examples(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")

@@ -32,7 +32,7 @@ class Case:
 
 
 STEPS = {
-    "sft": Case("SFT, 8 rows", "sft", 8, 1, 768),
+    "sft": Case("SFT, 8 rows", "sft", 8, 1, 640),
     "dpo": Case("DPO, 4 pairs", "dpo", 4, 1, 1024),
     "grpo": Case("GRPO, 2 x 8, 64 new tokens", "grpo", 2, 4, 1024, new_tokens=64),
     "long": Case("GRPO, 512-token prompts, 2 x 8, 32 new tokens", "grpo", 2, 1, 1024, new_tokens=32, prompt_tokens=512),
