@@ -1,5 +1,6 @@
 """One worker's parts, and which of them each phase needs on the device. It mirrors the roles and the pager."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,7 +11,8 @@ from suite.config.config import Config
 from suite.config.online import GkdSettings
 from suite.config.placement import Pool
 from suite.config.sections import Layout
-from suite.config.sharing import both_whole, shares_weights
+from suite.config.sharing import both_whole, packed_shapes, shares_weights
+from suite.models.adapters import choose_adapters
 from suite.models.architecture import Architecture, Head
 from suite.models.footprint import Footprint
 
@@ -168,9 +170,17 @@ class Rank:
         self.overfill = found.overfill
 
     def _publish(self) -> None:
-        """Between a whole policy and the built-in sampler, weights move in place."""
-        direct, whole = both_whole(self._config), Footprint(self._models["policy"], self.width, self.gpu, Layout())
-        self._needs.append(("publish", ("policy", "sampler"), 0 if direct else self._buckets(whole.parameters)))
+        """Between a whole policy and the built-in sampler, weights move in place, but for small ones between pools."""
+        config, model = self._config, self._models["policy"]
+        if not both_whole(config):
+            packed = model.parameters
+        elif {"train", "rollout"} <= set(self._pool.roles):
+            packed = 0
+        else:
+            adapters = choose_adapters(config.lora, model)
+            shapes = model.shapes() | (adapters.shapes() if adapters else {})
+            packed = sum(map(math.prod, packed_shapes(shapes, self.width, config.runtime.weight_bucket_bytes).values()))
+        self._needs.append(("publish", ("policy", "sampler"), self._buckets(packed)))
 
 
 def on_gpus(config: Config, pool: Pool) -> bool:

@@ -89,19 +89,13 @@ class Network:
         self, tokens: Tensor, positions: Tensor, attend: Attend, reads: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The last hidden states, at `reads` or everywhere, and each token's experts as [tokens, layers, top_k]."""
-        model, routing, widths = self.model, [], [self.model.heads, self.model.kv_heads]
-        rows = len(tokens)
+        rows, routing = len(tokens), []
         if spare := -rows % _TILE if rows in _FEW else 0:
             tokens, positions = F.pad(tokens, (0, spare)), F.pad(positions, (0, spare))
         rotary = kernels.Rotary(self._frequencies, positions, self.dtype)
         x = F.embedding(tokens, self._embedding)
         for number, layer in enumerate(self._layers):
-            heads = layer.qkv(self._norm(x, layer.attention_norm)).unflatten(1, (-1, model.head_dim))
-            qk, v = heads.split([model.heads + model.kv_heads, model.kv_heads], dim=1)
-            if layer.qk_norms:
-                qk = torch.cat(list(map(self._norm, qk.split(widths, dim=1), layer.qk_norms)), dim=1)
-            q, k = _rotated(qk, rotary.cos, rotary.sin, 1).split(widths, dim=1)
-            read = attend(number, q[:rows], k[:rows], v[:rows]).flatten(1)
+            read = attend(number, *self._qkv(x, layer, rotary, rows)).flatten(1)
             read = F.pad(read, (0, 0, 0, spare)) if spare else read
             if reads is not None and layer is self._layers[-1] and layer.dense:  # nothing else reads the others
                 x, read, reads = x[reads], read[reads], None
@@ -121,6 +115,15 @@ class Network:
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, self.model.norm_eps)
+
+    def _qkv(self, x: Tensor, layer: _Layer, rotary: kernels.Rotary, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        model, widths = self.model, [self.model.heads, self.model.kv_heads]
+        heads = layer.qkv(self._norm(x, layer.attention_norm)).unflatten(1, (-1, model.head_dim))
+        qk, v = heads.split([model.heads + model.kv_heads, model.kv_heads], dim=1)
+        if layer.qk_norms:
+            qk = torch.cat(list(map(self._norm, qk.split(widths, dim=1), layer.qk_norms)), dim=1)
+        q, k = _rotated(qk, rotary.cos, rotary.sin, 1).split(widths, dim=1)
+        return q[:rows], k[:rows], v[:rows]
 
     def _mix_experts(self, x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
         chosen, weights = kernels.choose_experts(F.linear(x, router).softmax(-1, dtype=torch.float32), self.model)

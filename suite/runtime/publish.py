@@ -1,14 +1,12 @@
 """Moving the trainer's weights into the samplers."""
 
-import math
 from collections.abc import Iterable, Iterator
 
+from suite.config.sharing import packed_shapes
 from suite.models.architecture import Shapes
 from suite.runtime.rendezvous import Link
 from suite.weights.pieces import Pieces
 from suite.weights.stream import Bucket, Rows, buckets
-
-_LARGE_BYTES = 256 << 10
 
 
 def send(stream: Iterable[Bucket], link: Link | None) -> None:
@@ -34,8 +32,7 @@ def receive(stream: Iterable[Bucket], link: Link) -> Iterator[Rows]:
 def mirror(weights: Pieces, shapes: Shapes, bucket_bytes: int, link: Link) -> None:
     """Run at both ends, where both hold every weight whole. Only small ones are packed: the rest travel in place."""
     like = next(iter(weights)).tensor
-    least, capacity = (max(1, size // like.itemsize) for size in (min(_LARGE_BYTES, bucket_bytes // 4), bucket_bytes))
-    small = {name: shape for name, shape in shapes.items() if math.prod(shape) < least}
+    small, capacity = packed_shapes(shapes, like.itemsize, bucket_bytes), max(1, bucket_bytes // like.itemsize)
     stream = buckets(small, bucket_bytes, like.dtype, like.device)
     if link.rank == 0:
         send(_filled(stream, weights), link)

@@ -41,7 +41,9 @@ def plan(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sft-pp2", "moe-tp2-ep2-recompute", "dpo-lora", "grpo-paged", "gkd-paged"])
+@pytest.mark.parametrize(
+    "name", ["sft-pp2", "moe-tp2-ep2-recompute", "dpo-lora", "grpo-paged", "grpo-apart", "gkd-paged"]
+)
 def test_the_estimate_is_near_the_measured_peak(tmp_path, name):
     for pool, phases in compare(tmp_path, name).items():
         assert len(phases) > 2
