@@ -1,11 +1,8 @@
 """Public data sets, unchanged, load without any key. HETSUITE_SAMPLE_DATA names their folder."""
 
-import os
-from pathlib import Path
-
 import pytest
 
-FOLDER = Path(os.environ.get("HETSUITE_SAMPLE_DATA") or Path(__file__).parents[3] / "shared" / "data")
+from tests.support.harness import SAMPLE_DATA
 
 
 @pytest.mark.parametrize(
@@ -24,7 +21,7 @@ FOLDER = Path(os.environ.get("HETSUITE_SAMPLE_DATA") or Path(__file__).parents[3
     ],
 )
 def test_a_public_file_loads(load, name, kind, kept, dropped):
-    if not (FOLDER / name.partition("#")[0]).exists():
-        pytest.skip(f"the public sample {name} is not in {FOLDER}; set HETSUITE_SAMPLE_DATA")
-    data = load(str(FOLDER / name), kind, "qwen3", max_length=2**17)
+    if not (SAMPLE_DATA / name.partition("#")[0]).exists():
+        pytest.skip(f"the public sample {name} is not in {SAMPLE_DATA}; set HETSUITE_SAMPLE_DATA")
+    data = load(str(SAMPLE_DATA / name), kind, "qwen3", max_length=2**17)
     assert (len(data.train), data.dropped) == (kept, dropped)

@@ -19,7 +19,7 @@ from suite.models.families import read_architecture
 from suite.models.footprint import Footprint
 from tests.support import real_size
 from tests.support.commands import hetsuite
-from tests.support.harness import ROOT
+from tests.support.harness import SAMPLE_DATA
 from tests.support.memory import TOLERANCE, compare
 
 GIB = 2**30
@@ -134,9 +134,7 @@ def test_host_memory_covers_paging_saving_and_the_processes(plan):
     assert memory.host_bytes(config, config.pools[0], 2) / GIB == pytest.approx(train["host_gib"], abs=0.01)
 
 
-@pytest.mark.parametrize(
-    "folder", sorted((ROOT.parent / "shared" / "data" / "configs").glob("*")), ids=lambda x: x.name
-)
+@pytest.mark.parametrize("folder", sorted((SAMPLE_DATA / "configs").glob("*")), ids=lambda x: x.name)
 def test_published_configs_get_a_layout_that_fits(plan, folder):
     first = plan(GRPO + "gpus: 1", f"model={folder}")["pools"][0]["memory"]
     assert first["phases_gib"]["update"] == pytest.approx(18 * read_architecture(folder).parameters / GIB, rel=0.01)

@@ -7,9 +7,9 @@ import transformers
 from suite.errors import ConfigError
 from suite.models.families import read_architecture
 from tests.support import parity, tiny
-from tests.support.harness import ROOT
+from tests.support.harness import SAMPLE_DATA
 
-PUBLISHED = ROOT.parent / "shared" / "data" / "configs"
+PUBLISHED = SAMPLE_DATA / "configs"
 SIZES = dict(
     hidden_size=256,
     intermediate_size=64,

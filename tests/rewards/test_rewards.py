@@ -11,9 +11,9 @@ from suite.errors import ConfigError, RunError
 from suite.rewards.builtin import BUILT_IN, accuracy
 from suite.rewards.plugins import check_reward
 from suite.rewards.scoring import Rewards
-from tests.support.harness import ROOT
+from tests.support.harness import SAMPLE_DATA
 
-GSM8K = ROOT.parent / "shared" / "data" / "gsm8k" / "test.jsonl"
+GSM8K = SAMPLE_DATA / "gsm8k" / "test.jsonl"
 PLUGIN = """
 import os, time
 

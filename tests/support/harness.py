@@ -30,6 +30,7 @@ from suite.telemetry.display import Display
 from tests.support import tiny
 
 ROOT = Path(__file__).parents[2]
+SAMPLE_DATA = Path(os.environ.get("HETSUITE_SAMPLE_DATA") or ROOT.parent / "shared" / "data")  # public files
 LR, EPS, DECAY, CLIP = 1e-2, 1e-5, 0.1, 0.5
 DEFAULTS = dict(
     torch_dtype="float32", train_iters=2, global_batch_size=8, logging_steps=1, dataset_shuffle=False,
