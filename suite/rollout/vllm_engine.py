@@ -3,8 +3,6 @@
 import logging
 import os
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from suite.rollout.cache import elements_per_token
 from suite.runtime.device import Device
 from suite.runtime.messages import Load
 from suite.runtime.pager import Pager, Part
+from suite.runtime.scratch import node_cache
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ _CPU_CACHE_BYTES = 1 << 30
 
 def import_vllm(address: str) -> None:
     """`address` is this node's, which vLLM would otherwise find by opening a socket towards the internet."""
-    cache = Path(tempfile.gettempdir()) / f"hetsuite-{os.getuid()}"  # compilers race on shared file systems
+    cache = node_cache()
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     defaults = {
         "VLLM_HOST_IP": address,
@@ -84,7 +83,9 @@ def start_engine(
     arguments |= config.vllm.engine_arguments()
     arguments["enforce_eager"] |= not device.gpu
 
-    if device.gpu and len(config.pool("rollout").roles) > 1:
+    if not device.gpu:
+        _communicate_over_gloo()
+    elif len(config.pool("rollout").roles) > 1:
         # Unless a stream was set, vLLM 0.32 makes a new one current for good, and DDP's hooks would stay on the old.
         torch.cuda.set_stream(torch.cuda.current_stream())
     os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(device.handle.index or 0))
@@ -93,6 +94,17 @@ def start_engine(
             return LLM(load.models["policy"], **arguments)
     except (TypeError, ValueError) as error:  # how vLLM refuses its arguments, and too little memory
         raise ConfigError(f"vLLM did not start: {error}\nIts argument NAME is the key `vllm_NAME`.") from error
+
+
+def _communicate_over_gloo() -> None:
+    """Make a replica's CPU ranks talk as they would across nodes.
+
+    Under the external launcher, vLLM 0.32 gives its shared memory the same name in every run, and fails if that name
+    exists: while another run is on the machine, and after any that did not shut the engine down.
+    """
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 
 def _fused(projections: list[str]) -> list[str]:

@@ -11,7 +11,6 @@ import re
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import traceback
 from pathlib import Path
@@ -25,6 +24,7 @@ from suite.errors import ConfigError
 from suite.runtime import debugger, heartbeat, messages
 from suite.runtime.channel import Channel
 from suite.runtime.launcher import TICKET, Ticket, worker_log
+from suite.runtime.scratch import node_cache
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ def _log_to(path: Path) -> None:
 
 def _set_environment(address: str) -> None:
     """Defaults only: what the user or the site has set stays."""
-    cache = Path(tempfile.gettempdir()) / f"hetsuite-{os.getuid()}"  # compilers race on shared file systems
+    cache = node_cache()
     defaults = {"TRITON_CACHE_DIR": str(cache / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # paging frees and takes huge blocks, which would fragment the cache
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"

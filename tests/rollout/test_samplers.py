@@ -1,5 +1,6 @@
 """What both samplers promise, in real workers, on weights that two training steps and publishes have changed."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -60,16 +61,8 @@ def groups(results):
     ]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param((case, use_vllm), id=f"{name}-{case}", marks=[pytest.mark.xdist_group(name), *marks])
-        for name, use_vllm, marks in (("built_in", False, []), ("vllm", True, [pytest.mark.vllm]))
-        for case in CASES
-    ],
-)
-def rig(request, tmp_path_factory, tiny_model):
-    (case, use_vllm), folder = request.param, tmp_path_factory.mktemp("samplers")
+@contextlib.contextmanager
+def trained_rig(case, use_vllm, folder, tiny_model):
     if use_vllm:
         vllm_python()
     family, settings = CASES[case]
@@ -84,6 +77,19 @@ def rig(request, tmp_path_factory, tiny_model):
             rig.publish()
             rig.policy.train_step(groups(rig.generate(REQUESTS).results), CrossEntropy())
         rig.publish()
+        yield rig
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((case, use_vllm), id=f"{name}-{case}", marks=[pytest.mark.xdist_group(name), *marks])
+        for name, use_vllm, marks in (("built_in", False, []), ("vllm", True, [pytest.mark.vllm]))
+        for case in CASES
+    ],
+)
+def rig(request, tmp_path_factory, tiny_model):
+    with trained_rig(*request.param, tmp_path_factory.mktemp("samplers"), tiny_model) as rig:
         yield rig
 
 
@@ -142,3 +148,12 @@ def test_only_colocated_vllm_falls_asleep_and_it_wakes_its_weights_first(rig):
         assert seen[:14] == ["publish", "asleep", *step, *step]
     else:
         assert seen and "asleep" not in seen
+
+
+@pytest.mark.vllm
+def test_two_runs_with_tensor_parallel_vllm_share_a_machine(tmp_path_factory, tiny_model):
+    with (
+        trained_rig("apart", True, tmp_path_factory.mktemp("first"), tiny_model) as first,
+        trained_rig("apart", True, tmp_path_factory.mktemp("second"), tiny_model) as second,
+    ):
+        assert first.tokens(REQUESTS) == second.tokens(REQUESTS)
