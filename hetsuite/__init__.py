@@ -7,38 +7,38 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from suite.errors import ConfigError, RunError
+from suite.common.errors import ConfigError, RunError
 
 __all__ = ["ConfigError", "RunError", "export", "plan", "run", "status", "submit"]
 
 
 def plan(config: str | PathLike[str], *overrides: str, site: str | None = None) -> dict[str, Any]:
     """Check a config file, and return what `hetsuite plan --json` prints."""
-    from launchers.plan import make_plan
-    from suite.config.preflight import load_checked
+    from launchers.submit.plan import make_plan
+    from suite.controller.preflight import load_checked
 
     return make_plan(*load_checked(Path(config), overrides, site))
 
 
 def run(config: str | PathLike[str], *overrides: str, site: str | None = None) -> Path:
     """Train or resume in the foreground, and return the last checkpoint."""
-    from launchers.run import run
-    from suite.config.preflight import load_checked
+    from launchers.submit.run import run
+    from suite.controller.preflight import load_checked
 
     return run(load_checked(Path(config), overrides, site)[0])
 
 
 def submit(config: str | PathLike[str], *overrides: str, site: str | None = None) -> str:
     """Queue the run with Slurm, and return the job's id."""
-    from launchers.executor import submit
-    from suite.config.preflight import load_checked
+    from launchers.submit.executor import submit
+    from suite.controller.preflight import load_checked
 
     return submit(load_checked(Path(config), overrides, site)[0])
 
 
 def status(run: str | PathLike[str]) -> dict[str, Any]:
     """Return what `hetsuite status --json` prints."""
-    from launchers.status import status_of
+    from launchers.cli.status import status_of
 
     return status_of(Path(run))
 
@@ -47,6 +47,6 @@ def export(
     run: str | PathLike[str], *, checkpoint: str | int = "last", output: str | PathLike[str] | None = None
 ) -> Path:
     """Write a run's checkpoint ("last", "best" or a step) as a plain model, and return its folder."""
-    from launchers.export import export
+    from launchers.cli.export import export
 
     return export(Path(run), str(checkpoint), Path(output) if output else None)

@@ -1,4 +1,4 @@
-from launchers.cli import main
+from launchers.cli.commands import main
 
 if __name__ == "__main__":
     main()

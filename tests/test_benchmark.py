@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from suite.config.preflight import load_checked
-from suite.inputs import read_inputs
+from suite.controller.inputs import read_inputs
+from suite.controller.preflight import load_checked
 from tests.support import tiny
 from tests.support.harness import ROOT, read_lines
 

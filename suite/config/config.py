@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+from suite.batch.order import RowOrder
 from suite.config.data import DataSettings
+from suite.config.layouts import nodes_for
 from suite.config.online import Algorithm, PpoSettings, RewardedSettings
-from suite.config.parallel import nodes_for
 from suite.config.placement import Pool
 from suite.config.sections import (
     BatchSettings,
@@ -23,7 +24,6 @@ from suite.config.sections import (
 from suite.config.settings import Settings
 from suite.config.tracking import TrackingSettings
 from suite.config.vllm import VllmSettings
-from suite.data.order import Order
 
 
 class Config(Settings):
@@ -146,9 +146,9 @@ class Config(Settings):
             else chosen
         )
 
-    def order(self, rows: int) -> Order:
+    def order(self, rows: int) -> RowOrder:
         seed = self.run.seed if self.data.dataset_shuffle else None
-        return Order(rows, self.rows_per_step, self.run.train_iters, self.run.num_train_epochs, seed)
+        return RowOrder(rows, self.rows_per_step, self.run.train_iters, self.run.num_train_epochs, seed)
 
     def resolved(self) -> dict[str, Any]:
         """Every key with its value, in the shape of a config file."""

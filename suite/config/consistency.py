@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from suite.config.config import Config
 from suite.config.document import Document, Key
+from suite.config.layouts import SIZES
 from suite.config.online import GkdSettings, GrpoSettings, RewardedSettings
-from suite.config.parallel import SIZES
 
 
 def check_together(document: Document, config: Config, keys: Mapping[str, Key]) -> Config:

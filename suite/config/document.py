@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from suite.config.secrets import redact
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
+from suite.common.secrets import redact
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20

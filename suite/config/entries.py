@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
+from suite.common.secrets import HIDDEN, redact
 from suite.config import swift
 from suite.config.document import Document, Key
-from suite.config.secrets import HIDDEN, redact
 from suite.config.settings import Settings
 
 S = TypeVar("S", bound=Settings)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from suite.common.secrets import HIDDEN, holds_secret
 from suite.config import sections, swift
 from suite.config.config import Config
 from suite.config.consistency import check_together
@@ -13,7 +14,6 @@ from suite.config.entries import Entries, Entry, build, read_entries, show, sugg
 from suite.config.online import RECIPES
 from suite.config.placement import ROLES, Hardware, place
 from suite.config.recipes import RecipeSettings
-from suite.config.secrets import HIDDEN, holds_secret
 from suite.config.settings import Settings
 from suite.config.slurm import SlurmSettings
 from suite.config.tracking import TrackingSettings

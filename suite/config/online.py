@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
+from suite.batch.groups import RowKind
 from suite.config import recipes
 from suite.config.recipes import RecipeSettings, ReferenceSettings
-from suite.config.sections import ModelName
+from suite.config.sections import ModelSource
 from suite.config.settings import Count, NonNegative, Positive
-from suite.data.batch import RowKind
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"]
 
 
@@ -23,7 +23,7 @@ class RewardedSettings(ReferenceSettings):
     best_metric = "reward"
 
     num_generations: Count
-    reward_model: ModelName | None = None
+    reward_model: ModelSource | None = None
     rollout_importance_sampling_mode: Correction | None = None
     rollout_importance_sampling_threshold: Positive = 2.0
 
@@ -52,7 +52,7 @@ class GrpoSettings(RewardedSettings):
     dynamic_sample: bool = False
     max_resample_times: Count = 3
     overlong_filter: bool = False
-    teacher_model: ModelName | None = None
+    teacher_model: ModelSource | None = None
     teacher_kl_coef: NonNegative = 1.0
 
     @model_validator(mode="before")
@@ -93,9 +93,9 @@ class PpoSettings(RewardedSettings):
     cliprange: Positive = 0.2
     cliprange_value: Positive = 0.2
     vf_coef: Positive = 0.1
-    gamma: Share = 1.0
-    lam: Share = 0.95
-    critic_model: ModelName | None = None
+    gamma: Proportion = 1.0
+    lam: Proportion = 0.95
+    critic_model: ModelSource | None = None
     critic_lr: NonNegative | None = None
 
     @property
@@ -108,9 +108,9 @@ class GkdSettings(RecipeSettings):
     online = True
     best_metric = "divergence"
 
-    teacher_model: ModelName
-    beta: Share = 0.5
-    lmbda: Share = 0.5
+    teacher_model: ModelSource
+    beta: Proportion = 0.5
+    lmbda: Proportion = 0.5
     sft_alpha: NonNegative = 0.0
     seq_kd: bool = False
     gkd_logits_topk: Annotated[int, Field(ge=2)] | None = None

@@ -4,9 +4,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from suite.config.sections import ModelName
+from suite.batch.groups import RowKind
+from suite.config.sections import ModelSource
 from suite.config.settings import NonNegative, Positive, Settings
-from suite.data.batch import RowKind
 from suite.models.architecture import Head
 
 
@@ -45,7 +45,7 @@ class RecipeSettings(Settings):
 class ReferenceSettings(RecipeSettings):
     """A recipe that compares the policy with a frozen model, by default the one it started from."""
 
-    ref_model: ModelName | None = None
+    ref_model: ModelSource | None = None
 
     @property
     def uses_reference(self) -> bool:

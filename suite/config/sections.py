@@ -75,11 +75,11 @@ def _model_source(name: str) -> str:
     return str(folder) if folder.exists() or name.startswith((".", "~")) else name
 
 
-ModelName = Annotated[str, AfterValidator(_model_source)]
+ModelSource = Annotated[str, AfterValidator(_model_source)]
 
 
 class ModelSettings(Settings):
-    model: ModelName
+    model: ModelSource
     torch_dtype: Literal["bfloat16", "float32"] | None = None
     trust_remote_code: bool = False
     moe_aux_loss_coeff: NonNegative = 0.0

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from suite.common.errors import ConfigError
 from suite.config.document import Document, Key, read_document
 from suite.config.entries import Entries, build, read_entries, suggest
 from suite.config.load import from_document
@@ -11,7 +12,6 @@ from suite.config.placement import ROLES
 from suite.config.sections import RuntimeSettings
 from suite.config.settings import absolute
 from suite.config.slurm import JOB_KEYS, SlurmSettings
-from suite.errors import ConfigError
 
 SITE_VARIABLE = "HETSUITE_SITE"
 _PACKAGE = Path(__file__).parents[1]

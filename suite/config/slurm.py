@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_serializer, field_validator
 
-from suite.config.secrets import HIDDEN, holds_secret
+from suite.common.secrets import HIDDEN, holds_secret
 from suite.config.settings import Count, OneOrMore, Settings, absolute
 
 JOB_KEYS = ("time", "requeue", "signal_lead", "pack", "check", "offline", "shell_on_node")  # one value for all pools

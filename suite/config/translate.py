@@ -6,8 +6,8 @@ from pathlib import Path
 
 from suite.config.document import Document
 from suite.config.entries import Entries, Entry, show
+from suite.config.layouts import SIZES
 from suite.config.online import RECIPES
-from suite.config.parallel import SIZES
 from suite.config.sections import BatchSettings
 from suite.config.settings import absolute
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, field_validator
 
+from suite.common.errors import ConfigError
 from suite.config.settings import Count, Settings
-from suite.errors import ConfigError
 from suite.models.architecture import Architecture
 
 if TYPE_CHECKING:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from suite.batch.groups import RowKind
+from suite.common.errors import ConfigError
 from suite.config.data import BUILT_IN_TEMPLATES, DataSettings, Spec
-from suite.data.batch import RowKind
 from suite.data.columns import Columns
-from suite.data.report import RowError, Tally
+from suite.data.row_notices import RowError, Tally
 from suite.data.rows import READERS
 from suite.data.selection import held_out
 from suite.data.sources import Source, find_source, needs_hub_library
-from suite.errors import ConfigError
 
 _FIRST_ROWS = 100
 _CHEAP_BYTES = 4 * 2**20

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from suite.data.lines import check_value
-from suite.data.report import RowError, brief
+from suite.data.row_notices import RowError, brief
 
 # Within each tuple the earlier name wins.
 ANSWER = ("answer", "solution", "ground_truth", "target", "response", "output")

@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from suite.batch.groups import Array, Example, RowKind
 from suite.config.data import DataSettings, Spec
-from suite.data.batch import Array, Example, RowKind
-from suite.data.cache import Store
 from suite.data.check import check_settings
 from suite.data.examples import ExampleMaker
 from suite.data.selection import choose, held_out, repeat
 from suite.data.sources import find_source
+from suite.data.token_cache import TokenCache
 from suite.data.tokenise import tokenise
 from suite.data.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Part:
+class SourceSlice:
     """Some examples of one source."""
 
-    store: Store
+    store: TokenCache
     digest: str
     indices: Array
 
@@ -32,7 +32,7 @@ class Part:
 class Dataset:
     """Examples in file order, read from disk one at a time."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[SourceSlice]) -> None:
         self._parts = parts
         self._starts = [0, *accumulate(len(part.indices) for part in parts)]
         digest = hashlib.sha256()
@@ -81,8 +81,8 @@ def load_data(
     # Every source is found first, so that a misspelt one does not wait for the others' tokens.
     sources = [(find_source(Spec.parse(text), False), False) for text in settings.dataset]
     sources += [(find_source(Spec.parse(text), True), True) for text in settings.val_dataset]
-    train: list[Part] = []
-    validation: list[Part] = []
+    train: list[SourceSlice] = []
+    validation: list[SourceSlice] = []
     notices, dropped = [], 0
     if settings.val_dataset and settings.split_dataset_ratio:
         notices.append("split_dataset_ratio is not used, because val_dataset is given")
@@ -101,7 +101,7 @@ def load_data(
             # Repeating after the split keeps copies of validation rows out of training.
             indices = repeat(indices, len(store) * source.spec.sample // summary.available - held, draw)
             notices.append(f"{source.spec} has only {summary.available:,} rows, so they are repeated")
-        (validation if validates else train).append(Part(store, digest, indices))
+        (validation if validates else train).append(SourceSlice(store, digest, indices))
         if held:
-            validation.append(Part(store, digest, np.flatnonzero(~kept)))
+            validation.append(SourceSlice(store, digest, np.flatnonzero(~kept)))
     return Data(Dataset(train), Dataset(validation), notices, dropped)

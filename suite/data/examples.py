@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from suite.batch.groups import Branch, Example, Group, RowKind
 from suite.config.data import DataSettings
-from suite.data.batch import Branch, Example, Group, RowKind
 from suite.data.columns import Columns
 from suite.data.masks import Masker, too_long, unscored
 from suite.data.messages import turn
-from suite.data.report import RowError
+from suite.data.row_notices import RowError
 from suite.data.rows import READERS, Chat, Pair, Prompt, Retrieval, Verdict
 from suite.data.template import shared_length
 from suite.data.tokenizer import Tokenizer

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from suite.common.errors import ConfigError
 from suite.data.lines import MAX_ROW, TOO_DEEP, TOO_LARGE, Numbered, numbered_lines
-from suite.data.report import RowError, brief
-from suite.errors import ConfigError
+from suite.data.row_notices import RowError, brief
 
 _BLOCK = 2**16
 _LONGEST_LITERAL = 16  # such as -Infinity, or an escaped surrogate pair

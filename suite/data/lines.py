@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from suite.data.report import RowError, brief
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
+from suite.data.row_notices import RowError, brief
 
 MAX_ROW = 16 * 2**20  # characters
 MAX_DEPTH = 64

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from suite.batch.groups import Branch
+from suite.common.errors import ConfigError
 from suite.config.data import DataSettings
-from suite.data.batch import Branch
-from suite.data.report import RowError
+from suite.data.row_notices import RowError
 from suite.data.rows import Chat
-from suite.data.template import ChatTemplate, Span
+from suite.data.template import ChatTemplate, TextSpan
 from suite.data.tokenizer import Tokenizer
 from suite.data.tool_text import ignores_tools, spell_out_tools
-from suite.errors import ConfigError
 
 _EMPTY_THINK = re.compile(r"<think>\s*</think>\s*")
 
@@ -111,7 +111,7 @@ class Masker:
         return self._tokenizer.encode(text)
 
 
-def _marked(encoding: Any, spans: list[Span]) -> Branch:
+def _marked(encoding: Any, spans: list[TextSpan]) -> Branch:
     """A token is scored if it overlaps a span."""
     branch, offsets = unscored(encoding.ids), encoding.offsets
     for start, end in spans:

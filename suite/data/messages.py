@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from suite.data.columns import as_flag, as_text, canonical, is_blank, structured
-from suite.data.report import RowError, brief
+from suite.data.row_notices import RowError, brief
 
 # `role` and `content`, and perhaps `tool_calls`, `loss` and fields that only the template reads.
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -21,7 +21,7 @@ _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning")
 
 
-def turn(role: str, content: str) -> Message:
+def turn(role: str, content: str) -> ChatMessage:
     return {"role": role, "content": content}
 
 
@@ -41,11 +41,11 @@ def as_turns(value: Any) -> list[Any] | None:
     return turns if is_turn or {"human", "assistant"} <= set(fields) else None
 
 
-def read_messages(value: Any) -> list[Message]:
+def read_messages(value: Any) -> list[ChatMessage]:
     turns = _objects(value)
     if not all(isinstance(item, dict) for item in turns):
         raise RowError("its messages are not a list of objects with `role` and `content`", brief(value))
-    messages: list[Message] = []
+    messages: list[ChatMessage] = []
     for item in turns:
         fields = {canonical(key): field for key, field in item.items() if field is not None}
         if "human" in fields:
@@ -63,7 +63,7 @@ def read_messages(value: Any) -> list[Message]:
     return messages
 
 
-def _message(fields: dict[str, Any]) -> Message:
+def _message(fields: dict[str, Any]) -> ChatMessage:
     given = fields.get("role", fields.get("from"))
     if (role := _ROLES.get(str(given).strip().lower())) is None:
         raise RowError("a message has an unknown role; use system, user, assistant or tool", brief(given))

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from suite.batch.groups import RowKind
 from suite.config.data import DataSettings
 from suite.data import columns as names
-from suite.data.batch import RowKind
 from suite.data.columns import Columns, as_flag, as_number, as_text, is_blank, structured
-from suite.data.messages import Message, as_turns, read_messages, read_tools, turn
-from suite.data.report import RowError, brief
+from suite.data.messages import ChatMessage, as_turns, read_messages, read_tools, turn
+from suite.data.row_notices import RowError, brief
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[Message]
+    messages: list[ChatMessage]
     tools: list[dict[str, Any]] | None = None
     text: str | None = None  # the prompt, where the row gave it as one string
     completes: bool = False  # the row is prompt/completion text, which makes sense without a template
@@ -25,7 +25,7 @@ class Chat:
         asks = (m["role"] == "user" and "from_tool" not in m for m in self.messages)
         return max((index + 1 for index, ask in enumerate(asks) if ask), default=0)
 
-    def then(self, messages: list[Message]) -> "Chat":
+    def then(self, messages: list[ChatMessage]) -> "Chat":
         return replace(self, messages=self.messages + messages)
 
 
@@ -94,7 +94,7 @@ def _query(row: Columns) -> Any:
     return f"{as_text(query, 'prompt')}\n{as_text(extra, 'input')}"
 
 
-def _history(value: Any) -> list[Message]:
+def _history(value: Any) -> list[ChatMessage]:
     rounds = structured(value) or []
     if turns := as_turns(rounds):
         return read_messages(turns)

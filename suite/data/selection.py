@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from suite.batch.groups import Array
 from suite.config.data import DataSettings
-from suite.data.batch import Array
 
 
 def held_out(rows: int, settings: DataSettings) -> int:

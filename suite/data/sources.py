@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from suite.common.errors import ConfigError
 from suite.config.data import ENDINGS, DataSettings, Spec
 from suite.data.columns import KNOWN, canonical
 from suite.data.json_files import read_json
 from suite.data.lines import Numbered, check_value, open_text, read_plain
-from suite.data.report import Place, RowError, brief
+from suite.data.row_notices import RowError, RowLocation, brief
 from suite.data.tables import read_columnar, read_delimited
-from suite.errors import ConfigError
 
-Row = tuple[Place, Any]  # the value is a RowError where the row cannot be read
+SourceRow = tuple[RowLocation, Any]  # the value is a RowError where the row cannot be read
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|requirements)\b.*|(state|dataset_(infos?|dict))\.json", re.I)
 _SPLITS = {
@@ -34,7 +34,7 @@ class Source:
     names: list[str]  # of the files, for messages
     notices: list[str] = field(default_factory=list)
 
-    def rows(self, settings: DataSettings) -> Iterator[Row]:
+    def rows(self, settings: DataSettings) -> Iterator[SourceRow]:
         for index, (path, name) in enumerate(zip(self.files, self.names, strict=True)):
             for line, value in read_file(path, name, settings):
                 yield (index, line), value

@@ -9,10 +9,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from suite.common.errors import ConfigError
 from suite.data.columns import canonical
 from suite.data.lines import MAX_ROW, TOO_LARGE, Numbered, numbered_lines
-from suite.data.report import RowError, brief
-from suite.errors import ConfigError
+from suite.data.row_notices import RowError, brief
 
 _HEADER_SEARCH = 20  # lines
 _DELIMITERS = ",\t;|"

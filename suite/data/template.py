@@ -8,12 +8,12 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from suite.data.messages import Message, turn
-from suite.data.report import RowError
+from suite.common.errors import ConfigError
+from suite.data.messages import ChatMessage, turn
+from suite.data.row_notices import RowError
 from suite.data.rows import Chat
-from suite.errors import ConfigError
 
-Span = tuple[int, int]  # characters, the end excluded
+TextSpan = tuple[int, int]  # characters, the end excluded
 
 _MARK = "HETSUITEMARK7f3a"  # letters and digits pass through every template filter unchanged
 _BUILT_IN = {
@@ -76,7 +76,7 @@ class ChatTemplate:
             reason = "the chat template rejects it; change the row, or set `chat_template`"
             raise RowError(reason, str(error)[:200]) from None
 
-    def answer_span(self, chat: Chat, text: str, index: int) -> Span:
+    def answer_span(self, chat: Chat, text: str, index: int) -> TextSpan:
         """Where assistant turn `index` lies in `text`, from after the generation prompt to its stop token."""
         start = self._answer_start(chat, text, index)
         message = chat.messages[index]
@@ -135,5 +135,5 @@ def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def _edited(chat: Chat, index: int, message: Message) -> Chat:
+def _edited(chat: Chat, index: int, message: ChatMessage) -> Chat:
     return Chat([*chat.messages[:index], message, *chat.messages[index + 1 :]], chat.tools)

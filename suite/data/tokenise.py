@@ -10,31 +10,31 @@ from functools import partial
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from suite.data import cache
-from suite.data.cache import Chunk, Store
+from suite.common.errors import ConfigError
+from suite.data import token_cache
 from suite.data.check import refuse_dropped, refuse_empty
 from suite.data.examples import ExampleMaker
-from suite.data.parallel import ordered_map
-from suite.data.report import RowError
+from suite.data.process_map import ordered_map
+from suite.data.row_notices import RowError
 from suite.data.selection import choose
-from suite.data.sources import Row, Source, ending
-from suite.errors import ConfigError
+from suite.data.sources import Source, SourceRow, ending
+from suite.data.token_cache import Chunk, TokenCache
 
 _CHUNK_CHARACTERS = 2**17
 # These choose sources and rows, or reach the key through the tokenizer and the resolved length.
 _NOT_IN_KEY = {"dataset", "val_dataset", "split_dataset_ratio", "dataset_shuffle", "chat_template", "max_length"}
 
 
-def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[Store, str]:
+def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[TokenCache, str]:
     """The source's examples, and a digest of their content."""
     key = _key(source, maker, seed)
-    path = cache.cache_folder() / f"{key}.v{cache.FORMAT}"
-    store = cache.open_store(path, source.names)
+    path = token_cache.cache_folder() / f"{key}.v{token_cache.FORMAT}"
+    store = token_cache.open_store(path, source.names)
     if store is None:
         counted = source.spec.sample or sys.stderr.isatty()
         available = source.count(maker.settings) if counted else None
         with closing(_tokenised(source, maker, available, seed)) as chunks:
-            store = cache.write_store(path, source.names, chunks, available)
+            store = token_cache.write_store(path, source.names, chunks, available)
     if maker.settings.strict and store.summary.dropped.total:
         raise refuse_dropped(store.summary.dropped, source)
     if not len(store):
@@ -78,13 +78,13 @@ def _tokenised(
             yield chunk
 
 
-def _sampled(rows: Iterator[Row], count: int, available: int, seed: int | None) -> Iterator[Row]:
+def _sampled(rows: Iterator[SourceRow], count: int, available: int, seed: int | None) -> Iterator[SourceRow]:
     """Unreadable rows pass, to be reported."""
     chosen = iter(choose(count, available, seed))
     return (row for row in rows if isinstance(row[1], RowError) or next(chosen, False))
 
 
-def _batched(rows: Iterator[Row]) -> Iterator[list[Row]]:
+def _batched(rows: Iterator[SourceRow]) -> Iterator[list[SourceRow]]:
     batch, size = [], 0
     for row in rows:
         batch.append(row)
@@ -96,7 +96,7 @@ def _batched(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def _tokenise_rows(maker: ExampleMaker, rows: list[Row]) -> Chunk:
+def _tokenise_rows(maker: ExampleMaker, rows: list[SourceRow]) -> Chunk:
     chunk = Chunk(len(rows))
     for place, value in rows:
         try:
@@ -104,7 +104,7 @@ def _tokenise_rows(maker: ExampleMaker, rows: list[Row]) -> Chunk:
         except RowError as error:
             chunk.dropped.add(error.reason, place, error.detail)
             continue
-        chunk.records += [(place, cache.to_record(example)) for example in examples]
+        chunk.records += [(place, token_cache.to_record(example)) for example in examples]
         chunk.columns.update(name for example in examples for name in example.columns)
         chunk.classes.update(bool(label) for example in examples for label in example.labels)
         for note in dict.fromkeys(notes):

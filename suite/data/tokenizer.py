@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from suite.common.errors import ConfigError
 from suite.config.data import DataSettings
 from suite.data.template import ChatTemplate, template_source
-from suite.errors import ConfigError
 
 
 class Tokenizer:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from suite.data.messages import Message, turn
+from suite.data.messages import ChatMessage, turn
 from suite.data.rows import Chat
 
 
@@ -14,7 +14,7 @@ def ignores_tools(template: str, chat: Chat) -> bool:
 
 def spell_out_tools(chat: Chat) -> Chat:
     """The tags are those of the Hermes format, which inference servers can parse."""
-    messages: list[Message] = []
+    messages: list[ChatMessage] = []
     for index, message in enumerate(chat.messages):
         if message["role"] != "tool":
             calls = [_tagged("tool_call", _json(call["function"])) for call in message.get("tool_calls", [])]

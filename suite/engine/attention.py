@@ -7,10 +7,10 @@ from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tensor_parallel_region
 from torch import Tensor, nn
 
+from suite.device import kernels
 from suite.engine.pointwise import RMSNorm, rotate
-from suite.engine.row import Row
+from suite.engine.row import PackedRow
 from suite.models.architecture import Architecture
-from suite.runtime import kernels
 
 
 class Attention(nn.Module):
@@ -38,7 +38,7 @@ class Attention(nn.Module):
         self.q_layernorm = RMSNorm(config, model.head_dim, model.norm_eps) if model.qk_norm else nn.Identity()
         self.k_layernorm = RMSNorm(config, model.head_dim, model.norm_eps) if model.qk_norm else nn.Identity()
 
-    def forward(self, hidden_states: Tensor, *, packed_seq_params: Row, **_: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, *, packed_seq_params: PackedRow, **_: Any) -> tuple[Tensor, None]:
         row = packed_seq_params
         q, k, v = self.linear_qkv(hidden_states)[0].squeeze(1).split(self.widths, dim=-1)
         q = rotate(self.q_layernorm(q.unflatten(1, (-1, self.head_dim))), row.rotary)
@@ -55,7 +55,7 @@ class Attention(nn.Module):
         )
         return heads.narrow(1, self.tp.rank() * self.kv_heads // self.tp.size(), 1)
 
-    def _attend(self, row: Row, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(self, row: PackedRow, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         ranks = self.cp.size()
         if ranks == 1:
             return kernels.attention(q, k, v, row.segments, self.window, self.keeps_copies)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from suite.runtime import device
+from suite.device import device
 
 
 @functools.cache

@@ -17,17 +17,17 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
-from suite.config.parallel import stage_layers
+from suite.config.layouts import stage_layers
 from suite.config.sections import Layout
+from suite.device.device import Device
 from suite.engine.attention import Attention
 from suite.engine.experts import Experts, Router
 from suite.engine.gradients import Lookup
 from suite.engine.heads import OutputHead
 from suite.engine.pointwise import RMSNorm, SwiGLU
-from suite.engine.row import Row
-from suite.losses.loss import Reading
+from suite.engine.row import PackedRow
+from suite.losses.loss import HeadSpec
 from suite.models.architecture import Architecture, Head
-from suite.runtime.device import Device
 
 
 def initialize(layout: Layout, timeout: timedelta) -> None:
@@ -41,7 +41,7 @@ def initialize(layout: Layout, timeout: timedelta) -> None:
 class Decoder(GPTModel):
     """A GPTModel that takes a packed row, and whose last stage returns a head's outputs instead of logits."""
 
-    def forward(self, row: Row, reading: Reading) -> Tensor:
+    def forward(self, row: PackedRow, head_spec: HeadSpec) -> Tensor:
         hidden = self.embedding(row.tokens, None) if self.pre_process else None
         if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
             hidden.requires_grad_()  # with a frozen embedding, recomputed layers would otherwise get no backward
@@ -50,7 +50,7 @@ class Decoder(GPTModel):
             return hidden
         tied = self.share_embeddings_and_output_weights
         return self.output_layer(
-            hidden, self.shared_embedding_or_output_weight() if tied else self.output_layer.weight, row, reading
+            hidden, self.shared_embedding_or_output_weight() if tied else self.output_layer.weight, row, head_spec
         )
 
 

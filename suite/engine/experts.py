@@ -7,10 +7,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from suite.device import kernels
 from suite.engine.pointwise import SwiGLU
-from suite.engine.row import Row
+from suite.engine.row import PackedRow
 from suite.models.architecture import Architecture
-from suite.runtime import kernels
 
 
 def _parameter(config: Any, *shape: int) -> Any:
@@ -20,7 +20,7 @@ def _parameter(config: Any, *shape: int) -> Any:
 class Router(nn.Module):
     """Top-k routing that can replay given choices, with the load-balancing loss of Switch Transformers."""
 
-    row: Row  # set before each call of its layer
+    row: PackedRow  # set before each call of its layer
 
     def __init__(self, model: Architecture, config: Any, pg_collection: Any, **_: Any) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from suite.runtime import kernels
+from suite.device import kernels
 
 
 def accumulate_in_place(wrapped: Sequence[Any]) -> None:

@@ -6,9 +6,9 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from suite.engine.row import Row
-from suite.engine.vocabulary import Divergence, LogProbs, Shard, Teaching
-from suite.losses.loss import Reading
+from suite.engine.row import PackedRow
+from suite.engine.vocabulary import DistillTarget, Divergence, LogProbs, VocabShard
+from suite.losses.loss import HeadSpec
 
 
 class OutputHead(nn.Module):
@@ -20,38 +20,40 @@ class OutputHead(nn.Module):
         self.vocab, self.chunk, self.sequence_parallel = vocab, chunk, sequence_parallel
         self.tp, self.cp = mpu.get_tensor_model_parallel_group(), mpu.get_context_parallel_group()
 
-    def forward(self, hidden: Tensor, weight: Tensor, row: Row, reading: Reading) -> Tensor:
+    def forward(self, hidden: Tensor, weight: Tensor, row: PackedRow, head_spec: HeadSpec) -> Tensor:
         """[outputs, width], the same on all tensor- and context-parallel ranks."""
         if self.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.tp)
-        values = self._read(hidden.squeeze(1).index_select(0, row.reads), weight, row, reading)
+        values = self._read(hidden.squeeze(1).index_select(0, row.reads), weight, row, head_spec)
         if self.cp.size() == 1:
             return values
         spread = values.new_zeros(row.output_count, values.size(1)).index_copy(0, row.outputs, values)
         # A sum whose backward is the identity, so each rank keeps the gradient of its own outputs only.
         return tensor_parallel.reduce_from_tensor_model_parallel_region(spread, self.cp)
 
-    def _read(self, hidden: Tensor, weight: Tensor, row: Row, reading: Reading) -> Tensor:
-        if reading.kind == "hidden":
+    def _read(self, hidden: Tensor, weight: Tensor, row: PackedRow, head_spec: HeadSpec) -> Tensor:
+        if head_spec.kind == "hidden":
             return hidden
-        if reading.kind == "embedding":
+        if head_spec.kind == "embedding":
             return F.normalize(hidden.float(), dim=-1)
-        if reading.kind in ("score", "values"):
+        if head_spec.kind in ("score", "values"):
             return F.linear(hidden.float(), weight.float())
         hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.tp)
         first = self.tp.rank() * len(weight)
-        if reading.kind == "contrast":
-            return self._contrast(hidden, weight, [token - first for token in reading.tokens])
+        if head_spec.kind == "contrast":
+            return self._contrast(hidden, weight, [token - first for token in head_spec.tokens])
         size = min(len(weight), self.vocab - first)
-        shard = Shard(size, reading.temperature, self.chunk, self.tp)
-        if reading.kind == "logprobs":
-            return LogProbs.apply(hidden, weight, row.labels - first, shard, row.slopes)
+        shard = VocabShard(size, head_spec.temperature, self.chunk, self.tp)
+        if head_spec.kind == "logprobs":
+            return LogProbs.apply(hidden, weight, row.labels - first, shard, row.loss_grad)
         # Several tensors of a chunk's size exist at once here.
-        shard = Shard(size, reading.temperature, self.chunk // 4, self.tp)
-        columns = [Divergence.apply(hidden, weight, Teaching(*row.teacher, reading.beta, reading.top_k), shard)]
-        if reading.labels:
+        shard = VocabShard(size, head_spec.temperature, self.chunk // 4, self.tp)
+        columns = [
+            Divergence.apply(hidden, weight, DistillTarget(*row.teacher, head_spec.beta, head_spec.top_k), shard)
+        ]
+        if head_spec.labels:
             columns.append(
-                LogProbs.apply(hidden, weight, row.labels - first, Shard(size, 1, self.chunk, self.tp))[:, 0]
+                LogProbs.apply(hidden, weight, row.labels - first, VocabShard(size, 1, self.chunk, self.tp))[:, 0]
             )
         return torch.stack(columns, dim=1)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from suite.models.adapters import Adapters
+from suite.weights.adapters import Adapters
 
 
 class Lora(nn.Module):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from suite.engine.decoder import Decoder
 from suite.engine.row import share
-from suite.models.adapters import adapter_names
 from suite.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD, SCORE_HEAD, Architecture, Head, Shapes
+from suite.weights.adapters import adapter_names
 from suite.weights.pieces import Piece, matrix_shape
 
 Split = Literal["rows", "columns", "none"]

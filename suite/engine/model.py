@@ -10,14 +10,14 @@ from megatron.core import parallel_state as mpu
 from torch import Tensor
 
 from suite.config.sections import Layout
+from suite.device.device import Device
 from suite.engine.decoder import build_chunks
 from suite.engine.initial import initial_weight
 from suite.engine.lora import Lora
 from suite.engine.mapping import chunk_pieces, linear_layers
-from suite.models.adapters import Adapters
 from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
 from suite.models.hub import weight_files
-from suite.runtime.device import Device
+from suite.weights.adapters import Adapters
 from suite.weights.files import ADAPTER_FILE, WeightFiles
 from suite.weights.pieces import Pieces
 from suite.weights.stream import Bucket, buckets

@@ -20,7 +20,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 
 from suite.engine.trainer import Trainer
-from suite.runtime.background import Writes
+from suite.weights.background import Writes
 from suite.weights.pieces import Piece, matrix_shape
 
 

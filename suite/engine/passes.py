@@ -10,35 +10,34 @@ from megatron.core import parallel_state as mpu
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from suite.data.microbatch import Microbatch, lay_out
+from suite.batch.microbatch import Microbatch, lay_out
+from suite.common import heartbeat, phases
+from suite.device.device import Device
+from suite.device.flops import pass_flops
+from suite.device.pager import PagedPart
 from suite.engine.model import Model
-from suite.engine.row import Row
-from suite.engine.vocabulary import Slopes
+from suite.engine.row import PackedRow
+from suite.engine.vocabulary import FusedLossGrad
 from suite.losses.loss import Outputs, Sums
-from suite.runtime import heartbeat
-from suite.runtime.device import Device
-from suite.runtime.messages import Forward, Forwarded
-from suite.runtime.pager import Part
-from suite.telemetry import phases
-from suite.telemetry.flops import pass_flops
+from suite.rpc.messages import Forward, Forwarded
 from suite.weights.pieces import Pieces
 
 
 @dataclass
-class Lessons:
+class TeacherOutputs:
     """What passes from the teacher to the student. The states wait in host memory, by their sequence's place."""
 
     states: dict[int, Tensor] = field(default_factory=dict)
     undelivered: dict[int, dict[int, Tensor]] = field(default_factory=dict)  # the teacher's, by batch
     head: Tensor | None = None  # on the student's last stage
     pieces: Pieces = field(default_factory=lambda: Pieces([]))
-    parts: list[Part] = field(default_factory=list)
+    parts: list[PagedPart] = field(default_factory=list)
 
 
 def run_pass(
     model: Model,
     command: Forward[Any],
-    lessons: Lessons | None = None,
+    teacher_outputs: TeacherOutputs | None = None,
     wrapped: Sequence[Any] = (),
     balance: float = 0.0,
 ) -> Forwarded:
@@ -48,8 +47,8 @@ def run_pass(
         chunk.train(training)
     for lora in model.loras:
         lora.enabled = command.model != "reference"
-    work = _Pass(model, command, lessons or Lessons(), balance)
-    vocabulary, layout = command.reading.kind in ("logprobs", "divergence"), model.layout
+    work = _Pass(model, command, teacher_outputs or TeacherOutputs(), balance)
+    vocabulary, layout = command.head_spec.kind in ("logprobs", "divergence"), model.layout
     flops = sum(
         pass_flops(model.architecture, each, vocabulary, training, bool(model.adapters)) for each in work.batches
     )
@@ -69,14 +68,14 @@ def run_pass(
 
 
 class _Pass:
-    def __init__(self, model: Model, command: Forward[Any], lessons: Lessons, balance: float) -> None:
-        self.model, self.command, self.lessons = model, command, lessons
+    def __init__(self, model: Model, command: Forward[Any], teacher_outputs: TeacherOutputs, balance: float) -> None:
+        self.model, self.command, self.teacher_outputs = model, command, teacher_outputs
         # Only the last stage has results, and one of its ranks speaks for the others.
         self.speaks = not (mpu.get_tensor_model_parallel_rank() or mpu.get_context_parallel_rank())
         multiple = model.layout.cp * (model.layout.tp if model.config.sequence_parallel else 1)
         # Experts' routing is replayed and balanced for each group's own tokens.
-        readout, lean = command.reading.readout, not model.architecture.experts
-        self.batches = [lay_out(share.groups, readout, multiple, lean) for share in command.microbatches]
+        readout, share_prefixes = command.head_spec.readout, not model.architecture.experts
+        self.batches = [lay_out(share.groups, readout, multiple, share_prefixes) for share in command.microbatches]
         self.balance_weight = balance / command.step_tokens
         self.balance_losses: list[dict[int, Tensor]] = []
 
@@ -84,19 +83,23 @@ class _Pass:
         heartbeat.beat()
         model, index = self.model, next(indices)
         parallel = model.config.sequence_parallel
-        row = Row(self.batches[index], model.device, model.frequencies, model.dtype, parallel, self.balance_weight)
+        row = PackedRow(
+            self.batches[index], model.device, model.frequencies, model.dtype, parallel, self.balance_weight
+        )
         self.balance_losses.append(row.balance_losses)
         objective = None
         if getattr(chunk, "module", chunk).post_process:
-            if self.lessons.head is not None:
-                row.teacher = self._teacher_states(index, row, self.lessons.head), self.lessons.head
+            if self.teacher_outputs.head is not None:
+                row.teacher = self._teacher_states(index, row, self.teacher_outputs.head), self.teacher_outputs.head
             if self.command.loss and len(self.batches[index].lengths):
                 objective = _Objective(self.command, index, self.batches[index], model.device)
-                row.slopes = objective.slopes(row, whole=model.layout.cp == 1) if torch.is_grad_enabled() else None
-        return chunk(row, self.command.reading), lambda values: self._finish(values, index, objective)
+                row.loss_grad = (
+                    objective.loss_grad(row, whole=model.layout.cp == 1) if torch.is_grad_enabled() else None
+                )
+        return chunk(row, self.command.head_spec), lambda values: self._finish(values, index, objective)
 
-    def _teacher_states(self, index: int, row: Row, head: Tensor) -> Tensor:
-        states = [self.lessons.states.pop(place) for place in self.command.microbatches[index].places]
+    def _teacher_states(self, index: int, row: PackedRow, head: Tensor) -> Tensor:
+        states = [self.teacher_outputs.states.pop(place) for place in self.command.microbatches[index].places]
         if not states:
             return head.new_zeros(0, head.size(1))
         return torch.cat(states)[torch.from_numpy(row.own_outputs)].to(head.device, non_blocking=True)
@@ -104,14 +107,14 @@ class _Pass:
     def _finish(self, values: Tensor, index: int, objective: "_Objective | None") -> tuple[Tensor, int, Any]:
         """The loss is already divided by the whole step's denominator, so Megatron's token count goes unused."""
         command, batch = self.command, self.batches[index]
-        if command.reading.kind == "hidden":
+        if command.head_spec.kind == "hidden":
             if self.speaks and len(batch.lengths):
                 states = values.cpu().split(batch.lengths.tolist())
-                held = self.lessons.undelivered.setdefault(command.batch, {})
+                held = self.teacher_outputs.undelivered.setdefault(command.batch, {})
                 held |= zip(command.microbatches[index].places, states, strict=True)
             return values.new_zeros(()), 0, values.new_zeros(0, dtype=torch.float32)
         if command.loss is None:
-            return values.new_zeros(()), 0, values if command.reading.kind == "embedding" else values[:, 0]
+            return values.new_zeros(()), 0, values if command.head_spec.kind == "embedding" else values[:, 0]
         if objective is None:
             return values.sum(), 0, {}  # zero, but every parameter must still report a gradient
         total, metrics = objective(values)
@@ -145,19 +148,19 @@ class _Objective:
         self._group = device.put(np.repeat(np.arange(len(batch.group_sizes)), batch.group_sizes))
 
     def __call__(self, values: Tensor) -> tuple[Tensor, Sums]:
-        reading = self._command.reading
+        head_spec = self._command.head_spec
         outputs = Outputs(
-            values=values if reading.kind == "embedding" else values[:, 0],
-            entropy=values[:, 1].detach() if reading.kind == "logprobs" else None,
+            values=values if head_spec.kind == "embedding" else values[:, 0],
+            entropy=values[:, 1].detach() if head_spec.kind == "logprobs" else None,
             lengths=self._lengths,
             sequence=self._sequence,
             group=self._group,
             groups=len(self._batch.group_sizes),
-            logprobs=values[:, 1] if reading.labels else None,
+            logprobs=values[:, 1] if head_spec.labels else None,
         )
         return self._loss(outputs, self._targets)
 
-    def slopes(self, row: Row, whole: bool) -> Slopes | None:
+    def loss_grad(self, row: PackedRow, whole: bool) -> FusedLossGrad | None:
         """Any loss is a sum over sequences or groups, since microbatches may end at any. `whole`: the rank has all."""
         outputs, count = row.outputs, row.output_count
 
@@ -168,8 +171,8 @@ class _Objective:
             return gradient[:, 0].index_select(0, outputs)
 
         if self._loss.per_token:
-            return Slopes(differentiate, None)
+            return FusedLossGrad(differentiate, None)
         ends = np.cumsum(self._batch.lengths)
         if self._loss.whole_groups:
             ends = ends[np.cumsum(self._batch.group_sizes) - 1]
-        return Slopes(differentiate, ends.tolist()) if whole else None
+        return FusedLossGrad(differentiate, ends.tolist()) if whole else None

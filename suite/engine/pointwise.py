@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from suite.runtime.compiled import compiled
-from suite.runtime.kernels import Rotary, rotated
+from suite.device.compiled import compiled
+from suite.device.kernels import Rotary, rotated
 
 
 class RMSNorm(nn.Module):

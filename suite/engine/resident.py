@@ -9,13 +9,13 @@ from typing import Any
 import torch.distributed as dist
 
 from suite.config.sections import PagingSettings
+from suite.device.pager import PagedPart, Pager
 from suite.engine import optimizer_state
 from suite.engine.model import Model
-from suite.engine.passes import Lessons, run_pass
+from suite.engine.passes import TeacherOutputs, run_pass
 from suite.engine.trainer import Trainer
-from suite.runtime.background import Writes
-from suite.runtime.messages import Forward, Forwarded
-from suite.runtime.pager import Pager, Part
+from suite.rpc.messages import Forward, Forwarded
+from suite.weights.background import Writes
 from suite.weights.files import write_weights
 from suite.weights.folder import OPTIMIZER
 
@@ -28,9 +28,9 @@ class Frozen:
         self.weights = pager.add(f"{name} weights", model.parameters(), paged=paged, constant=True)
         pager.need()  # makes room for the next model
 
-    def forward(self, command: Forward[Any], lessons: Lessons | None = None) -> Forwarded:
+    def forward(self, command: Forward[Any], teacher_outputs: TeacherOutputs | None = None) -> Forwarded:
         self._pager.need(self.weights)
-        return run_pass(self.model, command, lessons)
+        return run_pass(self.model, command, teacher_outputs)
 
 
 class Learner:
@@ -55,17 +55,17 @@ class Learner:
         )
         pager.need()
 
-    def weights(self, everything: bool = True) -> list[Part]:
+    def weights(self, everything: bool = True) -> list[PagedPart]:
         return [self._trained, self._frozen] if everything else [self._trained]
 
-    def forward(self, command: Forward[Any], lessons: Lessons | None = None) -> Forwarded:
-        also = lessons.parts if lessons else []
+    def forward(self, command: Forward[Any], teacher_outputs: TeacherOutputs | None = None) -> Forwarded:
+        also = teacher_outputs.parts if teacher_outputs else []
         if command.step is None:
             self._pager.need(*self.weights(), *also)
             self.trainer.settle()
-            return run_pass(self.model, command, lessons)
+            return run_pass(self.model, command, teacher_outputs)
         self._pager.need(*self.weights(), self._gradients, *also)
-        result = self.trainer.backward(command, lessons)
+        result = self.trainer.backward(command, teacher_outputs)
         self._pager.need(*self.weights(), self._gradients, *self._optimizer)  # now that the activations are gone
         result.grad_norm, result.lr = self.trainer.update(command.step)
         if self._trained.paged:

@@ -11,18 +11,18 @@ from megatron.core import parallel_state as mpu
 from suite.config.config import Config
 from suite.config.online import GkdSettings, PpoSettings
 from suite.config.sections import Layout, OptimizerSettings, PagingSettings
+from suite.device.device import Device
+from suite.device.kernels import check_kernels
+from suite.device.pager import Pager
 from suite.engine.model import Model
-from suite.engine.passes import Lessons
+from suite.engine.passes import TeacherOutputs
 from suite.engine.resident import Frozen, Learner
 from suite.engine.trainer import Trainer
-from suite.models.adapters import choose_adapters
 from suite.models.architecture import EMBEDDING, LM_HEAD, SCORE_HEAD, Head
 from suite.models.families import read_architecture
-from suite.runtime.background import Writes
-from suite.runtime.device import Device
-from suite.runtime.kernels import check_kernels
-from suite.runtime.messages import Commit, Committed, Forward, Forwarded, Load, Save
-from suite.runtime.pager import Pager
+from suite.rpc.messages import Commit, Committed, Forward, Forwarded, Load, Save
+from suite.weights.adapters import choose_adapters
+from suite.weights.background import Writes
 from suite.weights.folder import CRITIC
 from suite.weights.pieces import Piece, Pieces
 
@@ -58,13 +58,13 @@ class TrainRole(_Role):
             self._learner("critic", "score", config.optimizer.scaled_to(config.algorithm.critic_lr), CRITIC)
         self.policy = self._learner("policy", config.algorithm.head, config.optimizer, "")
         self._models.setdefault("reference", self.policy)  # with its adapters off
-        self.lessons = Lessons()
+        self.teacher_outputs = TeacherOutputs()
         if isinstance(config.algorithm, GkdSettings):
             self._make_room_for_teacher_head()
 
     def forward(self, command: Forward[Any]) -> Forwarded:
         return self._models[command.model].forward(
-            command, self.lessons if command.reading.kind == "divergence" else None
+            command, self.teacher_outputs if command.head_spec.kind == "divergence" else None
         )
 
     def save(self, command: Save) -> None:
@@ -109,10 +109,14 @@ class TrainRole(_Role):
         share = -(-student.architecture.vocab // student.layout.tp)
         first = share * mpu.get_tensor_model_parallel_rank()
         rows = range(first, min(first + share, self._load.vocab))
-        head = self.lessons.head = torch.empty(len(rows), teacher.hidden, dtype=self._dtype, device=self._device.handle)
-        self.lessons.pieces = Pieces([Piece(EMBEDDING if teacher.tied else LM_HEAD, rows, range(teacher.hidden), head)])
+        head = self.teacher_outputs.head = torch.empty(
+            len(rows), teacher.hidden, dtype=self._dtype, device=self._device.handle
+        )
+        self.teacher_outputs.pieces = Pieces(
+            [Piece(EMBEDDING if teacher.tied else LM_HEAD, rows, range(teacher.hidden), head)]
+        )
         paged = bool(self._paging.offload_model or self._paging.offload_teacher_model)
-        self.lessons.parts = [self._pager.add("teacher head", [head], paged=paged, constant=True)]
+        self.teacher_outputs.parts = [self._pager.add("teacher head", [head], paged=paged, constant=True)]
 
 
 class TeacherRole(_Role):
@@ -122,7 +126,7 @@ class TeacherRole(_Role):
         super().__init__(config, load, device, pager, paging)
         layout, paged = config.layout_of("teacher"), paging.offload_teacher_model
         self.models = {name: self._frozen(name, layout, paged) for name in config.algorithm.teachers}
-        self.lessons = Lessons()
+        self.teacher_outputs = TeacherOutputs()
 
     def forward(self, command: Forward[Any]) -> Forwarded:
-        return self.models[command.model].forward(command, self.lessons)
+        return self.models[command.model].forward(command, self.teacher_outputs)

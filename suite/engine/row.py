@@ -5,10 +5,10 @@ import torch
 from megatron.core import parallel_state as mpu
 from megatron.core.packed_seq_params import PackedSeqParams
 
-from suite.data.microbatch import Microbatch
-from suite.engine.vocabulary import Slopes
-from suite.runtime.device import Device
-from suite.runtime.kernels import Rotary, Segments
+from suite.batch.microbatch import Microbatch
+from suite.device.device import Device
+from suite.device.kernels import Rotary, Segments
+from suite.engine.vocabulary import FusedLossGrad
 
 
 def share(size: int, group: torch.distributed.ProcessGroup) -> range:
@@ -16,7 +16,7 @@ def share(size: int, group: torch.distributed.ProcessGroup) -> range:
     return range(size // group.size() * group.rank(), size // group.size() * (group.rank() + 1))
 
 
-class Row(PackedSeqParams):
+class PackedRow(PackedSeqParams):
     """It travels as Megatron's `packed_seq_params`, the one argument that reaches every layer, also when recomputing.
 
     Context parallelism gives each rank one stretch of the row, and sequence parallelism cuts that stretch again
@@ -26,7 +26,7 @@ class Row(PackedSeqParams):
     teacher: tuple[
         torch.Tensor, torch.Tensor
     ]  # for a divergence: its hidden states at this rank's outputs, and its head
-    slopes: Slopes | None = None  # where the head can differentiate the loss as it goes
+    loss_grad: FusedLossGrad | None = None  # where the head can differentiate the loss as it goes
 
     def __init__(
         self,

@@ -14,16 +14,16 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
+from suite.common.phases import own_work_done
 from suite.config.sections import OptimizerSettings
 from suite.engine.gradients import accumulate_in_place
 from suite.engine.model import Model
-from suite.engine.passes import Lessons, run_pass
-from suite.runtime.messages import Forward, Forwarded
-from suite.telemetry.phases import own_work_done
+from suite.engine.passes import TeacherOutputs, run_pass
+from suite.rpc.messages import Forward, Forwarded
 
 
 @dataclass(frozen=True, eq=False)
-class Shard:
+class OptimizerShard:
     """The stretch of a flattened parameter that this data-parallel rank optimises."""
 
     parameter: Tensor
@@ -67,7 +67,7 @@ class Trainer:
     def moments(self) -> list[Tensor]:
         return [shard.state[name] for shard in self.shards for name in ("exp_avg", "exp_avg_sq")]
 
-    def backward(self, command: Forward[Any], lessons: Lessons | None) -> Forwarded:
+    def backward(self, command: Forward[Any], teacher_outputs: TeacherOutputs | None) -> Forwarded:
         """Leave the step's gradients, summed over all ranks, in the buffers."""
         if self.model.adapters and self.model.adapters.dropout:
             replica = mpu.get_data_parallel_rank(with_context_parallel=True)
@@ -76,7 +76,7 @@ class Trainer:
         self._optimizer.zero_grad()
         for ddp in self._ddp:
             ddp.zero_grad_buffer()
-        return run_pass(self.model, command, lessons, self._ddp, self._balance)
+        return run_pass(self.model, command, teacher_outputs, self._ddp, self._balance)
 
     @torch.no_grad()
     def update(self, step: int) -> tuple[float, float]:
@@ -144,11 +144,11 @@ def _fused_adamw(groups: list[dict[str, Any]], settings: OptimizerSettings) -> t
     return adamw
 
 
-def _shards(part: Any) -> Iterator[Shard]:
+def _shards(part: Any) -> Iterator[OptimizerShard]:
     for parameter, (group, place) in part.model_param_group_index_map.items():
         span = part._get_model_param_range_map(parameter)["param"]
         main = part.optimizer.param_groups[group]["params"][place]
-        yield Shard(parameter, range(span.start, span.end), main, part.optimizer.state[main])
+        yield OptimizerShard(parameter, range(span.start, span.end), main, part.optimizer.state[main])
 
 
 def _schedule(groups: list[dict[str, Any]], settings: OptimizerSettings, steps: int) -> OptimizerParamScheduler:

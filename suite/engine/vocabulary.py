@@ -13,15 +13,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from suite.device import kernels
+from suite.device.compiled import compiled
 from suite.losses.distillation import divergence_terms
-from suite.runtime import kernels
-from suite.runtime.compiled import compiled
 
 _EXCLUDED = -1e30  # a logit of no probability. It is finite, so that 0 x its logarithm is 0.
 
 
 @dataclass(frozen=True)
-class Shard:
+class VocabShard:
     """This rank's part of the vocabulary, and how to go through it."""
 
     size: int  # the weight's further rows are padding, or tokens that a teacher lacks
@@ -55,13 +55,13 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Slopes:
+class FusedLossGrad:
     """The loss is a sum over stretches of the outputs, so a stretch's gradient is known once its values are."""
 
     of: Callable[[Tensor], Tensor]  # from LogProbs' result so far, to the derivative by each log-probability
     ends: list[int] | None  # of the stretches; None if each output is one
 
-    def spans(self, outputs: int, shard: Shard) -> Iterator[slice]:
+    def spans(self, outputs: int, shard: VocabShard) -> Iterator[slice]:
         """Whole stretches. A span exceeds a chunk only if it is a single one."""
         if self.ends is None:
             yield from shard.chunks(outputs)
@@ -81,17 +81,22 @@ class LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, shard: Shard, slopes: Slopes | None = None
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        shard: VocabShard,
+        loss_grad: FusedLossGrad | None = None,
     ) -> Tensor:
         """`labels` count from this shard's first token."""
         softmax = ctx.softmax = _Softmax(hidden.detach(), weight, labels, shard)
-        ctx.known = torch.empty_like(hidden) if slopes else None
-        for span in slopes.spans(len(hidden), shard) if slopes else [slice(0, len(hidden))]:
+        ctx.known = torch.empty_like(hidden) if loss_grad else None
+        for span in loss_grad.spans(len(hidden), shard) if loss_grad else [slice(0, len(hidden))]:
             parts = shard.chunks(span.stop, span.start)
             for part in parts:
                 softmax.read(part)
-            if slopes:
-                scale = slopes.of(softmax.values)
+            if loss_grad:
+                scale = loss_grad.of(softmax.values)
                 for part in reversed(parts):
                     ctx.known[part] = softmax.backward(part, scale[part])
         softmax.forget()
@@ -111,7 +116,7 @@ class LogProbs(torch.autograd.Function):
 class _Softmax:
     """It holds on to the logits of the chunk that it last read."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, shard: Shard) -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, shard: VocabShard) -> None:
         self.hidden, self.weight, self.shard = hidden, weight, shard
         self.labels = labels.where(labels < shard.size, -1).clamp(min=-1)  # -1: another rank's
         self.values = hidden.new_zeros(len(hidden), 2, dtype=torch.float32)
@@ -175,7 +180,7 @@ def _cooled(logits: Tensor, temperature: float) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Teaching:
+class DistillTarget:
     hidden: Tensor  # the teacher's, for the same tokens
     weight: Tensor  # its head, sharded like the student's
     beta: float
@@ -186,7 +191,7 @@ class Divergence(torch.autograd.Function):
     """[tokens]: the generalised Jensen-Shannon divergence from the teacher."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, teacher: Teaching, shard: Shard) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, teacher: DistillTarget, shard: VocabShard) -> Tensor:
         floors, normalizers, sums = (hidden.new_empty(rows, len(hidden), dtype=torch.float32) for rows in (1, 2, 2))
         for part in shard.chunks(len(hidden)):
             pair = [shard.logits(hidden[part], weight), shard.logits(teacher.hidden[part], teacher.weight)]
@@ -205,7 +210,7 @@ class Divergence(torch.autograd.Function):
         hidden, floors, normalizers, total_slope = ctx.saved_tensors
         weight, teacher, shard = ctx.weight, ctx.teacher, ctx.shard
 
-        def slopes(part: slice) -> Tensor:
+        def loss_grad(part: slice) -> Tensor:
             pair = [shard.logits(hidden[part], weight), shard.logits(teacher.hidden[part], teacher.weight)]
             if teacher.top_k:
                 _exclude(pair, floors[part])
@@ -215,7 +220,7 @@ class Divergence(torch.autograd.Function):
 
         found = torch.empty_like(hidden)
         for part in shard.chunks(len(hidden)):
-            found[part] = shard.backward(slopes(part).to(hidden.dtype), hidden[part], weight)
+            found[part] = shard.backward(loss_grad(part).to(hidden.dtype), hidden[part], weight)
         return found, None, None, None
 
 
@@ -224,7 +229,7 @@ def _terms(pair: list[Tensor], normalizers: Tensor, beta: float) -> tuple[Tensor
     return divergence_terms(pair[0].sub_(normalizers[0, :, None]), pair[1].sub_(normalizers[1, :, None]), beta)
 
 
-def _kth_largest(logits: Tensor, k: int, shard: Shard) -> Tensor:
+def _kth_largest(logits: Tensor, k: int, shard: VocabShard) -> Tensor:
     own = F.pad(logits.topk(min(k, shard.size)).values, (0, max(0, k - shard.size)), value=_EXCLUDED)
     return shard.gather(own).transpose(0, 1).flatten(1).topk(k).values[:, -1]
 

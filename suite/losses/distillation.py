@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from suite.data.batch import Group, scored_tokens
-from suite.losses.loss import Loss, NoTargets, Outputs, Reading, Sums
+from suite.batch.groups import Group, scored_tokens
+from suite.losses.loss import HeadSpec, Loss, NoTargets, Outputs, Sums
 
 
 def divergence_terms(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Tensor]:
@@ -35,8 +35,8 @@ class DistillationLoss(Loss, frozen=True):
     sft_weight: float
 
     @property
-    def reading(self) -> Reading:
-        return Reading("divergence", self.temperature, beta=self.beta, top_k=self.top_k, labels=self.sft_weight > 0)
+    def head_spec(self) -> HeadSpec:
+        return HeadSpec("divergence", self.temperature, beta=self.beta, top_k=self.top_k, labels=self.sft_weight > 0)
 
     def denominator(self, groups: list[Group]) -> float:
         return scored_tokens(groups)

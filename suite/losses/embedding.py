@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from suite.losses.loss import Loss, Outputs, Reading, Sums
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums
 
 T = TypeVar("T")
 
@@ -35,8 +35,8 @@ class InfoNce:
 
 class _OnVectors(Loss, frozen=True):
     @property
-    def reading(self) -> Reading:
-        return Reading("embedding")
+    def head_spec(self) -> HeadSpec:
+        return HeadSpec("embedding")
 
 
 @dataclass(frozen=True)

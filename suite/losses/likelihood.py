@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from suite.data.batch import Group, scored_tokens
+from suite.batch.groups import Group, scored_tokens
 from suite.losses.loss import Loss, NoTargets, Outputs, Sums
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from suite.data.batch import Group
-from suite.data.microbatch import Readout
+from suite.batch.groups import Group
+from suite.batch.microbatch import Readout
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Sums = dict[str, tuple["Tensor", float]]
 
 
-class Reading(Struct, frozen=True):
+class HeadSpec(Struct, frozen=True):
     """What the model's head computes.
 
     At each scored token: `logprobs`, its log-probability; `values`, the score head; `hidden`, the last hidden state,
@@ -69,15 +69,15 @@ class Loss(Struct, frozen=True, tag=True):
     whole_groups: ClassVar[bool] = False  # it compares the sequences of a group
 
     @property
-    def reading(self) -> Reading:
-        return Reading()
+    def head_spec(self) -> HeadSpec:
+        return HeadSpec()
 
     @property
     def per_token(self) -> bool:
         """Whether each token's gradient depends on that token's output alone."""
         return False
 
-    def is_flat(self, targets: Any, places: range) -> bool:
+    def has_zero_gradient(self, targets: Any, places: range) -> bool:
         """Whether these sequences add nothing to the loss or its gradient, whatever the model computes."""
         return False
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from suite.data.batch import Array, Group, branches, scored_tokens
-from suite.losses.loss import Loss, Outputs, Reading, Sums
+from suite.batch.groups import Array, Group, branches, scored_tokens
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums
 
 T = TypeVar("T")
 
@@ -38,14 +38,14 @@ class ClippedPolicyLoss(Loss, frozen=True, kw_only=True):
     tokens: float | None = None  # what the sum over tokens is divided by; None: a mean per completion, then over them
 
     @property
-    def reading(self) -> Reading:
-        return Reading(temperature=self.temperature)
+    def head_spec(self) -> HeadSpec:
+        return HeadSpec(temperature=self.temperature)
 
     @property
     def per_token(self) -> bool:
         return self.level == "token" and not (self.correction or "").startswith("sequence")
 
-    def is_flat(self, targets: PolicyTargets[list[Array]], places: range) -> bool:
+    def has_zero_gradient(self, targets: PolicyTargets[list[Array]], places: range) -> bool:
         pulled = (self.beta and targets.reference) or (self.teacher_weight and targets.teacher)
         return not pulled and not any(targets.advantages[place].any() for place in places)
 
@@ -104,8 +104,8 @@ class ClippedValueLoss(Loss, frozen=True):
     weight: float
 
     @property
-    def reading(self) -> Reading:
-        return Reading("values")
+    def head_spec(self) -> HeadSpec:
+        return HeadSpec("values")
 
     def denominator(self, groups: list[Group]) -> float:
         return max(scored_tokens(groups), 1)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from suite.losses.loss import Loss, Outputs, Reading, Sums
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums
 
 T = TypeVar("T")
 
@@ -76,8 +76,8 @@ class RewardModelLoss(Loss, frozen=True):
     centering: float
 
     @property
-    def reading(self) -> Reading:
-        return Reading("score")
+    def head_spec(self) -> HeadSpec:
+        return HeadSpec("score")
 
     def __call__(self, outputs: Outputs, targets: RewardModelTargets[Tensor]) -> tuple[Tensor, Sums]:
         chosen, rejected = outputs.values[0::2], outputs.values[1::2]

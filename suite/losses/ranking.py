@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from suite.data.batch import Group, branches
-from suite.losses.loss import Loss, Outputs, Reading, Sums
+from suite.batch.groups import Group, branches
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums
 
 T = TypeVar("T")
 
@@ -32,8 +32,8 @@ class RankingLoss(Loss, frozen=True):
     tokens: tuple[int, ...]  # yes and no, where their logits give the score
 
     @property
-    def reading(self) -> Reading:
-        return Reading("contrast", tokens=self.tokens) if self.tokens else Reading("score")
+    def head_spec(self) -> HeadSpec:
+        return HeadSpec("contrast", tokens=self.tokens) if self.tokens else HeadSpec("score")
 
     def denominator(self, groups: list[Group]) -> float:
         return len(groups if self.listwise else branches(groups))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
 from suite.models.architecture import Architecture
 
 Fields = dict[str, Any]

@@ -4,7 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
 
 INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]

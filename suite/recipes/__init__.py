@@ -1,1 +1,1 @@
-"""One page per algorithm, and the loop around them."""
+"""One page per algorithm."""

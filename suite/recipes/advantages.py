@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from suite.data.batch import Array
+from suite.batch.groups import Array
 
 _EPSILON = 1e-4
 

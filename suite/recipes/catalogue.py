@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from suite.client.run import Run
+from suite.common.metrics import Metrics
 from suite.recipes import dpo, embedding, gkd, grpo, kto, ppo, reranker, rm, sft
-from suite.recipes.run import Run
-from suite.telemetry.metrics import Metrics
 
 Recipe = Callable[[Run, Any], Iterator[Metrics]]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from suite.client.run import Run
+from suite.common.metrics import Metrics
 from suite.config.recipes import DpoSettings
 from suite.losses.preference import DpoLoss, DpoTargets
-from suite.recipes.run import Run
-from suite.telemetry.metrics import Metrics
 
 
 def dpo(run: Run, settings: DpoSettings) -> Iterator[Metrics]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from suite.batch.groups import Array, Example, Group, branches
+from suite.client.run import Run
+from suite.common.metrics import Mean, Metrics
 from suite.config.recipes import EmbeddingSettings
-from suite.data.batch import Array, Example, Group, branches
 from suite.losses.embedding import GradientTargets, InfoNce, PairLoss, PairTargets, Replay
-from suite.losses.loss import Reading
-from suite.recipes.run import Run
-from suite.telemetry.metrics import Mean, Metrics
+from suite.losses.loss import HeadSpec
 
 _QUERIES_AT_ONCE = 256
 
@@ -63,7 +63,7 @@ def retrieval_ranks(vectors: Array, examples: list[Example]) -> Array:
 
 
 def _embed(run: Run, groups: list[Group]) -> Array:
-    return np.concatenate(run.policy.read(groups, Reading("embedding")))
+    return np.concatenate(run.policy.read(groups, HeadSpec("embedding")))
 
 
 def _text_numbers(groups: list[Group]) -> Array:

@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
+from suite.batch.groups import Example, Group
+from suite.client.run import PromptBatch, Run, Samples
+from suite.common.metrics import Metrics
 from suite.config.online import GkdSettings
-from suite.data.batch import Example, Group
 from suite.losses.distillation import DistillationLoss
-from suite.recipes.run import Draw, Run, Samples
-from suite.telemetry.metrics import Metrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ def gkd(run: Run, settings: GkdSettings) -> Iterator[Metrics]:
         yield metrics | sampling | ({"on_policy": int(answers.own)} if run.policy.training else {})
 
 
-def _answers(run: Run, settings: GkdSettings, draw: Draw) -> _Answers:
+def _answers(run: Run, settings: GkdSettings, draw: PromptBatch) -> _Answers:
     # Validation takes the answers that do not change as the student learns, where there are any.
     own = run.random(draw, 0).rand() < settings.lmbda if run.policy.training else settings.lmbda == 1
     if not (own or settings.seq_kd):

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from suite.batch.groups import Array, Group, branches, scored_tokens
+from suite.client.rollouts import sampled_logprobs
+from suite.client.run import PromptBatch, Run, Samples
+from suite.common.metrics import Mean, Metrics
 from suite.config.online import GrpoSettings, RewardedSettings
-from suite.data.batch import Array, Group, branches, scored_tokens
 from suite.losses.policy import ClippedPolicyLoss, PolicyTargets
 from suite.recipes.advantages import group_advantages, varies
-from suite.recipes.rollouts import sampled_logprobs
-from suite.recipes.run import Draw, Run, Samples
-from suite.telemetry.metrics import Mean, Metrics
 
 PerToken = list[Array] | None  # for each completion
 
@@ -47,7 +47,7 @@ def validate(run: Run, settings: RewardedSettings) -> Iterator[Metrics]:
         yield metrics
 
 
-def _sample(run: Run, settings: GrpoSettings, draw: Draw) -> Samples:
+def _sample(run: Run, settings: GrpoSettings, draw: PromptBatch) -> Samples:
     """With `dynamic_sample`, groups of equal rewards make way for those of other prompts. The metrics are the first
     draw's, which no such choice has biased."""
     samples = run.sample(draw)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from suite.batch.groups import Example, Group
+from suite.client.run import Run
+from suite.common.metrics import Mean, Metrics
 from suite.config.recipes import KtoSettings
-from suite.data.batch import Example, Group
 from suite.losses.preference import KtoLoss, KtoTargets
-from suite.recipes.run import Run
-from suite.telemetry.metrics import Mean, Metrics
 
 
 def kto(run: Run, settings: KtoSettings) -> Iterator[Metrics]:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from suite.batch.groups import Array, scored_tokens
+from suite.client.rollouts import sampled_logprobs
+from suite.client.run import Run
+from suite.common.metrics import Mean, Metrics
 from suite.config.online import PpoSettings
-from suite.data.batch import Array, scored_tokens
-from suite.losses.loss import Reading
+from suite.losses.loss import HeadSpec
 from suite.losses.policy import ClippedPolicyLoss, ClippedValueLoss, PolicyTargets, ValueTargets
 from suite.recipes.advantages import generalized_advantages, whiten
-from suite.recipes.rollouts import sampled_logprobs
-from suite.recipes.run import Run
-from suite.telemetry.metrics import Mean, Metrics
 
 
 def ppo(run: Run, settings: PpoSettings) -> Iterator[Metrics]:
@@ -20,7 +20,7 @@ def ppo(run: Run, settings: PpoSettings) -> Iterator[Metrics]:
     for samples in run.prepared(run.sample, run.reward):
         rollouts, scored, sampling = samples.rollouts, ~np.isnan(samples.rewards), run.use(samples)
         groups = [rollout.group(flags) for rollout, flags in zip(rollouts, scored, strict=True)]
-        values = run.critic.read(groups, Reading("values"))
+        values = run.critic.read(groups, HeadSpec("values"))
         reference = run.reference.logprobs(groups, run.temperature) if settings.kl_coef else None
         old = run.policy.logprobs(groups, run.temperature) if reference or epochs > 1 else None
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from suite.client.run import Run
+from suite.common.metrics import Metrics
 from suite.config.recipes import GenerativeRerankerSettings, RankingSettings
 from suite.losses.ranking import RankingLoss, RankingTargets
-from suite.recipes.run import Run
-from suite.telemetry.metrics import Metrics
 
 
 def reranker(run: Run, settings: RankingSettings) -> Iterator[Metrics]:

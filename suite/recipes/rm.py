@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from suite.client.run import Run
+from suite.common.metrics import Metrics
 from suite.config.recipes import RewardModelSettings
 from suite.losses.preference import RewardModelLoss, RewardModelTargets
-from suite.recipes.run import Run
-from suite.telemetry.metrics import Metrics
 
 
 def rm(run: Run, settings: RewardModelSettings) -> Iterator[Metrics]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from suite.client.run import Run
+from suite.common.metrics import Metrics
 from suite.config.recipes import PretrainSettings, SftSettings
 from suite.losses.likelihood import CrossEntropy
-from suite.recipes.run import Run
-from suite.telemetry.metrics import Metrics
 
 
 def sft(run: Run, settings: SftSettings | PretrainSettings) -> Iterator[Metrics]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from suite.errors import ConfigError, RunError
+from suite.common.errors import ConfigError, RunError
 from suite.rewards.builtin import BUILT_IN
 
 Keywords = dict[str, list[Any]]  # one entry per completion

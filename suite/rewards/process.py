@@ -11,9 +11,9 @@ import threading
 import time
 from typing import Any
 
-from suite.errors import ConfigError, RunError
+from suite.common import debugger
+from suite.common.errors import ConfigError, RunError
 from suite.rewards.plugins import Keywords, Result, call_reward, load_reward
-from suite.runtime import debugger
 
 
 class RewardProcess:

@@ -9,14 +9,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from suite.batch.groups import Array, Example
+from suite.common import debugger
+from suite.common.errors import RunError
+from suite.common.metrics import Mean, Metrics
 from suite.config.sections import RewardSettings
-from suite.data.batch import Array, Example
-from suite.data.messages import Message, turn
-from suite.errors import RunError
+from suite.data.messages import ChatMessage, turn
 from suite.rewards.plugins import Keywords, Result, call_reward, load_reward
 from suite.rewards.process import RewardProcess
-from suite.runtime import debugger
-from suite.telemetry.metrics import Mean, Metrics
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Rewards:
     def score(
         self,
         examples: list[Example],
-        answers: Sequence[str | list[Message]],
+        answers: Sequence[str | list[ChatMessage]],
         ids: list[list[int]],
         others: Mapping[str, Sequence[float]] = {},
         watch: Callable[[], None] = lambda: None,
@@ -108,7 +108,7 @@ class Rewards:
 
 
 def _keywords(
-    columns: set[str], examples: list[Example], answers: Sequence[str | list[Message]], ids: list[list[int]]
+    columns: set[str], examples: list[Example], answers: Sequence[str | list[ChatMessage]], ids: list[list[int]]
 ) -> Keywords:
     names = sorted(columns.union(*(example.columns for example in examples)))
     return {name: [example.columns.get(name) for example in examples] for name in names} | {

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from suite.models.adapters import Adapters, adapter_names
+from suite.device import kernels
+from suite.device.compiled import compiled
+from suite.device.device import Device, has_fast_kernels
 from suite.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD, Architecture
-from suite.runtime import kernels
-from suite.runtime.compiled import compiled
-from suite.runtime.device import Device, has_fast_kernels
+from suite.weights.adapters import Adapters, adapter_names
 from suite.weights.pieces import Piece, Pieces, matrix_shape
 
 # From a layer's number and its q, k and v as [tokens, heads, dim], to what the queries read.

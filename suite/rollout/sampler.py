@@ -7,17 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from suite.batch.groups import Branch, Group
+from suite.batch.microbatch import lay_out
+from suite.common import heartbeat
+from suite.config.sampler_sizes import DRAW_ROWS, PAGE, PREFILL_TOKENS
 from suite.config.sections import SamplingSettings
-from suite.data import batch
-from suite.data.microbatch import lay_out
-from suite.rollout.cache import Cache, elements_per_token
-from suite.rollout.ledger import Ledger
+from suite.device import kernels
+from suite.rollout.kv_cache import Cache, elements_per_token
 from suite.rollout.network import Network
-from suite.rollout.orders import Orders
-from suite.rollout.schedule import Group, Schedule
-from suite.rollout.sizes import DRAW_ROWS, PAGE, PREFILL_TOKENS
-from suite.runtime import heartbeat, kernels
-from suite.runtime.messages import Generate, Sampled
+from suite.rollout.pending import Orders
+from suite.rollout.running import RunningCompletions
+from suite.rollout.schedule import Cohort, Schedule
+from suite.rpc.messages import Generate, Sampled
 
 
 class Sampler:
@@ -56,7 +57,7 @@ class Sampler:
         tokens = self._settings.max_cache_tokens or self._tokens_that_fit()
         page = min(PAGE, 1 << (tokens // 64).bit_length())  # a small cache is not to be lost to rounding
         self._cache, self._schedule = Cache(model, network.dtype, network.device, page), Schedule(tokens, page)
-        self._ledger = Ledger(self._stop_tokens, (model.layers, model.top_k) if self._replays else None)
+        self._ledger = RunningCompletions(self._stop_tokens, (model.layers, model.top_k) if self._replays else None)
         self._rows = np.zeros((0, 2), object)  # each one's group, and its sample
 
     def _tokens_that_fit(self) -> int:
@@ -100,7 +101,7 @@ class Sampler:
             self._ledger.note_experts(experts.cpu().numpy())
         return network.logits(hidden)
 
-    def _prefill(self, groups: list[Group]) -> Tensor:
+    def _prefill(self, groups: list[Cohort]) -> Tensor:
         """Give each sample a row, and return the logits of its first token."""
         heartbeat.beat()
         network, put, nothing = self.network, self.network.device.put, np.zeros(0, np.int32)
@@ -110,7 +111,7 @@ class Sampler:
             [[self._seed, *group.order.request.seeds[sample]] for group, sample in rows],
             [group.order.request.max_tokens for group, _ in rows],
         )
-        prompts = [batch.Group(nothing, [batch.Branch(group.order.request.prompt, nothing)]) for group in groups]
+        prompts = [Group(nothing, [Branch(group.order.request.prompt, nothing)]) for group in groups]
         packed, samples = lay_out(prompts, "last"), np.array([len(group.samples) for group in groups])
         segments = kernels.Segments.of(packed, network.device)
         store = self._cache.add(np.diff(packed.query_bounds).astype(np.int64), samples)
@@ -138,9 +139,9 @@ class Sampler:
         return torch.cat([tokens.double(), logprobs.gather(1, tokens).double()], dim=1)
 
 
-def _in_parts(groups: list[Group]) -> Iterator[list[Group]]:
+def _in_parts(groups: list[Cohort]) -> Iterator[list[Cohort]]:
     """As many prompts at a time as one pass takes, and at least one."""
-    part: list[Group] = []
+    part: list[Cohort] = []
     tokens = 0
     for group in groups:
         tokens += len(group.order.request.prompt)

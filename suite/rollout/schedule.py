@@ -3,14 +3,14 @@
 from collections import deque
 from dataclasses import dataclass
 
-from suite.rollout.orders import Order
+from suite.rollout.pending import PendingRequest
 
 
 @dataclass(eq=False)
-class Group:
+class Cohort:
     """Samples that start together and share their prompt's pages: all of a request's, if they fit the cache."""
 
-    order: Order
+    order: PendingRequest
     samples: range
     prompt_pages: int
     sample_pages: int  # of each
@@ -28,22 +28,22 @@ class Schedule:
         self.page, self.pages = page, tokens // page
         self.claimed = 0  # pages, by running and waiting groups
         self.admitted = 0  # pages, by running groups
-        self._waiting: deque[Group] = deque()
+        self._waiting: deque[Cohort] = deque()
 
     @property
     def room(self) -> int:
         return (self.pages - self.claimed) * self.page
 
-    def add(self, order: Order) -> None:
+    def add(self, order: PendingRequest) -> None:
         request, count = order.request, len(order.request.seeds)
         prompt, each = (-(-tokens // self.page) for tokens in (len(request.prompt), request.max_tokens))
         together = max(1, (self.pages - prompt) // each)
         for first in range(0, count, together):
             samples = range(first, min(first + together, count))
-            self._waiting.append(Group(order, samples, prompt, each, len(samples)))
+            self._waiting.append(Cohort(order, samples, prompt, each, len(samples)))
             self.claimed += self._waiting[-1].claim
 
-    def admit(self) -> list[Group]:
+    def admit(self) -> list[Cohort]:
         """One that the whole cache cannot hold runs alone."""
         groups = []
         while self._waiting and (not self.admitted or self.admitted + self._waiting[0].claim <= self.pages):
@@ -51,7 +51,7 @@ class Schedule:
             self.admitted += groups[-1].claim
         return groups
 
-    def release(self, group: Group) -> None:
+    def release(self, group: Cohort) -> None:
         """One of its samples has finished."""
         before = group.claim
         group.unfinished -= 1

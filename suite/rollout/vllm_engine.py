@@ -8,16 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from suite.common.errors import ConfigError
+from suite.common.scratch import node_cache
 from suite.config.config import Config
 from suite.config.vllm import INSTALL, LORA_RANKS
-from suite.errors import ConfigError
-from suite.models.adapters import Adapters
+from suite.device.device import Device
+from suite.device.pager import PagedPart, Pager
 from suite.models.architecture import Architecture
-from suite.rollout.cache import elements_per_token
-from suite.runtime.device import Device
-from suite.runtime.messages import Load
-from suite.runtime.pager import Pager, Part
-from suite.runtime.scratch import node_cache
+from suite.rollout.kv_cache import elements_per_token
+from suite.rpc.messages import Load
+from suite.weights.adapters import Adapters
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ def _cache_bytes(config: Config, model: Architecture, dtype: torch.dtype) -> int
     return tokens * elements_per_token(model) * dtype.itemsize // min(config.replica_size, model.kv_heads)
 
 
-class SleepingWeights(Part):
+class SleepingWeights(PagedPart):
     """vLLM moves its own memory. It falls asleep as a whole, and wakes one part at a time."""
 
     def __init__(self, engine: Any, level: int) -> None:
@@ -152,7 +152,7 @@ class SleepingWeights(Part):
         self._engine.wake_up(["weights"])  # empties torch's cache first
 
 
-class SleepingCache(Part):
+class SleepingCache(PagedPart):
     def __init__(self, engine: Any, weights: SleepingWeights) -> None:
         super().__init__("sampler cache", (), paged=weights.paged, kept=False, constant=False)
         self._engine, self._weights = engine, weights

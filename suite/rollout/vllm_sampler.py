@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from suite.common import heartbeat
+from suite.common.errors import ConfigError
 from suite.config.sections import SamplingSettings
-from suite.errors import ConfigError
-from suite.models.adapters import PEFT_PREFIX, Adapters
 from suite.models.architecture import EMBEDDING, LM_HEAD, Architecture
-from suite.rollout.orders import Order, Orders
-from suite.runtime import heartbeat
-from suite.runtime.messages import Completion, Generate, Sampled
+from suite.rollout.pending import Orders, PendingRequest
+from suite.rpc.messages import Completion, Generate, Sampled
+from suite.weights.adapters import PEFT_PREFIX, Adapters
 from suite.weights.files import ADAPTER_FILE
 
 
@@ -93,7 +93,7 @@ class VllmSampler:
             self._adapter = LoRARequest(f"policy-{number}", number, folder)
             self._engine.add_lora(self._adapter)
 
-    def _submit(self, order: Order) -> None:
+    def _submit(self, order: PendingRequest) -> None:
         """Each sample is a request with its own seed. They share their prompt through the prefix cache."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 

@@ -4,16 +4,16 @@ import json
 import math
 from typing import Any
 
-from suite.config.secrets import redact
+from suite.common.json_log import LogRow
+from suite.common.secrets import redact
 from suite.telemetry.display import printable
-from suite.telemetry.journal import Row
-from suite.telemetry.ledger import Shown
+from suite.telemetry.usage_record import Shown
 
 _KEPT = 12  # prompts, spread over the run
 _LONGEST = 1500  # characters
 
 
-def keep(shown: list[Shown], step: int, steps_in_all: int, rows: list[Row]) -> None:
+def keep(shown: list[Shown], step: int, steps_in_all: int, rows: list[LogRow]) -> None:
     """Add the first prompt of `rows`. The run's first and latest steps are always kept, and some evenly between."""
     group = sorted((row for row in rows if row["prompt"] == rows[0]["prompt"]), key=_reward, reverse=True)
     ends = [(_text(row["completion"]), row["reward"]) for row in (group[0], group[-1])[: len(group)]]
@@ -23,7 +23,7 @@ def keep(shown: list[Shown], step: int, steps_in_all: int, rows: list[Row]) -> N
     shown.append(Shown(step, _text(rows[0]["prompt"]), ends))
 
 
-def _reward(row: Row) -> float:
+def _reward(row: LogRow) -> float:
     return -math.inf if row["reward"] is None else row["reward"]
 
 
@@ -34,6 +34,6 @@ def _text(value: Any) -> str:
     return printable(text.expandtabs(4))
 
 
-def _turn(message: Row) -> str:
+def _turn(message: LogRow) -> str:
     calls = json.dumps(message["tool_calls"], ensure_ascii=False, default=str) if message.get("tool_calls") else ""
     return f"{message.get('role')}: {message.get('content') or ''}{calls}"

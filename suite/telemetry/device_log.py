@@ -6,19 +6,19 @@ from pathlib import Path
 
 import msgspec
 
-from suite.telemetry.journal import Journal, Row
-from suite.telemetry.ledger import Ledger
-from suite.telemetry.usage import Sample
+from suite.common.json_log import JsonlLog, LogRow
+from suite.rpc.usage import Sample
+from suite.telemetry.usage_record import UsageRecord
 
 FILE = "telemetry.jsonl"
 MOST_ROWS = 20_000
 
 
 class DeviceLog:
-    def __init__(self, folder: Path, ledger: Ledger) -> None:
-        self._file, self._ledger = Journal(folder / FILE), ledger
+    def __init__(self, folder: Path, ledger: UsageRecord) -> None:
+        self._file, self._ledger = JsonlLog(folder / FILE), ledger
         self._seen: collections.Counter[tuple[str, int]] = collections.Counter()
-        self._unwritten: collections.deque[Row] = collections.deque(maxlen=MOST_ROWS)
+        self._unwritten: collections.deque[LogRow] = collections.deque(maxlen=MOST_ROWS)
         self._rows: int | None = None  # in the file
 
     def add(self, sample: Sample, role: str, rank: int, node: str, elapsed: float, age: float) -> None:
@@ -46,7 +46,7 @@ class DeviceLog:
         self._rows = min(len(rows), MOST_ROWS)
 
 
-def _halved(rows: list[Row]) -> list[Row]:
+def _halved(rows: list[LogRow]) -> list[LogRow]:
     seen: collections.Counter[tuple[str, int]] = collections.Counter()
     kept = []
     for row in rows:

@@ -11,9 +11,9 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from suite.config.secrets import redact
-from suite.runtime import debugger
-from suite.telemetry.journal import Row
+from suite.common import debugger
+from suite.common.json_log import LogRow
+from suite.common.secrets import redact
 
 _HEADLINE = (
     "reward",
@@ -39,11 +39,11 @@ def _plain(text: str, encoding: str = "utf-8") -> str:
     return printable(redact(text)).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def summary(row: Row, prefix: str = "") -> str:
+def summary(row: LogRow, prefix: str = "") -> str:
     return "  ".join(f"{name} {row[prefix + name]:.4g}" for name in _HEADLINE if row.get(prefix + name) is not None)
 
 
-def _phases(row: Row) -> str:
+def _phases(row: LogRow) -> str:
     """Those that take a tenth of the step or more, unless training takes nearly all."""
     shares = {key[5:]: row[key] / row["step_time"] for key in row if key.startswith("time/")}
     shown = [f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.1]
@@ -84,7 +84,7 @@ class Display:
         self._task, self._total = self._bar.add_task("", total=total, completed=done), total
         self._bar.start()
 
-    def step(self, row: Row, logged: bool) -> None:
+    def step(self, row: LogRow, logged: bool) -> None:
         assert self._task is not None
         self._pace += (row["step_time"] - self._pace) * (0.3 if self._pace else 1)
         left = f"{timedelta(seconds=round(self._pace * (self._total - row['step'])))} left"

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from suite.telemetry.ledger import CONTROLLER, Ledger, Window
 from suite.telemetry.series import Points
+from suite.telemetry.usage_record import CONTROLLER, UsageRecord, Window
 
 Ticks = list[tuple[float, str]]  # a share of the axis, and its label
 
@@ -72,7 +72,7 @@ class Timeline:
     marks: Ticks = field(default_factory=list)  # events, or the starts of steps
 
 
-def timelines(ledger: Ledger) -> Iterator[Timeline]:
+def timelines(ledger: UsageRecord) -> Iterator[Timeline]:
     windows, events = ledger.windows, [(event.elapsed, event.kind) for event in ledger.events]
     if not windows:
         return
@@ -88,7 +88,9 @@ def timelines(ledger: Ledger) -> Iterator[Timeline]:
         yield _stacked(ledger, events)
 
 
-def _detailed(title: str, ledger: Ledger, windows: list[Window], start: float, end: float, marks: Ticks) -> Timeline:
+def _detailed(
+    title: str, ledger: UsageRecord, windows: list[Window], start: float, end: float, marks: Ticks
+) -> Timeline:
     timeline = _empty(title, ledger, start, end, marks)
     for window in windows:
         for lane, spans in window.lanes.items():
@@ -100,7 +102,7 @@ def _detailed(title: str, ledger: Ledger, windows: list[Window], start: float, e
     return timeline
 
 
-def _stacked(ledger: Ledger, marks: Ticks) -> Timeline:
+def _stacked(ledger: UsageRecord, marks: Ticks) -> Timeline:
     end = ledger.stretches[-1].end
     timeline = _empty("The whole run: each phase's share of the time, as its height", ledger, 0, end, marks)
     for stretch in ledger.stretches:
@@ -116,7 +118,7 @@ def _stacked(ledger: Ledger, marks: Ticks) -> Timeline:
     return timeline
 
 
-def _empty(title: str, ledger: Ledger, start: float, end: float, marks: Ticks) -> Timeline:
+def _empty(title: str, ledger: UsageRecord, start: float, end: float, marks: Ticks) -> Timeline:
     size, unit = _time_unit(end - start)
     share, ticks = _axis(0, (end - start) / size, 8)
     lanes: dict[str, list[Box]] = {lane: [] for lane in (*ledger.pools, CONTROLLER)}

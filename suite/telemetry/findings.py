@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from suite.telemetry.figures import duration
-from suite.telemetry.ledger import CONTROLLER, ByPhase, Ledger, Rank, add
+from suite.telemetry.usage_record import CONTROLLER, ByPhase, RankUsage, UsageRecord, add
 
 _SLOW = 1.25  # times as long as its peers
 _LOW_CLOCK = 0.9  # of its peers'
@@ -42,12 +42,12 @@ class Finding(NamedTuple):
     detail: str
 
 
-def findings(ledger: Ledger) -> list[Finding]:
+def findings(ledger: UsageRecord) -> list[Finding]:
     of_steps = (_slowest_phase, _unhealthy_ranks, _idle_pools, _splits) if ledger.steps.count else ()
     return [finding for find in (*of_steps, _overheads) for finding in find(ledger)]
 
 
-def causes(ledger: Ledger) -> ByPhase:
+def causes(ledger: UsageRecord) -> ByPhase:
     """The steps' seconds by phase. Waiting for other threads counts for the phase that kept them busiest."""
     seconds, background = dict(ledger.steps.seconds), ledger.steps.background
     if background and "wait" in seconds:
@@ -59,7 +59,7 @@ def _largest(seconds: ByPhase) -> str:
     return max(seconds, key=seconds.__getitem__)
 
 
-def _slowest_phase(ledger: Ledger) -> Iterator[Finding]:
+def _slowest_phase(ledger: UsageRecord) -> Iterator[Finding]:
     seconds, count = causes(ledger), ledger.steps.count
     name, whole = _largest(seconds), sum(seconds.values())
     measured = f"It takes {duration(seconds[name] / count)} of a step's {duration(whole / count)}."
@@ -67,7 +67,7 @@ def _slowest_phase(ledger: Ledger) -> Iterator[Finding]:
     yield Finding("phase", claim, f"{measured} {_REMEDIES.get(name, '')}".strip())
 
 
-def _idle_pools(ledger: Ledger) -> Iterator[Finding]:
+def _idle_pools(ledger: UsageRecord) -> Iterator[Finding]:
     seconds, pools = causes(ledger), ledger.steps.pools
     whole = sum(seconds.values())
     for roles, own in pools.items():
@@ -84,7 +84,7 @@ def _idle_pools(ledger: Ledger) -> Iterator[Finding]:
         yield Finding("idle", f"The {roles} pool is idle for {idle:.0%} of a step.", f"It mostly waits for {awaited}.")
 
 
-def _splits(ledger: Ledger) -> Iterator[Finding]:
+def _splits(ledger: UsageRecord) -> Iterator[Finding]:
     steps, gpus = ledger.steps, {roles: bill.gpus for roles, bill in ledger.pools.items() if bill.gpus}
     if len(gpus) < 2:
         return
@@ -114,7 +114,7 @@ def _splits(ledger: Ledger) -> Iterator[Finding]:
         yield Finding("lag", "The pools take turns. `max_lag: 1` lets them work at once.", detail)
 
 
-def _possible_splits(gpus: dict[str, int], ledger: Ledger) -> Iterator[dict[str, int]]:
+def _possible_splits(gpus: dict[str, int], ledger: UsageRecord) -> Iterator[dict[str, int]]:
     """In which each pool suits its layout, and divides evenly over the fewest nodes that hold it."""
     total = sum(gpus.values())
     *first, last = (
@@ -126,7 +126,7 @@ def _possible_splits(gpus: dict[str, int], ledger: Ledger) -> Iterator[dict[str,
             yield dict(zip(gpus, (*counts, rest), strict=True))
 
 
-def _unhealthy_ranks(ledger: Ledger) -> Iterator[Finding]:
+def _unhealthy_ranks(ledger: UsageRecord) -> Iterator[Finding]:
     for check in (_faulty, _throttled, _slow):
         found = [
             (*verdict, f"{roles} rank {index} on {rank.node}")
@@ -143,17 +143,17 @@ def _unhealthy_ranks(ledger: Ledger) -> Iterator[Finding]:
             )
 
 
-Verdict = tuple[float, str, str] | None  # how bad it is, what it is, and the evidence
+Diagnosis = tuple[float, str, str] | None  # how bad it is, what it is, and the evidence
 
 
-def _faulty(ledger: Ledger, rank: Rank, peers: list[Rank]) -> Verdict:
+def _faulty(ledger: UsageRecord, rank: RankUsage, peers: list[RankUsage]) -> Diagnosis:
     if not rank.ecc_uncorrected:
         return None
     counts = f"{rank.ecc_uncorrected} uncorrected and {rank.ecc_corrected} corrected"
     return rank.ecc_uncorrected, "has memory errors", f"ECC counted {counts}. Avoid the node, and tell the site."
 
 
-def _throttled(ledger: Ledger, rank: Rank, peers: list[Rank]) -> Verdict:
+def _throttled(ledger: UsageRecord, rank: RankUsage, peers: list[RankUsage]) -> Diagnosis:
     """Most GPUs reach their power cap under load, so that counts only where the clock is lower than its peers'."""
     if rank.busy_samples < _FEWEST_SAMPLES:
         return None
@@ -170,7 +170,7 @@ def _throttled(ledger: Ledger, rank: Rank, peers: list[Rank]) -> Verdict:
     return usual / clock, "is throttled", detail + f" It reached {rank.hottest:.0f} °C." * bool(rank.hottest)
 
 
-def _slow(ledger: Ledger, rank: Rank, peers: list[Rank]) -> Verdict:
+def _slow(ledger: UsageRecord, rank: RankUsage, peers: list[RankUsage]) -> Diagnosis:
     """It takes longer than its peers, and not because it is given more to do."""
     verdicts = []
     for name, (seconds, amount) in rank.work.items():
@@ -185,7 +185,7 @@ def _slow(ledger: Ledger, rank: Rank, peers: list[Rank]) -> Verdict:
     return max(verdicts, default=None)
 
 
-def _overheads(ledger: Ledger) -> Iterator[Finding]:
+def _overheads(ledger: UsageRecord) -> Iterator[Finding]:
     for name, (label, remedy) in _OVERHEADS.items():
         if (seconds := ledger.controller.get(name, 0)) > 0.15 * ledger.elapsed > 0:
             yield Finding("overhead", f"{label} took {seconds / ledger.elapsed:.0%} of the run.", remedy)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from suite.telemetry.phases import Stopwatch
-from suite.telemetry.usage import Sample
+from suite.common.phases import Stopwatch
+from suite.rpc.usage import Sample
 
 if TYPE_CHECKING:
     from suite.telemetry.nvml import Gpu

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from suite.runtime.messages import Profile
+from suite.rpc.messages import Profile
 
 if TYPE_CHECKING:
     from suite.config.config import Config
-    from suite.runtime.workers import Workers
+    from suite.rpc.workers import Workers
 
 
 @contextlib.contextmanager

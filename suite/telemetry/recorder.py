@@ -13,21 +13,22 @@ from typing import Self
 
 import msgspec
 
+from suite.common import phases
+from suite.common.errors import Stopped
+from suite.common.json_log import LogRow, put_aside, replace_text
+from suite.common.secrets import redact
 from suite.config.config import Config
-from suite.config.secrets import redact
-from suite.errors import Stopped
+from suite.config.experiment import experiment
 from suite.models.architecture import Architecture
-from suite.recipes.experiment import experiment
-from suite.runtime.messages import Hello
-from suite.telemetry import completions, device_log, phases, report
-from suite.telemetry.books import Books
+from suite.rpc.messages import Hello
+from suite.rpc.usage import Sample, Usage
+from suite.telemetry import completions, device_log, report
+from suite.telemetry.accounting import UsageAccounting
 from suite.telemetry.device_log import DeviceLog
 from suite.telemetry.display import printable
-from suite.telemetry.journal import Row, put_aside, replace_text
-from suite.telemetry.ledger import CONTROLLER, FILE, Ledger, State, read_ledger
 from suite.telemetry.monitor import Monitor
 from suite.telemetry.trackers import Trackers
-from suite.telemetry.usage import Sample, Usage
+from suite.telemetry.usage_record import CONTROLLER, FILE, State, UsageRecord, read_ledger
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Recorder:
         self._config, self._folder, self._job_id, self._say = config, config.run.output_dir, job_id, say
         self._started = time.perf_counter()
         self._lock, self._writing = threading.RLock(), threading.Lock()
-        self._books: Books | None = None
+        self._books: UsageAccounting | None = None
         self._early: list[tuple[Hello, Usage, float]] = []  # what came before the books were opened
         self._warnings: set[str] = set()
         self._ended = threading.Event()
@@ -107,7 +108,7 @@ class Recorder:
                 self._early.append((worker, usage, arrived))
 
     @contextlib.contextmanager
-    def step(self, row: Row) -> Iterator[None]:
+    def step(self, row: LogRow) -> Iterator[None]:
         """Around each step, which fills in `row`. It adds `step_time` and the other measurements."""
         with self._harmless("measuring a step"), self._lock:
             if self._books:
@@ -124,7 +125,7 @@ class Recorder:
                     self._watch.switch(CONTROLLER)
                     row |= self._books.end_step(row, phases.take_counts())
 
-    def log(self, row: Row) -> None:
+    def log(self, row: LogRow) -> None:
         """Each row of logging.jsonl, for training or validation."""
         with self._harmless("tracking"), self._lock:
             if self._books:
@@ -133,7 +134,7 @@ class Recorder:
                     self._books.validated(row["eval_time"])
                 self._trackers.log(row, self._books.ledger.shown)
 
-    def samples(self, step: int, rows: list[Row]) -> None:
+    def samples(self, step: int, rows: list[LogRow]) -> None:
         """Each step's `prompt`, `completion` and `reward`."""
         with self._harmless("choosing completions to show"), self._lock:
             if self._books and rows:
@@ -146,9 +147,9 @@ class Recorder:
                 self._books.event(kind, _brief(text))
         self._write()
 
-    def _open(self, dtype: str, done: int) -> Books:
+    def _open(self, dtype: str, done: int) -> UsageAccounting:
         ledger = self._ledger(done)
-        books = Books(ledger, self._config, dtype, self._started)
+        books = UsageAccounting(ledger, self._config, dtype, self._started)
         if ledger.written and ledger.state == "running":
             books.event("kill", f"The run was killed. Up to {_WRITE_SECONDS} s before that are not counted.")
         if self._job_id and self._job_id not in ledger.job_ids:
@@ -164,7 +165,7 @@ class Recorder:
             self._enter(books, *self._early.pop(0))
         return books
 
-    def _ledger(self, done: int) -> Ledger:
+    def _ledger(self, done: int) -> UsageRecord:
         """The stored one, if this is the same experiment going on: also when it was killed before its first save."""
         settings = experiment(self._config) | {"dataset": self._config.resolved().get("dataset")}
         identity = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
@@ -175,7 +176,7 @@ class Recorder:
         with self._harmless("putting the earlier record aside"):
             for name in (FILE, device_log.FILE, "tensorboard"):
                 put_aside(self._folder / name)
-        return Ledger(run_id=secrets.token_hex(6), experiment=identity)
+        return UsageRecord(run_id=secrets.token_hex(6), experiment=identity)
 
     def _check_profiling(self, total: int) -> None:
         settings, most = self._config.tracking, max(pool.gpus for pool in self._config.pools)
@@ -184,7 +185,7 @@ class Recorder:
         if settings.profile_steps and (absent := [rank for rank in settings.profile_ranks if rank >= most]):
             self._warn(f"Note: `profile_ranks` names rank {absent[0]}, but the highest rank is {most - 1}.")
 
-    def _enter(self, books: Books, worker: Hello, usage: Usage, arrived: float) -> None:
+    def _enter(self, books: UsageAccounting, worker: Hello, usage: Usage, arrived: float) -> None:
         roles, offset = books.receive(worker, usage, arrived)
         for sample in usage.samples:
             elapsed = sample.clock + offset
@@ -195,7 +196,7 @@ class Recorder:
                 self._warn(f"Warning: {text}", kind=sample.problem)
                 books.event("gpu", _brief(text))
 
-    def _track_saving(self, books: Books) -> None:
+    def _track_saving(self, books: UsageAccounting) -> None:
         """A step is logged before it is saved."""
         if seconds := books.seconds_in("save"):
             self._trackers.log({"step": books.ledger.step, "save_time": seconds}, [])

@@ -4,14 +4,14 @@ import json
 import time
 from pathlib import Path
 
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
+from suite.common.json_log import JsonlLog, replace_text
 from suite.telemetry import device_log, figures, series
 from suite.telemetry.curves import DRAWN, draw_curves
 from suite.telemetry.display import printable
 from suite.telemetry.findings import findings
-from suite.telemetry.journal import Journal, replace_text
-from suite.telemetry.ledger import FILE, Bill, Ledger, Shown, read_ledger
 from suite.telemetry.trace import trace
+from suite.telemetry.usage_record import FILE, PoolUsage, Shown, UsageRecord, read_ledger
 
 _CURVES = (*DRAWN, "entropy", "step_time", "tokens_per_second", "mfu")
 _HARDWARE = {
@@ -45,8 +45,8 @@ def write_report(folder: Path, pictures: bool = True) -> Path:
         ledger, missing = read_ledger(folder), f"this run has no {FILE}"
     except ValueError as error:
         ledger, missing = None, str(error)
-    curves = series.by_step(Journal(folder / "logging.jsonl"), _CURVES)
-    samples = list(Journal(folder / device_log.FILE))
+    curves = series.by_step(JsonlLog(folder / "logging.jsonl"), _CURVES)
+    samples = list(JsonlLog(folder / device_log.FILE))
     hardware = {title: lines for name, title in _HARDWARE.items() if (lines := series.by_role(samples, name))}
     page = _render(
         name=printable(folder.resolve().name),
@@ -64,7 +64,7 @@ def write_report(folder: Path, pictures: bool = True) -> Path:
     return folder / "report.html"
 
 
-def _from_ledger(ledger: Ledger) -> dict[str, object]:
+def _from_ledger(ledger: UsageRecord) -> dict[str, object]:
     timelines = list(figures.timelines(ledger))
     drawn = {box.phase for timeline in timelines for lane in timeline.lanes.values() for box in lane}
     bills = ledger.pools.values()
@@ -82,7 +82,7 @@ def _from_ledger(ledger: Ledger) -> dict[str, object]:
     }
 
 
-def _bill_lines(bill: Bill) -> list[tuple[str, float]]:
+def _bill_lines(bill: PoolUsage) -> list[tuple[str, float]]:
     """GPU-seconds by phase. What no command took is waiting."""
     lines = sorted(bill.seconds.items(), key=lambda item: -item[1])
     return [*lines, ("wait", max(0.0, bill.held - sum(bill.seconds.values())))]

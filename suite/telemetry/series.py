@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterable
 
-from suite.telemetry.journal import Row
+from suite.common.json_log import LogRow
 
 Points = list[tuple[float, float]]
 
@@ -35,7 +35,7 @@ class Series:
         return [(x / count, y / count) for x, y, count in self._sums]
 
 
-def by_step(rows: Iterable[Row], names: Iterable[str]) -> dict[str, dict[str, Points]]:
+def by_step(rows: Iterable[LogRow], names: Iterable[str]) -> dict[str, dict[str, Points]]:
     """For each metric that is ever other than 0, its curve in training and in validation."""
     keys = {
         prefix + name: (name, label) for name in names for prefix, label in (("", "training"), ("eval_", "validation"))
@@ -52,11 +52,11 @@ def by_step(rows: Iterable[Row], names: Iterable[str]) -> dict[str, dict[str, Po
     return {name: lines for name, lines in curves.items() if any(y for points in lines.values() for _, y in points)}
 
 
-def by_role(samples: list[Row], name: str) -> dict[str, Points]:
+def by_role(samples: list[LogRow], name: str) -> dict[str, Points]:
     """The mean over a pool's ranks, in equal slots of the run's time."""
     samples = [sample for sample in samples if name in sample]
     slot = max((sample["elapsed"] for sample in samples), default=0) / (_SLOTS - 1e-6) or 1
-    slots: dict[str, dict[float, list[Row]]] = {}
+    slots: dict[str, dict[float, list[LogRow]]] = {}
     for sample in samples:
         slots.setdefault(sample["role"], {}).setdefault(sample["elapsed"] // slot, []).append(sample)
     return {
@@ -65,5 +65,5 @@ def by_role(samples: list[Row], name: str) -> dict[str, Points]:
     }
 
 
-def _mean(rows: list[Row], name: str) -> float:
+def _mean(rows: list[LogRow], name: str) -> float:
     return sum(row[name] for row in rows) / len(rows)

@@ -1,14 +1,14 @@
 """Keeping a run's timeline within a fixed size."""
 
-from suite.telemetry.ledger import ByPhase, Ledger, Stretch, Window, add, by_phase
-from suite.telemetry.usage import Span
+from suite.rpc.usage import PhaseSpan
+from suite.telemetry.usage_record import ByPhase, Stretch, UsageRecord, Window, add, by_phase
 
 FIRST_WINDOWS, LAST_WINDOWS = 10, 50
 _MOST_SPANS = 120  # in one lane of a window
 _MOST_STRETCHES = 200
 
 
-def extend(ledger: Ledger, window: Window, totals: dict[str, ByPhase]) -> None:
+def extend(ledger: UsageRecord, window: Window, totals: dict[str, ByPhase]) -> None:
     window.lanes = {lane: _coarse(spans) for lane, spans in window.lanes.items()}
     ledger.windows.append(window)
     if len(ledger.windows) > FIRST_WINDOWS + LAST_WINDOWS:
@@ -31,7 +31,7 @@ def _absorb(first: Stretch, second: Stretch) -> Stretch:
     return first
 
 
-def _coarse(spans: list[Span]) -> list[Span]:
+def _coarse(spans: list[PhaseSpan]) -> list[PhaseSpan]:
     """Neighbours are joined until few enough are left, under the phase that most of their time was in."""
     size = -(-len(spans) // _MOST_SPANS)
     if size > 1:
@@ -39,7 +39,7 @@ def _coarse(spans: list[Span]) -> list[Span]:
     return [(name, round(start, 4), round(end, 4)) for name, start, end in spans if end - start >= 1e-4]
 
 
-def _joined(spans: list[Span]) -> Span:
+def _joined(spans: list[PhaseSpan]) -> PhaseSpan:
     seconds = by_phase(spans)
     start = spans[0][1]
     return max(seconds, key=seconds.__getitem__), start, start + sum(seconds.values())  # so idle time stays idle

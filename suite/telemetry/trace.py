@@ -2,24 +2,24 @@
 
 from collections.abc import Iterator
 
-from suite.telemetry.journal import Row
-from suite.telemetry.ledger import CONTROLLER, Ledger
+from suite.common.json_log import LogRow
 from suite.telemetry.series import Points
+from suite.telemetry.usage_record import CONTROLLER, UsageRecord
 
 
-def trace(ledger: Ledger, counters: dict[str, dict[str, Points]]) -> Row:
+def trace(ledger: UsageRecord, counters: dict[str, dict[str, Points]]) -> LogRow:
     """`counters` has a curve for each name and lane."""
     return {"displayTimeUnit": "ms", "traceEvents": list(_events(ledger, counters))}
 
 
-def _events(ledger: Ledger, counters: dict[str, dict[str, Points]]) -> Iterator[Row]:
+def _events(ledger: UsageRecord, counters: dict[str, dict[str, Points]]) -> Iterator[LogRow]:
     lanes = {lane: index for index, lane in enumerate((CONTROLLER, *ledger.pools), 1)}
     steps = len(lanes) + 1  # the thread that shows them, beside the controller's
 
-    def at(lane: str, seconds: float) -> Row:
+    def at(lane: str, seconds: float) -> LogRow:
         return {"pid": lanes[lane], "tid": lanes[lane], "ts": round(seconds * 1e6)}
 
-    def span(lane: str, name: str, start: float, end: float) -> Row:
+    def span(lane: str, name: str, start: float, end: float) -> LogRow:
         return at(lane, start) | {"ph": "X", "name": name, "dur": round(end * 1e6) - round(start * 1e6)}
 
     for lane in lanes:

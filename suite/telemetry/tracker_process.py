@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 import msgspec
 import psutil
 
-from suite.config.secrets import redact
-from suite.telemetry.journal import Journal, Row, write_json
+from suite.common.json_log import JsonlLog, LogRow, write_json
+from suite.common.secrets import redact
 
 SETUP = "HETSUITE_TRACKERS"
 FINISH_SECONDS = 40
@@ -30,7 +30,7 @@ _SYNC = "`wandb sync {}/wandb/*run-*` uploads it later."
 _decided = threading.Lock()  # taken for good by the first thread that knows whether wandb is online
 
 
-class Setup(msgspec.Struct):
+class TrackerConfig(msgspec.Struct):
     folder: str
     wanted: list[str]
     run_id: str
@@ -51,7 +51,7 @@ class Position(msgspec.Struct):
 
 
 class Wandb:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: TrackerConfig) -> None:
         folder = Path(setup.folder)
         # A table's files are staged in the run folder, where `wandb sync` on another machine finds them.
         for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
@@ -90,7 +90,7 @@ class Wandb:
         if self.online:
             _say(f"wandb: {run.url}")
 
-    def log(self, row: Row, index: int) -> None:
+    def log(self, row: LogRow, index: int) -> None:
         self._run.log(row, step=max(index, self._run.step), commit=True)
 
     def table(self, rows: list[list[Any]], index: int) -> None:
@@ -109,7 +109,7 @@ class TensorBoard:
         suffix = f".{index:09}"
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=after + 1, filename_suffix=suffix)
 
-    def log(self, row: Row, index: int) -> None:
+    def log(self, row: LogRow, index: int) -> None:
         for name, value in row.items():
             if name != "step":
                 self._writer.add_scalar(name.replace("+", "_"), value, row["step"])
@@ -126,7 +126,7 @@ class TensorBoard:
 
 
 class Session:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: TrackerConfig) -> None:
         self._folder, self._wanted = Path(setup.folder), setup.wanted
         self._sinks: dict[str, Wandb | TensorBoard] = {}
         reached = list(setup.wanted)
@@ -154,11 +154,11 @@ class Session:
                     earlier.finish(False)
                 self._sinks["tensorboard"] = TensorBoard(self._folder, self._sent, self._position.rows)
         missing = range(self._sent + 1, done + 1) if done else ()
-        for row in Journal(self._folder / "logging.jsonl"):
+        for row in JsonlLog(self._folder / "logging.jsonl"):
             if row["step"] in missing:
                 self.log(row)
 
-    def log(self, row: Row) -> None:
+    def log(self, row: LogRow) -> None:
         self._each("log", {name: value for name, value in row.items() if isinstance(value, int | float)})
         self._sent = row["step"]
         self._recent.append((time.monotonic(), self._sent))
@@ -227,7 +227,7 @@ def _give_up(folder: str) -> NoReturn:
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # Slurm's warnings are for the controller
         signal.signal(number, signal.SIG_IGN)
-    setup = msgspec.json.decode(os.environ[SETUP], type=Setup)
+    setup = msgspec.json.decode(os.environ[SETUP], type=TrackerConfig)
     session, failed = Session(setup), False
     for line in sys.stdin.buffer:
         if line.endswith(b"\n"):

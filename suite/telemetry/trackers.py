@@ -15,12 +15,12 @@ from typing import Any
 import msgspec
 import psutil
 
+from suite.common.json_log import LogRow, redacted
+from suite.common.metrics import Mean, numbers
 from suite.config.config import Config
-from suite.telemetry.journal import Row, redacted
-from suite.telemetry.ledger import Shown
-from suite.telemetry.metrics import Mean, numbers
-from suite.telemetry.tracker_process import FINISH_SECONDS, SETUP, Setup
-from suite.telemetry.usage import Sample
+from suite.rpc.usage import Sample
+from suite.telemetry.tracker_process import FINISH_SECONDS, SETUP, TrackerConfig
+from suite.telemetry.usage_record import Shown
 
 _HURRIED_SECONDS = 2
 _TABLE_SECONDS = 600
@@ -51,7 +51,7 @@ class Trackers:
                 # Amounts are summed over the ranks and the time, and levels averaged.
                 self._samples[key] = Mean(total + number, 1 if name.startswith(("energy", "ecc")) else size + 1)
 
-    def log(self, row: Row, shown: list[Shown]) -> None:
+    def log(self, row: LogRow, shown: list[Shown]) -> None:
         if "step_time" in row:
             row = row | numbers(dict(self._samples))
             self._samples.clear()
@@ -98,7 +98,7 @@ class Trackers:
         project = settings.wandb_project or os.environ.get("WANDB_PROJECT") or "hetsuite"
         name = settings.wandb_exp_name or os.environ.get("WANDB_NAME") or folder.name
         run_id = os.environ.get("WANDB_RUN_ID") or self._run_id
-        setup = Setup(str(folder), self._wanted, run_id, project, settings.wandb_entity, name, values)
+        setup = TrackerConfig(str(folder), self._wanted, run_id, project, settings.wandb_entity, name, values)
         search = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
         with (folder / "logs" / "trackers.log").open("ab") as log:
             self._process = process = subprocess.Popen(

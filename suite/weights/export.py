@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from suite.models.adapters import adapter_names
 from suite.models.architecture import Shapes
 from suite.models.families import read_architecture
 from suite.models.hub import model_folder, weight_files
+from suite.weights.adapters import adapter_names
 from suite.weights.files import ADAPTER_FILE, WeightFiles, write_weights
 from suite.weights.folder import CRITIC, OPTIMIZER, RECORD, Description, describe_model
 

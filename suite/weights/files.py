@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from suite.errors import ConfigError
-from suite.models.adapters import PEFT_PREFIX
+from suite.common import heartbeat
+from suite.common.errors import ConfigError
 from suite.models.architecture import EMBEDDING, LM_HEAD, Shapes
 from suite.models.hub import INDEX
-from suite.runtime import heartbeat
+from suite.weights.adapters import PEFT_PREFIX
 from suite.weights.pieces import Piece
 
 ADAPTER_FILE = "adapter_model.safetensors"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from suite.models.adapters import Adapters
 from suite.models.architecture import Head
 from suite.models.families import read_architecture
+from suite.weights.adapters import Adapters
 
 OPTIMIZER = "optimizer"
 CRITIC = "critic"

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from suite.common import heartbeat
 from suite.models.architecture import Shapes
-from suite.runtime import heartbeat
 from suite.weights.pieces import matrix_shape
 
 Rows = tuple[str, int, Tensor]  # a weight's name, the number of a row, and whole rows from there on
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     name: str
     first_row: int
     rows: int
@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucket:
-    spans: list[Span]
+    spans: list[RowSpan]
     data: Tensor  # flat
 
     def __iter__(self) -> Iterator[Rows]:
@@ -52,9 +52,9 @@ def whole_weights(stream: Iterable[Rows], shapes: Shapes) -> Iterator[tuple[str,
             yield name, weight.view(shapes[name])
 
 
-def _plan(shapes: Shapes, capacity: int) -> list[list[Span]]:
+def _plan(shapes: Shapes, capacity: int) -> list[list[RowSpan]]:
     """A weight that does not fit is cut between rows."""
-    plan: list[list[Span]] = []
+    plan: list[list[RowSpan]] = []
     room = 0
     for name, shape in shapes.items():
         (rows, columns), row = matrix_shape(shape), 0
@@ -63,6 +63,6 @@ def _plan(shapes: Shapes, capacity: int) -> list[list[Span]]:
                 plan.append([])
                 room = max(capacity, columns)
             count = min(rows - row, room // columns)
-            plan[-1].append(Span(name, row, count, columns))
+            plan[-1].append(RowSpan(name, row, count, columns))
             row, room = row + count, room - count * columns
     return plan

@@ -1,8 +1,8 @@
 import pytest
 
+from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.config.load import load_config
-from suite.errors import ConfigError
 
 SFT = "model: org/name\ndataset: rows.jsonl\n"
 GRPO = SFT + "recipe: grpo\nreward_funcs: accuracy\n"

@@ -1,8 +1,8 @@
 import pytest
 
-from suite.config.preflight import load_checked
+from suite.common.errors import ConfigError
 from suite.config.site import SHIPPED
-from suite.errors import ConfigError
+from suite.controller.preflight import load_checked
 from tests.support.harness import write_config
 
 PROFILE = """

@@ -3,9 +3,9 @@
 import pytest
 
 import hetsuite as api
+from suite.common.errors import ConfigError
 from suite.config import swift
 from suite.config.load import load_config
-from suite.errors import ConfigError
 from tests.support import real_size, tiny
 from tests.support.harness import forking_launcher, read_lines
 
@@ -121,14 +121,14 @@ def test_it_plans(write, name):
 @pytest.mark.parametrize("name", ["grpo together", "gkd with a vLLM teacher"])
 def test_it_runs(write, tmp_path, tiny_model, name):
     """With the built-in sampler, since vLLM has an environment of its own."""
-    from suite import controller
-    from suite.config.preflight import load_checked
+    from suite.controller import training
+    from suite.controller.preflight import load_checked
 
     rows = tiny.write_rows(tmp_path / "rows.jsonl", name.split()[0])
     text = FILES[name][0].replace("Qwen/Qwen3-8B", str(tiny_model("qwen3"))).replace("org/rows", str(rows))
     config, _ = load_checked(write(text.replace("Qwen/Qwen3-32B", str(tiny_model("qwen2")))), ["use_vllm=false"])
     with forking_launcher(config, tmp_path) as launcher:
-        checkpoint = controller.train(config, launcher)
+        checkpoint = training.train(config, launcher)
     assert checkpoint == tmp_path / "megatron_output" / "mine" / "checkpoint-2"
     norms = [row["grad_norm"] for row in read_lines(checkpoint.parent / "logging.jsonl") if "grad_norm" in row]
     assert len(norms) == 2 and min(norms) > 0

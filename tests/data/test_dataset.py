@@ -10,11 +10,10 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from suite.common.errors import ConfigError
 from suite.config.data import DataSettings
-from suite.data import cache
 from suite.data.check import check_sources, count_rows
 from suite.data.examples import ExampleMaker
-from suite.errors import ConfigError
 
 
 def numbered(count, start=0):
@@ -150,7 +149,7 @@ def test_an_interrupted_write_leaves_nothing(load, token_cache, monkeypatch):
     def interrupt(example):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(cache, "to_record", interrupt)
+    monkeypatch.setattr("suite.data.token_cache.to_record", interrupt)
     with pytest.raises(KeyboardInterrupt):
         load(numbered(3))
     assert list(token_cache.iterdir()) == []

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
 
 SYSTEM = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
 PROMPT = SYSTEM + "<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n"

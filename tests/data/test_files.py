@@ -9,11 +9,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from suite.common.errors import ConfigError
 from suite.config.data import DataSettings, Spec
 from suite.data import json_files
 from suite.data.lines import MAX_ROW
 from suite.data.sources import find_source
-from suite.errors import ConfigError
 
 ROWS = [{"query": "Café, or tea?", "response": 'Say "tea";\nalways.'}, {"query": "one", "response": "2"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from suite.common.errors import ConfigError
 from suite.config.data import DataSettings
 from suite.data.examples import ExampleMaker
-from suite.errors import ConfigError
 
 # How each family's documentation writes an assistant turn: its header and its stop token.
 CHATML = ("<|im_start|>assistant\n", "<|im_end|>")

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from launchers.preview import show
+from launchers.cli.preview import show
 
 
 @pytest.mark.parametrize(

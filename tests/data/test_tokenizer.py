@@ -4,9 +4,9 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
+from suite.common.errors import ConfigError
 from suite.config.data import DataSettings
 from suite.data.tokenizer import Tokenizer
-from suite.errors import ConfigError
 
 SETTINGS = DataSettings(dataset="unused.jsonl")
 

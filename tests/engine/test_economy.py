@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import torch
 
-from suite import controller
-from suite.config.preflight import load_checked
-from suite.control import Control
-from suite.data.batch import Branch, Group, branches
+from suite.batch.groups import Branch, Group, branches
+from suite.common.metrics import numbers
+from suite.controller import training
+from suite.controller.control import Control
+from suite.controller.preflight import load_checked
 from suite.losses.likelihood import CrossEntropy
 from suite.losses.policy import ClippedPolicyLoss, PolicyTargets
 from suite.losses.preference import DpoLoss, DpoTargets
 from suite.telemetry.display import Display
-from suite.telemetry.metrics import numbers
 from tests.support import parity, tiny
 from tests.support.harness import forking_launcher, layout, read_lines, train, write_config
 
@@ -30,7 +30,7 @@ def policy_of(folder, model, strict=True, tensors=False, **settings):
     config, _ = load_checked(write_config(folder, model, **settings), ())
     with (
         forking_launcher(config, folder, strict, tensors) as launcher,
-        controller.open_run(config, launcher, Control(), Display(folder / "controller.log"), mock.Mock()) as (run, *_),
+        training.open_run(config, launcher, Control(), Display(folder / "controller.log"), mock.Mock()) as (run, *_),
     ):
         yield run.policy
 
@@ -130,10 +130,10 @@ def test_groups_without_advantages_are_measured_but_not_trained(tmp_path, tiny_m
 def test_a_pull_towards_another_model_leaves_no_group_flat():
     zeros, places = [np.zeros(2)], range(1)
     with_kl = ClippedPolicyLoss(temperature=1, low=0.8, high=1.2, beta=0.1, teacher_weight=0.1)
-    assert with_kl.is_flat(PolicyTargets(zeros, zeros), places)
-    assert not with_kl.is_flat(PolicyTargets(zeros, zeros, reference=zeros), places)
-    assert not with_kl.is_flat(PolicyTargets(zeros, zeros, teacher=zeros), places)
-    assert POLICY_LOSS.is_flat(PolicyTargets(zeros, zeros, reference=zeros), places)
+    assert with_kl.has_zero_gradient(PolicyTargets(zeros, zeros), places)
+    assert not with_kl.has_zero_gradient(PolicyTargets(zeros, zeros, reference=zeros), places)
+    assert not with_kl.has_zero_gradient(PolicyTargets(zeros, zeros, teacher=zeros), places)
+    assert POLICY_LOSS.has_zero_gradient(PolicyTargets(zeros, zeros, reference=zeros), places)
 
 
 @pytest.mark.parametrize(

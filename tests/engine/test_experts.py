@@ -3,8 +3,8 @@ import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from suite.data.batch import Branch, Group
-from suite.recipes.verbs import Policy
+from suite.batch.groups import Branch, Group
+from suite.client.models import Policy
 from tests.support import parity
 from tests.support.harness import layout, train
 

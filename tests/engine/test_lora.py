@@ -2,7 +2,7 @@ import peft
 import pytest
 import torch
 
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
 from tests.support import parity
 from tests.support.harness import layout, train
 

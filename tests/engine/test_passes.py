@@ -3,9 +3,9 @@ import pytest
 import torch
 import transformers
 
-from suite.config.preflight import load_checked
-from suite.data.batch import Branch, Group
-from suite.losses.loss import Reading
+from suite.batch.groups import Branch, Group
+from suite.controller.preflight import load_checked
+from suite.losses.loss import HeadSpec
 from tests.support import parity, tiny
 from tests.support.harness import layout, open_run, train, write_config
 
@@ -71,7 +71,7 @@ def test_smollm_by_name_gives_transformers_logits(tmp_path, pp):
     config, _ = load_checked(write_config(tmp_path, SMOLLM, max_tokens_per_microbatch=4096, **layout(pp=pp)), ())
     with open_run(config, tmp_path) as run:
         along, *after = run.policy.logprobs(groups)
-        (contrast,) = run.policy.read(groups[:1], Reading("contrast", tokens=(7268, 100)))
+        (contrast,) = run.policy.read(groups[:1], HeadSpec("contrast", tokens=(7268, 100)))
     with torch.no_grad():
         logits = parity.load(SMOLLM)(torch.from_numpy(text).long()[None]).logits[0]
     np.testing.assert_allclose(along, logits.log_softmax(-1)[np.arange(len(text) - 1), text[1:]], atol=1e-4)

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from suite.device import compiled, kernels
 from suite.engine import pointwise, vocabulary
-from suite.runtime import compiled, kernels
 
 ALONE = types.SimpleNamespace(size=lambda: 1)
 FUNCTIONS = [f for module in (pointwise, vocabulary) for f in vars(module).values() if isinstance(f, compiled.compiled)]
@@ -48,7 +48,7 @@ def check_all(tokens):
     rotary = kernels.Rotary(torch.rand(4), torch.arange(tokens), torch.float32)
     assert_same(lambda x: pointwise.rotate(x, rotary), rotary, (tokens, 3, 8))
 
-    weight, labels, shard = torch.randn(21, 8), torch.randint(20, (tokens,)), vocabulary.Shard(20, 0.7, 99, ALONE)
+    weight, labels, shard = torch.randn(21, 8), torch.randint(20, (tokens,)), vocabulary.VocabShard(20, 0.7, 99, ALONE)
     assert_same(
         lambda hidden: vocabulary.LogProbs.apply(hidden, weight, labels, shard)[:, 0],
         lambda hidden: -F.cross_entropy(hidden @ weight[:20].T / 0.7, labels, reduction="none"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
 from suite.models.families import read_architecture
 from tests.support import parity, tiny
 from tests.support.harness import SAMPLE_DATA

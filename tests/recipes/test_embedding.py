@@ -10,9 +10,9 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 from sklearn.metrics import label_ranking_average_precision_score, top_k_accuracy_score
 
-from launchers.export import export
-from suite.data.batch import Branch, Example, Group
-from suite.errors import ConfigError
+from launchers.cli.export import export
+from suite.batch.groups import Branch, Example, Group
+from suite.common.errors import ConfigError
 from suite.losses.embedding import InfoNce
 from suite.recipes import embedding
 from tests.support import harness, parity, tiny

@@ -5,8 +5,8 @@ import pytest
 import torch
 from trl.experimental.gkd import GKDTrainer
 
-from suite.config.preflight import load_checked
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
+from suite.controller.preflight import load_checked
 from tests.support import parity
 from tests.support.harness import layout, train, write_config
 

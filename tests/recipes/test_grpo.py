@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from suite.data.batch import branches
+from suite.batch.groups import branches
 from tests.support import parity, tiny
 from tests.support.harness import layout, train
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import trl
 
-from suite.data.batch import branches
+from suite.batch.groups import branches
 from tests.support import parity, reward, tiny
 from tests.support.harness import layout, train
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
 from tests.support import harness, parity, reward
 from tests.support.harness import layout, train
 

@@ -13,8 +13,8 @@ import torch
 import transformers
 import trl
 
-from launchers.export import export
-from suite.data.batch import Branch, Example, Group
+from launchers.cli.export import export
+from suite.batch.groups import Branch, Example, Group
 from suite.recipes.kto import mismatched
 from tests.support import harness, parity, tiny
 from tests.support.harness import layout

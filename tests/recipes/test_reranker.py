@@ -10,10 +10,10 @@ from sentence_transformers import CrossEncoder
 from sentence_transformers.cross_encoder import losses
 from sklearn.metrics import ndcg_score
 
-from launchers.export import export
+from launchers.cli.export import export
+from suite.client.models import Policy
 from suite.losses.loss import Outputs
 from suite.losses.ranking import RankingLoss, RankingTargets
-from suite.recipes.verbs import Policy
 from tests.support import harness, tiny
 from tests.support.harness import layout
 from tests.support.references import (
@@ -152,11 +152,11 @@ def test_the_export_gives_the_trainers_scores_and_metrics(tmp_path, tiny_model, 
     source, file, scores = tiny_model(family, **SMALL), write(tmp_path / "rows.jsonl", ROWS[:3]), []
     step = Policy.train_step
 
-    def reading(policy, groups, loss, targets):
-        scores.append(np.concatenate(policy.read(groups, loss.reading)))
+    def head_spec(policy, groups, loss, targets):
+        scores.append(np.concatenate(policy.read(groups, loss.head_spec)))
         return step(policy, groups, loss, targets)
 
-    with mock.patch.object(Policy, "train_step", reading):
+    with mock.patch.object(Policy, "train_step", head_spec):
         trace = harness.train(
             tmp_path, source, recipe="reranker", dataset=file, val_dataset=file, lr=1e-3, **SETTINGS, **lora
         )

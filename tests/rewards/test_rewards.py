@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import trl.rewards
 
+from suite.batch.groups import Example, Group
+from suite.common.errors import ConfigError, RunError
 from suite.config.sections import RewardSettings
-from suite.data.batch import Example, Group
-from suite.errors import ConfigError, RunError
 from suite.rewards.builtin import BUILT_IN, accuracy
 from suite.rewards.plugins import check_reward
 from suite.rewards.scoring import Rewards

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
+from suite.batch.groups import Branch, Group, branches
 from suite.config.sections import SamplingSettings
-from suite.data.batch import Branch, Group, branches
+from suite.device.device import Device
 from suite.models.families import read_architecture
-from suite.rollout.cache import Cache
+from suite.rollout.kv_cache import Cache
 from suite.rollout.network import Network
 from suite.rollout.sampler import Sampler
-from suite.runtime.device import Device
-from suite.runtime.messages import Generate, Request
+from suite.rpc.messages import Generate, Request
 from tests.support import parity, tiny
 from tests.support.harness import train
 
@@ -131,7 +131,7 @@ def test_the_grouped_product_mixes_experts_as_the_plain_one_does(tiny_model, mon
     """torch has the GPU's kernel on a CPU too."""
     sampler = make_sampler(tiny_model("qwen3_moe"))
     monkeypatch.setattr("suite.rollout.network.has_fast_kernels", lambda tensor: True)
-    monkeypatch.delattr("suite.runtime.kernels.plain_linear")
+    monkeypatch.delattr("suite.device.kernels.plain_linear")
     check_logprobs(tiny_model("qwen3_moe"), PROMPTS, sampler.generate(Generate(0, REQUESTS)))
 
 

@@ -6,13 +6,13 @@ import re
 import numpy as np
 import pytest
 
-from suite.config.preflight import load_checked
-from suite.data.batch import Branch, Group
+from suite.batch.groups import Branch, Group
+from suite.client.models import Policy
+from suite.controller.preflight import load_checked
 from suite.losses.likelihood import CrossEntropy
-from suite.recipes.verbs import Policy
-from suite.runtime.messages import Generate, Load, Publish, Request
-from suite.runtime.startup import Startup
-from suite.runtime.workers import Workers
+from suite.rpc.messages import Generate, Load, Publish, Request
+from suite.rpc.startup import Startup
+from suite.rpc.workers import Workers
 from tests.support import parity, tiny
 from tests.support.harness import layout, write_config
 from tests.support.vllm_env import launcher_for, vllm_python
@@ -139,7 +139,9 @@ def test_requests_join_unfinished_ones_and_room_returns(rig):
 
 def test_only_colocated_vllm_falls_asleep_and_it_wakes_its_weights_first(rig):
     log = (rig.logs / f"{rig.config.pool('rollout').name}-0.log").read_text()
-    events = re.findall(r"suite.runtime.host: (publish|generate|forward)|fall (asleep)|wake up tags \['(\w+)'\]", log)
+    events = re.findall(
+        r"suite.worker.role_host: (publish|generate|forward)|fall (asleep)|wake up tags \['(\w+)'\]", log
+    )
     seen, step = (
         ["".join(event) for event in events],
         ["weights", "generate", "kv_cache", "forward", "asleep", "publish"],

@@ -6,9 +6,9 @@ import os
 import numpy as np
 import pytest
 
-from suite.config.preflight import load_checked
+from suite.common.errors import ConfigError
 from suite.config.vllm import vllm_notices
-from suite.errors import ConfigError
+from suite.controller.preflight import load_checked
 from tests.support.cluster import assert_queue_empties, slurm
 from tests.support.commands import hetsuite
 from tests.support.harness import read_lines, train, write_config

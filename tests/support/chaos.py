@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
+from suite.checkpoint.run_folder import read_status
 from suite.config.online import RECIPES
-from suite.run_folder import read_status
 from tests.support import tiny
 from tests.support.commands import alive, until
 from tests.support.harness import launch, read_lines, unmeasured, write_config

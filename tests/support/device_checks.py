@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
+from suite.device import device
 from suite.models.families import read_architecture
-from suite.runtime import device
-from suite.telemetry.ledger import read_ledger
-from suite.telemetry.usage import Sample
+from suite.rpc.usage import Sample
+from suite.telemetry.usage_record import read_ledger
 from suite.weights.files import write_weights
 from tests.support import parity, tiny
 from tests.support.harness import layout, read_lines, train

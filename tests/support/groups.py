@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from hypothesis import strategies as st
 
-from suite.data.batch import Branch, Group
+from suite.batch.groups import Branch, Group
 
 
 def make_groups(shapes, seed=0):

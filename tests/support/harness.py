@@ -18,14 +18,14 @@ import psutil
 import torch
 import yaml
 
-from launchers import run
-from launchers.local import LocalLauncher
-from suite import controller
-from suite.config.preflight import load_checked
-from suite.control import Control
-from suite.recipes.verbs import Policy
-from suite.runtime import device
-from suite.runtime.launcher import TICKET
+from launchers.start.local import LocalLauncher
+from launchers.submit import run
+from suite.client.models import Policy
+from suite.controller import training
+from suite.controller.control import Control
+from suite.controller.preflight import load_checked
+from suite.device import device
+from suite.rpc.launcher import TICKET
 from suite.telemetry.display import Display
 from tests.support import tiny
 
@@ -123,7 +123,7 @@ def train(folder, model, strict=False, tensors=True, report=False, **settings):
         mock.patch.object(Policy, "train_step", recorded),
         _reporting(report),
     ):
-        trace.checkpoint = controller.train(config, launcher)
+        trace.checkpoint = training.train(config, launcher)
     return trace
 
 
@@ -132,7 +132,7 @@ def open_run(config, folder):
     """Loaded workers, for calling the verbs by hand."""
     with (
         forking_launcher(config, folder) as launcher,
-        controller.open_run(config, launcher, Control(), Display(folder / "controller.log"), mock.Mock()) as opened,
+        training.open_run(config, launcher, Control(), Display(folder / "controller.log"), mock.Mock()) as opened,
     ):
         yield opened[0]
 

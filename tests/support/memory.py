@@ -7,7 +7,7 @@ import string
 import tempfile
 from pathlib import Path
 
-from launchers.memory.rank import device_peaks, ranks
+from suite.memory.rank import device_peaks, ranks
 from suite.models.families import read_architecture
 from tests.support import tiny
 from tests.support.harness import layout, train

@@ -2,7 +2,7 @@
 
 import json
 
-from launchers import examples
+from launchers.cli import examples
 
 _QWEN3 = dict(
     model_type="qwen3", vocab_size=151_936, head_dim=128, num_key_value_heads=8, max_position_embeddings=40_960

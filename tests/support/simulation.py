@@ -8,14 +8,14 @@ from unittest import mock
 
 import yaml
 
+from suite.common.json_log import JsonlLog
+from suite.common.phases import phase
 from suite.config.load import load_config
 from suite.models.architecture import Architecture
-from suite.runtime.messages import Hello
-from suite.telemetry.books import roles_of
-from suite.telemetry.journal import Journal
-from suite.telemetry.phases import phase
+from suite.rpc.messages import Hello
+from suite.rpc.usage import Sample, Usage, Work
+from suite.telemetry.accounting import roles_of
 from suite.telemetry.recorder import Recorder
-from suite.telemetry.usage import Sample, Usage, Work
 
 MODEL = Architecture("Llama", 100, 8, 16, 2, 2, 1, 4, 1e-5, 64, False, (), (None, None))
 HEALTHY = dict(
@@ -54,7 +54,7 @@ def simulate(config, done=0, job_id=None, pictures=False):
 class Cluster:
     def __init__(self, config):
         self.config, self.now, self.said = config, 1000.0, []
-        self.log = Journal(config.run.output_dir / "logging.jsonl")
+        self.log = JsonlLog(config.run.output_dir / "logging.jsonl")
         self.odd = {}  # by roles and rank: how many times as long it takes, and how its samples differ
 
     def begin(self, done):

@@ -2,8 +2,8 @@
 
 import time
 
-from suite.runtime.host import Host
-from suite.runtime.messages import Forward, Generate
+from suite.rpc.messages import Forward, Generate
+from suite.worker.role_host import RoleHost
 from tests.support import spy
 
 SECONDS = 5
@@ -11,7 +11,7 @@ SECONDS = 5
 
 def forked(environment):
     """SLOW_WORKER names the one that sleeps before it samples or trains, as `rollout 1`."""
-    handle = Host.handle
+    handle = RoleHost.handle
 
     def slowly(host, command):
         works = isinstance(command, Forward) or (isinstance(command, Generate) and command.requests)
@@ -19,7 +19,7 @@ def forked(environment):
             time.sleep(SECONDS)
         return handle(host, command)
 
-    Host.handle = slowly
+    RoleHost.handle = slowly
     spy.forked(environment)
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import torch
 
-from suite.runtime import device, worker
-from suite.runtime.background import Writes
-from suite.runtime.host import Host
-from suite.runtime.rendezvous import Link
+from suite.device import device
+from suite.device.rendezvous import Link
+from suite.weights.background import Writes
+from suite.worker import process
+from suite.worker.role_host import RoleHost
 from tests.support.commands import until
 
 if not device.visible_gpus():
@@ -38,7 +39,7 @@ def main():
 
             strict = stack.enter_context(StrictDevice())
         _Spy(Path(settings["folder"]), strict, settings["tensors"])
-        worker.main()
+        process.main()
 
 
 def forked(environment):
@@ -62,7 +63,7 @@ def _let_other_threads_finish():
 class _Spy:
     def __init__(self, folder, strict, tensors):
         self.folder, self.strict, self.tensors = folder, strict, tensors
-        self._around(Host, "handle", self._handle)
+        self._around(RoleHost, "handle", self._handle)
         if gate := os.environ.get("HETSUITE_SPY_DISK_GATE"):
             start = Writes.start
             Writes.start = lambda writes, write: start(

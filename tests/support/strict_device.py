@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from suite.runtime import device
+from suite.device import device
 
 DEVICE, HOST = torch.device("cuda", 0), torch.device("cpu")
 EITHER = "either"  # autograd's own zeros: C++ does not say which side they belong to

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from launchers.local import spawn
+from launchers.start.local import spawn
 from tests.support.harness import forking_launcher
 
 VARIABLES = {"PYTHONDONTWRITEBYTECODE": ""}  # its packages are compiled as they are first imported
@@ -29,7 +29,7 @@ def launcher_for(config, folder):
         def start(pool, ticket):
             if not (config.uses_vllm and "rollout" in pool.roles):
                 return fork(pool, ticket)
-            command, variables = [vllm_python(), "-m", "suite.runtime.worker"], os.environ | VARIABLES
+            command, variables = [vllm_python(), "-m", "suite.worker.process"], os.environ | VARIABLES
             return [spawn(command, replace(ticket, rank=rank), 1, variables) for rank in range(pool.gpus)]
 
         patch.setattr(launcher, "start", start)

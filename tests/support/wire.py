@@ -3,8 +3,8 @@
 import contextlib
 from unittest import mock
 
-from suite.runtime.messages import Generate
-from suite.runtime.workers import Workers
+from suite.rpc.messages import Generate
+from suite.rpc.workers import Workers
 
 
 @contextlib.contextmanager

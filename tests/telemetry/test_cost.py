@@ -11,17 +11,17 @@ import numpy as np
 import pytest
 import torch
 
-from suite.data.batch import Branch, Group
-from suite.data.microbatch import lay_out
-from suite.losses.loss import Reading
-from suite.runtime.channel import Channel
-from suite.runtime.device import Device
-from suite.runtime.messages import Forward, Generate, Hello, Publish, Request, Share, phase_of
-from suite.telemetry import phases
-from suite.telemetry.flops import pass_flops
-from suite.telemetry.gauge import Gauge
+from suite.batch.groups import Branch, Group
+from suite.batch.microbatch import lay_out
+from suite.common import phases
+from suite.device.device import Device
+from suite.device.flops import pass_flops
+from suite.losses.loss import HeadSpec
+from suite.rpc.channel import Channel
+from suite.rpc.messages import Forward, Generate, Hello, MicrobatchInput, Publish, Request, phase_of
+from suite.rpc.usage import Usage
 from suite.telemetry.recorder import Recorder
-from suite.telemetry.usage import Usage
+from suite.telemetry.worker_monitor import WorkerMonitor
 from tests.support.simulation import MODEL, configure, simulate
 
 pytestmark = pytest.mark.slow
@@ -40,14 +40,17 @@ def _without_other_tests_garbage():
 
 
 def test_telemetry_costs_under_a_hundredth_of_a_quick_start_step(tmp_path, driver, monkeypatch):
-    """The quick start's commands pass through a real Gauge, channel and Recorder. Sleep stands in for their work."""
+    """The quick start's commands pass through a real monitor, channel and Recorder. Sleep stands in for their work."""
     monkeypatch.setattr("suite.telemetry.recorder._WRITE_SECONDS", 30 / FASTER)
     monkeypatch.setattr("suite.telemetry.report.write_report", lambda *_, **__: None)
     monkeypatch.setattr(phases, "_listeners", [])
     monkeypatch.setattr(Device, "identity", lambda _: ("H100", "instance"))
     config, hello = configure(tmp_path, telemetry_seconds=2 / FASTER), Hello("train", 0, 0, "node", 1)
     groups = [Group(np.arange(45), [Branch(np.arange(10), np.ones(10, bool))] * 8)] * 6
-    batch, forward = lay_out(groups), dict(model="policy", microbatches=[Share(groups, [], {})], reading=Reading())
+    batch, forward = (
+        lay_out(groups),
+        dict(model="policy", microbatches=[MicrobatchInput(groups, [], {})], reading=HeadSpec()),
+    )
     requests = [Request(0, np.arange(45), [(0,)] * 8, 10)] * 6
     commands = [Publish(0, False), Generate(0, requests), Forward(**forward), Forward(**forward, step=1)]
     completions = [{"prompt": [{"role": "user", "content": "What is 1 + 2?"}], "completion": "3", "reward": 1.0}] * 48
@@ -55,11 +58,11 @@ def test_telemetry_costs_under_a_hundredth_of_a_quick_start_step(tmp_path, drive
     with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor(1) as worker:
         near = worker.submit(Channel, socket.create_connection(server.getsockname()), b"", False, Usage)
         far, received = Channel(server.accept()[0], b"", True, Usage), queue.SimpleQueue()
-        gauge = worker.submit(Gauge, "train", 0, near.result().send).result()
-        gauge.start(config, Device(torch.device("cpu"), False))
+        monitor = worker.submit(WorkerMonitor, "train", 0, near.result().send).result()
+        monitor.start(config, Device(torch.device("cpu"), False))
 
         def handle(command):
-            with gauge.measuring(command):
+            with monitor.measuring(command):
                 time.sleep(QUICK_START_STEP / FASTER / len(commands))
                 if isinstance(command, Forward):
                     phases.count("flops", pass_flops(MODEL, batch, True, True, False))
@@ -84,7 +87,7 @@ def test_telemetry_costs_under_a_hundredth_of_a_quick_start_step(tmp_path, drive
                 recorder.log(row)
                 recorder.samples(step, completions)
             cost = (time.process_time() - started) / STEPS
-        gauge.monitor.stop()
+        monitor.monitor.stop()
         near.result().send(Usage(0))
         listener.join()
         near.result().close()

@@ -9,11 +9,11 @@ import pynvml
 import pytest
 import torch
 
-from suite.runtime.device import Device
-from suite.runtime.messages import Publish
-from suite.telemetry.gauge import Gauge
+from suite.common.phases import count, phase
+from suite.device.device import Device
+from suite.rpc.messages import Publish
 from suite.telemetry.nvml import Gpu, Unreadable
-from suite.telemetry.phases import count, phase
+from suite.telemetry.worker_monitor import WorkerMonitor
 from tests.support.simulation import configure
 
 UUIDS = [f"{letter * 8}-0000-0000-0000-000000000000" for letter in "abcd"]
@@ -21,7 +21,7 @@ UUIDS = [f"{letter * 8}-0000-0000-0000-000000000000" for letter in "abcd"]
 
 @pytest.fixture
 def worker(tmp_path, monkeypatch):
-    """Start a Gauge on a CUDA index. In place of CUDA, torch's own reading of CUDA_VISIBLE_DEVICES picks the card."""
+    """Start a monitor on a CUDA index. In place of CUDA, torch's reading of CUDA_VISIBLE_DEVICES picks the card."""
 
     def properties(device):
         return SimpleNamespace(name="NVIDIA H100", uuid=UUIDS[torch.cuda._get_nvml_device_index(device.index)])
@@ -29,22 +29,22 @@ def worker(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(Device, "take_peak_memory", lambda _: 0)
     monkeypatch.setattr(Device, "synchronize", lambda _: pytest.fail("measuring must not wait for the device"))
-    monkeypatch.setattr("suite.telemetry.gauge._SAMPLES_HELD", 1)
-    monkeypatch.setattr("suite.telemetry.phases._listeners", [])
+    monkeypatch.setattr("suite.telemetry.worker_monitor._SAMPLES_HELD", 1)
+    monkeypatch.setattr("suite.common.phases._listeners", [])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
     gauges = []
 
     def start(index):
         sent = queue.SimpleQueue()
-        gauges.append(gauge := Gauge("train", 0, sent.put))
+        gauges.append(monitor := WorkerMonitor("train", 0, sent.put))
         device = Device(torch.device("cpu"), False) if index is None else Device(torch.device("cuda", index), True)
-        gauge.start(configure(tmp_path, telemetry_seconds=0.1), device)
-        return gauge, iter(lambda: sent.get(timeout=60), None)
+        monitor.start(configure(tmp_path, telemetry_seconds=0.1), device)
+        return monitor, iter(lambda: sent.get(timeout=60), None)
 
     yield start
-    for gauge in gauges:
-        gauge.monitor.stop()
-        gauge._watch.detach()
+    for monitor in gauges:
+        monitor.monitor.stop()
+        monitor._watch.detach()
 
 
 def samples(usages):
@@ -112,24 +112,24 @@ def test_a_worker_goes_on_without_nvml(driver, worker, monkeypatch, fault):
     if fault == "no library":
         monkeypatch.setattr(pynvml, "CDLL", lambda _: ctypes.CDLL("absent.so"))
     driver.fail_init(pynvml.NVML_ERROR_DRIVER_NOT_LOADED if fault == "no driver" else 0)
-    gauge, usages = worker(1)
+    monitor, usages = worker(1)
     if fault == "lost":
         assert next(samples(usages)).power_watts == 200
         driver.fail(1, b"", pynvml.NVML_ERROR_GPU_IS_LOST)
     problem = next(sample.problem for sample in samples(usages) if sample.problem)
     assert {"no library": "Library Not Found", "no driver": "Driver Not Loaded", "lost": "lost"}[fault] in problem
 
-    with gauge.measuring(Publish(0, True)):
+    with monitor.measuring(Publish(0, True)):
         later = next(sample for sample in samples(usages) if sample.phase == "publish")
     assert later.process_memory_gib and (later.power_watts, later.problem) == (None, None)
     assert next(usage.work for usage in usages if usage.work).phase == "publish"
 
 
 def test_peak_memory_is_taken_for_each_phase(driver, worker, monkeypatch):
-    gauge, usages = worker(0)
+    monitor, usages = worker(0)
     peaks = iter([99, 5, 9, 7])  # while waiting, then before, in and after paging
     monkeypatch.setattr(Device, "take_peak_memory", lambda _: next(peaks))
-    with gauge.measuring(Publish(0, True)), phase("page"):
+    with monitor.measuring(Publish(0, True)), phase("page"):
         count("paged_bytes", 64)
     work = next(usage.work for usage in usages if usage.work)
     assert (work.memory, work.counts["paged_bytes"]) == ({"publish": 7, "page": 9}, 64)

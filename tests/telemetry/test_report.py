@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from suite.errors import ConfigError, RunError
-from suite.telemetry.books import Books
-from suite.telemetry.ledger import read_ledger
-from suite.telemetry.phases import phase
+from suite.common.errors import ConfigError, RunError
+from suite.common.phases import phase
+from suite.telemetry.accounting import UsageAccounting
 from suite.telemetry.report import write_report
+from suite.telemetry.usage_record import read_ledger
 from tests.support.harness import read_lines
 from tests.support.simulation import configure, page_text, simulate
 
@@ -197,7 +197,7 @@ def test_a_full_disk_and_a_fault_in_the_books_stop_nothing(tmp_path, monkeypatch
         cluster.step(1)
         with monkeypatch.context() as patch:
             patch.setattr(Path, "open", full)
-            patch.setattr(Books, "end_step", lambda *_: 1 / 0)
+            patch.setattr(UsageAccounting, "end_step", lambda *_: 1 / 0)
             for step in (2, 3):
                 assert cluster.step(step)["step_time"] == 8
                 cluster.recorder.event("restart", "which is written at once")

@@ -10,12 +10,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from suite.data.batch import Branch, Group
-from suite.data.microbatch import lay_out
+from suite.batch.groups import Branch, Group
+from suite.batch.microbatch import lay_out
+from suite.device.flops import attended, pass_flops, peak_flops
 from suite.models.families import read_architecture
 from suite.telemetry.display import Display
-from suite.telemetry.flops import attended, pass_flops, peak_flops
-from suite.telemetry.ledger import read_ledger
+from suite.telemetry.usage_record import read_ledger
 from tests.support import harness, slow_worker
 from tests.support.harness import read_lines, train
 from tests.support.simulation import page_text

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from suite.errors import RunError
+from suite.common.errors import RunError
 from tests.support import commands
 from tests.support.harness import train, write_config
 from tests.support.simulation import configure, simulate

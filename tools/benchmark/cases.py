@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from suite.data.batch import Array, Branch, Group
-from suite.data.microbatch import lay_out
+from suite.batch.groups import Array, Branch, Group
+from suite.batch.microbatch import lay_out
+from suite.device.flops import pass_flops
 from suite.models.families import read_architecture
-from suite.telemetry.flops import pass_flops
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GENERATIONS = 8
@@ -116,7 +116,7 @@ class Inputs:
             tails = tails or [np.zeros(round(new_tokens or 0), np.int32)] * GENERATIONS
             groups.append(Group(prompt, [Branch(tail, np.ones(len(tail), bool)) for tail in tails]))
         # A pass of the reference, or the sampling, comes on top of the training pass.
-        batch, passes = lay_out(groups, lean=True), [True] if case.recipe == "sft" else [True, False]
+        batch, passes = lay_out(groups, share_prefixes=True), [True] if case.recipe == "sft" else [True, False]
         return sum(pass_flops(self._architecture, batch, True, backward, False) for backward in passes)
 
     def _problem(self, index: int) -> tuple[str, str]:

@@ -14,11 +14,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from launchers.local import LocalLauncher
-from suite import controller
+from launchers.start.local import LocalLauncher
 from suite.config.placement import Pool
-from suite.config.preflight import load_checked
-from suite.runtime.launcher import Process, Ticket
+from suite.controller import training
+from suite.controller.preflight import load_checked
+from suite.rpc.launcher import Process, Ticket
 
 CASE = {
     "recipe": "grpo",
@@ -63,7 +63,7 @@ def timed_rows(max_lag: int, steps: int) -> list[dict[str, Any]]:
         (folder / "config.yaml").write_text(json.dumps(CASE | own))
         config, _ = load_checked(folder / "config.yaml", ())
         with contextlib.redirect_stdout(io.StringIO()):
-            controller.train(config, OneCoreEach(config.pools))
+            training.train(config, OneCoreEach(config.pools))
         return list(map(json.loads, (folder / "logging.jsonl").read_text().splitlines()))[1:-1]
 
 

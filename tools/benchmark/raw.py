@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from turns import wait_for_turn
 
 from suite.config.sections import PagingSettings
+from suite.device import rendezvous
+from suite.device.device import Device
+from suite.device.pager import Pager
 from suite.models.architecture import Architecture
 from suite.models.families import read_architecture
-from suite.runtime import rendezvous
-from suite.runtime.device import Device
-from suite.runtime.pager import Pager
 
 Reports = Iterator[dict[str, float]]
 TIMEOUT = timedelta(minutes=10)

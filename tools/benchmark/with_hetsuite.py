@@ -8,9 +8,9 @@ from typing import Any
 
 from turns import wait_for_turn
 
-from launchers import cli
-from suite.runtime.messages import Publish
-from suite.runtime.workers import Workers
+from launchers.cli import commands
+from suite.rpc.messages import Publish
+from suite.rpc.workers import Workers
 from suite.telemetry.recorder import Recorder
 
 
@@ -45,7 +45,7 @@ def repeat_publishing() -> None:
 def main(config: str, only_publish: bool = False) -> None:
     (repeat_publishing if only_publish else hold_steps)()
     sys.argv[1:] = ["run", config]
-    cli.main()
+    commands.main()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from suite.errors import ConfigError
+from suite.common.errors import ConfigError
 from suite.models.architecture import Architecture
 from suite.models.families import llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from suite.models.fields import Fields

@@ -1,0 +1,5 @@
+"""The commands."""
+
+from launchers.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,216 @@
+"""The command line. Each command imports what it needs, so that help and refusals come at once."""
+
+import gc
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launchers.submit.run import exit_on_errors
+
+if TYPE_CHECKING:
+    from suite.config.config import Config
+    from suite.models.architecture import Architecture
+
+app = typer.Typer(
+    help="Post-train language models on Megatron-Core, on this machine or as a heterogeneous Slurm job.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as lr=1e-5 or train.gpus=8.")
+]
+Site = Annotated[str | None, typer.Option(help="A site profile: its name, or a YAML file.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's output_dir.")]
+ShellCommand = Annotated[str | None, typer.Option("--command", "-c", help="Run this instead of a shell.")]
+
+
+def checked(
+    path: Path, overrides: list[str] | None, site: str | None = None
+) -> tuple["Config", dict[str, "Architecture"]]:
+    from suite.controller.preflight import load_checked
+
+    return load_checked(path, overrides or [], site)
+
+
+@app.command()
+def init(name: Annotated[str | None, typer.Argument()] = None) -> None:
+    """List the examples, or copy one into this folder."""
+    from launchers.cli.examples import copy_example, examples
+
+    if name is None:
+        for example, summary in examples().items():
+            print(f"{example:22}{summary}")
+        print("\nCopy one with: hetsuite init NAME")
+        return
+    files = copy_example(name, Path())
+    print(f"Wrote {', '.join(map(str, files))}\nNext: hetsuite plan {files[0]}")
+
+
+@app.command()
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    site: Site = None,
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+) -> None:
+    """Check a config; show its placement, batches and batch script."""
+    from launchers.submit.plan import describe, make_plan
+
+    planned = make_plan(*checked(config, overrides, site))
+    print(json.dumps(planned, indent=2) if as_json else describe(planned))
+
+
+@app.command()
+def data(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=0, help="How many to show.")] = 3,
+) -> None:
+    """Show rows as the model sees them, with the trained tokens marked."""
+    settings, _ = checked(config, overrides)
+    from launchers.cli.preview import show
+    from suite.controller.inputs import read_inputs
+
+    inputs = read_inputs(settings, weights=False)
+    show(inputs.data, inputs.tokenizer, rows)
+
+
+@app.command()
+def run(config: ConfigFile, overrides: Overrides = None, site: Site = None) -> None:
+    """Train or resume, in the current Slurm allocation or on this machine."""
+    from launchers.submit import run
+
+    run.run(checked(config, overrides, site)[0])
+
+
+@app.command()
+def submit(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    site: Site = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow the job and return its status. Ctrl-C cancels it.")
+    ] = False,
+) -> None:
+    """Queue the run with Slurm, and print the job's id."""
+    settings, _ = checked(config, overrides, site)
+    from launchers.submit import executor
+
+    job_id = executor.submit(settings)
+    print(job_id, flush=True)
+    if wait:
+        from launchers.cli.follow import follow
+
+        raise typer.Exit(follow(settings, job_id))
+
+
+@app.command()
+def status(
+    run: RunFolder,
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing the step and each pool's phase.")] = False,
+) -> None:
+    """Show a run's state, step, job and workers."""
+    from launchers.cli import status
+
+    if watch and not as_json:
+        return status.watch(run)
+    found = status.status_of(run)
+    print(json.dumps(found, indent=2) if as_json else status.describe(found))
+
+
+@app.command()
+def logs(
+    run: RunFolder,
+    role: Annotated[str, typer.Option(help="controller, train, rollout, teacher or slurm.")] = "controller",
+    rank: Annotated[int | None, typer.Option(help="By default all of the role's.")] = None,
+    lines: Annotated[int | None, typer.Option("--lines", "-n", min=0, help="Only the last ones.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,
+) -> None:
+    """Show the log of the controller, or of a role's workers."""
+    from launchers.cli.logs import show_logs
+
+    show_logs(run, "train" if role == "controller" and rank is not None else role, rank, lines, follow)
+
+
+@app.command()
+def stacks(run: RunFolder) -> None:
+    """Show the Python stack of the controller and of every worker."""
+    from launchers.cli import remote
+
+    print(remote.stacks(run))
+
+
+@app.command()
+def cancel(run: RunFolder, save: Annotated[bool, typer.Option(help="Finish the step and save first.")] = True) -> None:
+    """Stop a run, or take it out of the queue."""
+    from launchers.cli import remote
+
+    print(remote.cancel(run, save))
+
+
+@app.command()
+def doctor(
+    config: Annotated[Path | None, typer.Argument(metavar="[CONFIG]", help="Check this file's pools.")] = None,
+    overrides: Overrides = None,
+    site: Site = None,
+) -> None:
+    """Check this machine or allocation: versions, devices, and the bandwidth between pools."""
+    from launchers.cli import doctor
+    from launchers.submit.run import interruptible
+
+    with interruptible():
+        for line in doctor.examine(checked(config, overrides, site)[0] if config else doctor.config_for_hardware(site)):
+            print(line, flush=True)
+
+
+@app.command()
+def shell(config: ConfigFile, overrides: Overrides = None, site: Site = None, command: ShellCommand = None) -> None:
+    """Allocate the run's hardware with salloc, and open a shell in which to `run` it."""
+    from launchers.cli import interactive
+
+    settings, _ = checked(config, overrides, site)
+    raise typer.Exit(interactive.shell(settings, ["sh", "-c", command] if command else [], site))
+
+
+@app.command()
+def attach(run: RunFolder, role: str = "train", rank: int = 0, command: ShellCommand = None) -> None:
+    """Open a shell on a worker's node."""
+    from launchers.cli import interactive
+
+    raise typer.Exit(interactive.attach(run, role, rank, ["sh", "-c", command] if command else []))
+
+
+@app.command()
+def report(run: RunFolder) -> None:
+    """Write a run's report.html, curves and timeline, and print the page's path."""
+    from suite.telemetry.report import write_report
+
+    print(write_report(run))
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's output_dir, or one checkpoint.")],
+    checkpoint: Annotated[str, typer.Option(help="last, best, or a step.")] = "last",
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default RUN/export-STEP.")] = None,
+) -> None:
+    """Write a checkpoint as a plain model, with LoRA merged, and print its folder."""
+    from launchers.cli.export import export
+
+    print(export(run, checkpoint, output))
+
+
+def main() -> None:
+    gc.set_threshold(50_000)  # at the default, collections take a good part of the time to import torch
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "TRANSFORMERS_NO_ADVISORY_WARNINGS"):
+        os.environ.setdefault(name, "1")
+    with exit_on_errors():
+        app(prog_name="hetsuite")

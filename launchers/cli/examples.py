@@ -1,0 +1,37 @@
+"""The example configs that ship with the package."""
+
+import difflib
+import re
+from pathlib import Path
+
+from suite.common.errors import ConfigError
+
+_PACKAGE = Path(__file__).parents[1]
+FOLDER = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+)  # a wheel, or a checkout
+
+
+def examples() -> dict[str, str]:
+    """Each name, with the comment on its first line."""
+    return {path.stem: path.read_text().partition("\n")[0].lstrip("# ") for path in sorted(FOLDER.glob("*.yaml"))}
+
+
+def copy_example(name: str, folder: Path) -> list[Path]:
+    """Copy it with the files that it names. Nothing is written if that would replace a file that differs."""
+    name = name.removesuffix(".yaml")
+    if name not in examples():
+        close = difflib.get_close_matches(name, examples(), n=1)
+        raise ConfigError(
+            f"there is no example {name!r}. "
+            + (f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(examples())}.")
+        )
+    mentioned = re.findall(r"\w+/\w+\.\w+", (FOLDER / f"{name}.yaml").read_text())
+    files = [f"{name}.yaml", *(file for file in dict.fromkeys(mentioned) if (FOLDER / file).is_file())]
+    for file in files:
+        if (folder / file).exists() and (folder / file).read_bytes() != (FOLDER / file).read_bytes():
+            raise ConfigError(f"{folder / file} exists and differs from the example. Move it, or use another folder.")
+    for file in files:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_bytes((FOLDER / file).read_bytes())
+    return [folder / file for file in files]

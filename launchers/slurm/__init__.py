@@ -1,0 +1,1 @@
+"""Asking Slurm about the cluster, and sizing and checking a request."""

@@ -1,0 +1,72 @@
+"""Questions to Slurm's commands. None needs the accounting database."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+
+from suite.common.errors import RunError
+
+
+def ask(*command: str, timeout: float = 60) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RunError(f"cannot run {command[0]}: {error}") from None
+    if done.returncode:
+        raise RunError(f"{' '.join(command)} failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def count_gpus(gres: str, gpu_type: str | None = None) -> int:
+    """In a text such as `gpu:h100:4(S:0-1),shard:8`."""
+    entries = re.findall(r"(?:^|[,/])gpu(?::([^:,]*[^\d:,][^:,]*|\d+(?=:)))?:(\d+)", re.sub(r"\([^)]*\)", "", gres))
+    return sum(int(count) for kind, count in entries if gpu_type in (None, kind))
+
+
+@dataclass(frozen=True)
+class Node:
+    """What a job holds on one node."""
+
+    name: str
+    cpus: int
+    gpus: int
+
+
+def job_components(job_id: str) -> list[list[Node]]:
+    components: dict[int, list[Node]] = {}
+    for record in re.split(r"^(?=JobId=)", ask("scontrol", "--details", "show", "job", job_id), flags=re.MULTILINE)[1:]:
+        if not re.search(rf"\b(Het)?JobId={re.escape(job_id)}\b", record.partition("\n")[0].partition("JobName=")[0]):
+            continue  # another task of the same job array
+        offset = re.search(r"\bHetJobOffset=(\d+)", record)
+        nodes = components[int(offset[1]) if offset else 0] = []
+        for names, cpu_ids, gres in re.findall(
+            r"^\s+Nodes=(\S+) CPU_IDs=(\S+) Mem=\S+ GRES=(\S*)", record, re.MULTILINE
+        ):
+            spans = [[int(end) for end in span.split("-")] for span in cpu_ids.split(",")]
+            cpus = sum(span[-1] - span[0] + 1 for span in spans)
+            nodes += [
+                Node(name, cpus, count_gpus(gres)) for name in ask("scontrol", "show", "hostnames", names).split()
+            ]
+    return [components[offset] for offset in sorted(components)]
+
+
+def node_address(name: str) -> str:
+    found = re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", name))
+    return found[1] if found else name
+
+
+def job_states(job_id: str) -> list[str]:
+    """One per component; none once Slurm has forgotten the job."""
+    try:
+        return ask("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job_id}").split()
+    except RunError as error:
+        if "Invalid job id" in str(error):
+            return []
+        raise
+
+
+def named_steps(name: str) -> list[str]:
+    """The ids of our live steps of that name. Asking by job would miss those of its later components."""
+    listing = ask("squeue", "--noheader", "--all", "--steps", "--format=%i %j", f"--user={os.getuid()}")
+    return [step for step, _, named in (line.partition(" ") for line in listing.splitlines()) if named.strip() == name]

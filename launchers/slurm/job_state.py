@@ -1,0 +1,124 @@
+"""What Slurm says of a queued or running job, without the accounting database."""
+
+from dataclasses import dataclass
+
+from launchers.slurm import cluster
+from suite.common.errors import RunError
+
+_ENDED = {
+    "COMPLETED",
+    "FAILED",
+    "CANCELLED",
+    "TIMEOUT",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "BOOT_FAIL",
+    "DEADLINE",
+    "PREEMPTED",
+}
+_FIELDS = (
+    "JobID",
+    "HetJobID",
+    "HetJobOffset",
+    "State",
+    "RestartCnt",
+    "BatchFlag",
+    "PreemptTime",
+    "TimeLeft",
+    "NodeList",
+    "Reason",
+)
+
+
+@dataclass(frozen=True)
+class ComponentState:
+    """One component of a job."""
+
+    state: str
+    restarts: int
+    batch: bool
+    preempted: bool
+    seconds_left: int | None
+    nodes: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class JobState:
+    parts: list[ComponentState]  # none once Slurm has forgotten the job
+
+    @property
+    def ended(self) -> bool:
+        return all(part.state in _ENDED for part in self.parts)
+
+    @property
+    def batch(self) -> bool:
+        return any(part.batch for part in self.parts)
+
+    @property
+    def state(self) -> str | None:
+        """Of the first component, which holds the controller."""
+        return self.parts[0].state if self.parts else None
+
+    @property
+    def running(self) -> bool:
+        return {part.state for part in self.parts} == {"RUNNING"}
+
+    @property
+    def stuck(self) -> bool:
+        """Losing the first component's node can requeue that one alone, which then waits for ever."""
+        return self.state == "PENDING" and any(part.state in _ENDED for part in self.parts)
+
+    @property
+    def evicted(self) -> bool:
+        """Whether it is being ended by the cluster, and not by its user."""
+        return any(
+            part.preempted or {part.state, part.reason} & {"TIMEOUT", "NODE_FAIL", "PREEMPTED", "TimeLimit", "NodeDown"}
+            for part in self.parts
+        )
+
+    @property
+    def seconds_left(self) -> int | None:
+        return min((part.seconds_left for part in self.parts if part.seconds_left is not None), default=None)
+
+    def __str__(self) -> str:
+        shown = (part.state + f" ({part.reason})" * (part.reason != "None") for part in self.parts)
+        return ", ".join(dict.fromkeys(shown)) or "no longer known to Slurm"
+
+
+def job_state(job_id: str) -> JobState | None:
+    """None if Slurm does not answer."""
+    columns = ",".join(f"{field}:|" for field in _FIELDS)
+    try:
+        listing = cluster.ask(
+            "squeue", "--noheader", "--states=all", f"--jobs={job_id}", f"--Format={columns}", timeout=30
+        )
+    except RunError as error:
+        return JobState([]) if "Invalid job id" in str(error) else None
+    parts = {}
+    for line in listing.splitlines():
+        own, leader, offset, state, restarts, batch, preempted, left, nodes, reason = line.split("|")[: len(_FIELDS)]
+        if job_id in (own, leader):  # and not another task of its array
+            part = ComponentState(
+                state, int(restarts), batch != "0", preempted[:1].isdigit(), _seconds(left), nodes, reason
+            )
+            parts[int(offset) if offset.isdigit() else 0] = part
+    return JobState([parts[offset] for offset in sorted(parts)])
+
+
+def has_lost_nodes(job: JobState) -> bool:
+    """Slurm marks a silent node with a star, minutes before it sets it down."""
+    nodes = ",".join(part.nodes for part in job.parts if part.nodes)
+    try:
+        states = cluster.ask("sinfo", "--noheader", "--all", "--format=%t", f"--nodes={nodes}").split()
+    except RunError:
+        return False
+    return any(state.endswith("*") or state.startswith("down") for state in states)
+
+
+def _seconds(text: str) -> int | None:
+    """Of [[DAYS-]HOURS:]MINUTES:SECONDS. Slurm calls a negative time INVALID."""
+    if not text[:1].isdigit():
+        return 0 if text == "INVALID" else None
+    numbers = reversed(text.replace("-", ":").split(":"))
+    return sum(int(number) * unit for number, unit in zip(numbers, (1, 60, 3600, 86400), strict=False))

@@ -1,0 +1,1 @@
+"""Starting a pool's workers: as child processes, or with srun."""

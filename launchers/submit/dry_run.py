@@ -1,0 +1,46 @@
+"""The process in which `submit` tries a frozen job's first acts: importing plug-ins, and finding data offline."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from launchers.submit.freeze import plugins, thaw
+from suite.common.errors import ConfigError
+from suite.config.config import Config
+from suite.config.data import Spec
+
+
+def _plugins(config: Config) -> None:
+    from suite.environments.plugins import Environments, Tool
+    from suite.rewards.plugins import load_reward
+
+    loaders: dict[str, Callable[[str], object]] = {
+        "reward_funcs": load_reward,
+        "tools": Tool,
+        "environment": Environments,
+    }
+    for key, spec in plugins(config):
+        loaders[key](spec)
+
+
+def _data(config: Config) -> None:
+    from suite.data.sources import find_source
+
+    for validation, texts in ((False, config.data.dataset), (True, config.data.val_dataset)):
+        for spec in map(Spec.parse, texts):
+            try:
+                find_source(spec, validation)
+            except ConfigError as error:
+                fix = "Name its subset, as in org/name:subset, or set `slurm.offline: false`"
+                reason = str(error).partition("\n")[0]
+                raise ConfigError(f"the job would not find {spec} offline. {fix}.\n{reason}") from None
+
+
+if __name__ == "__main__":
+    try:
+        {"plugins": _plugins, "data": _data}[sys.argv[1]](thaw(Path(sys.argv[2]).read_text()))
+    except ConfigError as error:
+        print(error, file=sys.stderr, flush=True)
+        os._exit(2)
+    os._exit(0)  # without waiting for threads that a plug-in started

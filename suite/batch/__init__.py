@@ -1,0 +1,1 @@
+"""Groups of sequences, their order, and their packing into microbatches."""

@@ -1,0 +1,53 @@
+"""The unit of all training data: sequences that share a prefix."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+
+Array = np.ndarray[Any, Any]
+
+# What a recipe needs from a row.
+RowKind = Literal[
+    "prompt", "chat", "text", "pair", "reward_pair", "verdict", "embedding", "reranker", "generative_reranker"
+]
+
+
+class Branch(Struct, frozen=True):
+    """The tokens of one sequence after its group's prefix.
+
+    `scored[i]` says that `tokens[i]` is a target, predicted from all that precedes it. Nothing is
+    shifted here: `suite.batch.microbatch` alone does that. A sequence's first token cannot be scored.
+    """
+
+    tokens: Array  # int32
+    scored: Array  # bool, as long as tokens
+    experts: Array | None = None  # [len(tokens) - 1, layers, top_k]: the routing to replay
+
+
+class Group(Struct, frozen=True):
+    """Sequences that start with the same unscored prefix, which the model then computes once."""
+
+    prefix: Array  # int32; may be empty
+    branches: list[Branch]
+    experts: Array | None = None  # [len(prefix), layers, top_k]
+
+
+class Example(Struct, frozen=True):
+    """One tokenised row of a data set."""
+
+    source: str  # "file:line", for messages
+    group: Group
+    labels: list[float] = []
+    prompt: str | list[dict[str, Any]] | None = None  # as reward functions see it
+    columns: dict[str, Any] = {}  # the row's other columns, for reward functions
+
+
+def branches(groups: Sequence[Group]) -> list[Branch]:
+    """Every sequence of a batch, in the order that targets and outputs use."""
+    return [branch for group in groups for branch in group.branches]
+
+
+def scored_tokens(groups: Sequence[Group]) -> int:
+    return sum(int(branch.scored.sum()) for branch in branches(groups))

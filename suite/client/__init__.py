@@ -1,0 +1,1 @@
+"""What a recipe may call: the models, sampling and rewards."""

@@ -1,0 +1,114 @@
+"""Batches on their way to the trainer: one thread samples them, and another judges them."""
+
+import collections
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+from suite.common.errors import RunError
+from suite.common.phases import phase
+from suite.rpc.workers import Workers
+
+A = TypeVar("A")
+B = TypeVar("B")
+_POLL_SECONDS = 0.1
+
+
+class Pipeline:
+    """The main thread starts every batch, between its steps. So the weights that sample it never depend on timing."""
+
+    def __init__(self, workers: Workers, teacher_pool_samples: bool) -> None:
+        self._workers, self._one_pool = workers, teacher_pool_samples
+        self._closed = False
+        self._sampling, self._judging = _Lane("sampling", self._prepare), _Lane("judging", self._prepare)
+        self._samplers_free: Future[Any] | None = None
+        # A teacher's next pass waits for this. Started earlier, it would hold up the states that the trainer needs.
+        self.delivered: threading.Event | None = None
+
+    def close(self) -> None:
+        self._closed = True
+        for lane in (self._sampling, self._judging):
+            lane.close()
+
+    def check(self) -> None:
+        self._check_open()
+        self._workers.check()
+
+    def run(self, samplings: Iterable[Callable[[], A]], judge: Callable[[A], B], ahead: int) -> Iterator[B]:
+        """Each of `samplings` is taken once the samplers are free, while `ahead` earlier ones are yet to be yielded."""
+        under_way: collections.deque[Future[B]] = collections.deque()
+        self._wait(self._samplers_free)
+        for sampling in samplings:
+            if not ahead:
+                yield judge(sampling())
+                continue
+            sampled = self._sampling.submit(partial(self._sample, sampling))
+            under_way.append(self._judging.submit(partial(self._judge, judge, sampled)))
+            self._samplers_free = under_way[-1] if self._one_pool else sampled
+            if len(under_way) > ahead:
+                yield self._wait(under_way.popleft())
+            self._wait(self._samplers_free)
+        while under_way:
+            yield self._wait(under_way.popleft())
+
+    def _sample(self, sampling: Callable[[], A]) -> A:
+        if self._one_pool:
+            self._await_delivery()
+        return sampling()
+
+    def _judge(self, judge: Callable[[A], B], sampled: Future[A]) -> B:
+        samples = sampled.result()
+        self._await_delivery()
+        return judge(samples)
+
+    def _await_delivery(self) -> None:
+        self._check_open()
+        while self.delivered and not self.delivered.wait(_POLL_SECONDS):
+            self._check_open()
+
+    def _wait(self, result: Future[Any] | None) -> Any:
+        if result is None:
+            return None
+        with phase("wait"):
+            while futures.wait([result], _POLL_SECONDS).not_done:
+                self.check()
+        return result.result()
+
+    def _prepare(self) -> None:
+        self._workers.watch_also(self._check_open)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RunError("the run has ended.")
+
+
+class _Lane:
+    """One thread that works in order. Unlike an executor's, it cannot keep the process alive with a hung reward."""
+
+    def __init__(self, name: str, prepare: Callable[[], None]) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, args=(prepare,), name=name, daemon=True)
+
+    def submit(self, job: Callable[[], A]) -> Future[A]:
+        if not self._thread.ident:
+            self._thread.start()
+        result: Future[A] = Future()
+        self._jobs.put((job, result))
+        return result
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        if self._thread.ident:
+            self._thread.join(2)
+
+    def _work(self, prepare: Callable[[], None]) -> None:
+        prepare()
+        for job, result in iter(self._jobs.get, None):
+            try:
+                result.set_result(job())
+            except BaseException as error:
+                result.set_exception(error)

@@ -1,0 +1,54 @@
+"""Scoring completions with a reward model, which the teacher role serves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from suite.batch.groups import Array, Branch, Example
+from suite.client.models import Scorer
+from suite.common.errors import RunError
+from suite.data.examples import share_prefix, up_to_score
+from suite.data.messages import ChatMessage, turn
+from suite.data.row_notices import RowError
+from suite.data.rows import Chat
+from suite.data.tokenizer import Tokenizer
+from suite.data.tool_text import spell_out_tools
+from suite.losses.loss import HeadSpec
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    """It reads text through its own tokenizer and template, as the `rm` recipe trains it to."""
+
+    model: Scorer
+    tokenizer: Tokenizer
+
+    def __call__(self, examples: list[Example], answers: Sequence[str | list[ChatMessage]]) -> Array:
+        """One entry per completion; those of a prompt follow each other."""
+        size = self.model.config.algorithm.samples_per_row
+        whole = list(map(self._conversation, examples, answers))
+        groups = [share_prefix(whole[start : start + size]) for start in range(0, len(whole), size)]
+        scores = np.concatenate(self.model.read(groups, HeadSpec("score")))
+        for example, score in zip(examples, scores, strict=True):
+            if not np.isfinite(score):
+                raise RunError(f"`reward_model` scored a completion of the row {example.source} as {score}.")
+        return scores
+
+    def _conversation(self, example: Example, answer: str | list[ChatMessage]) -> Branch:
+        prompt, system, template = example.prompt or "", self.model.config.data.system, self.tokenizer.template
+        messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
+        if system and messages[0]["role"] != "system":
+            messages = [turn("system", system), *messages]
+        if isinstance(answer, str):
+            chat = Chat([*messages, turn("assistant", answer)])
+        else:  # as plain turns, which every template takes, whatever calls the policy made
+            chat = spell_out_tools(Chat([*messages, *answer]))
+        try:
+            if template:
+                ids = self.tokenizer.encode(template.render(chat)).ids
+            else:
+                ids = self.tokenizer.encode_framed("".join(message["content"] for message in chat.messages))
+        except RowError as error:
+            raise RunError(f"`reward_model` cannot read the row {example.source}: {error.detail}") from None
+        return up_to_score(Branch(np.array(ids, np.int32), np.zeros(len(ids), bool)), self.tokenizer)

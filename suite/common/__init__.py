@@ -1,0 +1,1 @@
+"""What every layer uses: errors, secrets, phases, metrics and JSON logs."""

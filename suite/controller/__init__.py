@@ -1,0 +1,1 @@
+"""The controller's process: checks, restarts, and the loop around a recipe."""

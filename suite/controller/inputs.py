@@ -1,0 +1,92 @@
+"""What a run reads: the models' files, the tokenizers and the rows."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from suite.common.errors import ConfigError
+from suite.config.config import Config
+from suite.config.recipes import EmbeddingSettings, RankingSettings
+from suite.controller.preflight import check_same_tokenizer
+from suite.data.columns import answer_columns
+from suite.data.dataset import Data, load_data
+from suite.data.tokenizer import Tokenizer
+from suite.environments.dialogue import Dialogue
+from suite.environments.toolbox import describe_tools
+from suite.models.architecture import SCORE_HEAD
+from suite.models.families import read_architecture
+from suite.models.hub import model_folder, weight_files
+from suite.rewards.builtin import NEED_ANSWERS
+
+
+@dataclass(frozen=True)
+class Inputs:
+    models: dict[str, Path]  # policy, and those of reference, critic, teacher and reward that the run has
+    vocab: int  # the tokens that every softmax covers: with a teacher, those that both models have
+    tokenizer: Tokenizer
+    reward_tokenizer: Tokenizer | None
+    max_length: int
+    data: Data
+    dialogue: Dialogue | None  # with tools or an environment
+
+
+def read_inputs(config: Config, weights: bool = True) -> Inputs:
+    trusted = config.model.trust_remote_code
+    models = {name: model_folder(source, trusted, weights) for name, source in config.models.items()}
+    tokenizer = Tokenizer(models["policy"], config.data, trusted)
+    for name, folder in models.items():
+        if name != "reward":
+            check_same_tokenizer(models["policy"], folder, name)
+            if tokenizer.size > (vocab := read_architecture(folder).vocab):
+                problem = f"the tokenizer of {config.model.model} has {tokenizer.size} tokens, but {folder} has {vocab}"
+                raise ConfigError(f"{problem}. Resize its embeddings with transformers first.")
+    reward_tokenizer = None
+    if "reward" in models:
+        if weights and not _has_score_head(models["reward"]):
+            raise ConfigError(
+                f"`reward_model: {config.models['reward']}` has no {SCORE_HEAD}. Train one with `recipe: rm`."
+            )
+        reward_tokenizer = Tokenizer(models["reward"], config.data.model_copy(update={"chat_template": None}), trusted)
+
+    positions = read_architecture(models["policy"]).max_positions
+    room = positions - (config.sampling.max_completion_length if config.sampling else 0)
+    max_length = config.data.max_length or (room if room > 0 else positions)
+    algorithm = config.algorithm
+    loss = algorithm.loss_type if isinstance(algorithm, EmbeddingSettings | RankingSettings) else None
+    tools = describe_tools(config.sampling) if config.sampling and config.sampling.multi_turn else None
+    dialogue = None if tools is None else Dialogue(tokenizer, tools)
+    data = load_data(
+        config.data, algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed, loss=loss, tools=tools
+    )
+    _check_recipe(config, tokenizer, data)
+    vocab = min(read_architecture(models[name]).vocab for name in ("policy", "teacher") if name in models)
+    return Inputs(models, vocab, tokenizer, reward_tokenizer, max_length, data, dialogue)
+
+
+def _check_recipe(config: Config, tokenizer: Tokenizer, data: Data) -> None:
+    """What would otherwise fail, or teach nothing, only after the models have loaded."""
+    algorithm, rewards = config.algorithm, config.rewards.reward_funcs if config.rewards else ()
+    for name in set(rewards) & set(NEED_ANSWERS):
+        if not answer_columns(data.train.columns):
+            problem = (
+                f"the reward `{name}` needs the right answer, but the rows' columns are {sorted(data.train.columns)}"
+            )
+            raise ConfigError(f"{config.name}: {problem}. Name it with `columns: {{yours: answer}}`.")
+    if isinstance(algorithm, RankingSettings) and len(data.train.classes) < 2:
+        problem = "every document in `dataset` has the same relevance, so there is nothing to learn"
+        raise ConfigError(f"{config.name}: {problem}. Add `negatives` to the rows, or rows with the other `label`.")
+    for key, word in algorithm:
+        if key.startswith("generative_reranker_") and len(tokenizer.encode(word).ids) != 1:
+            raise ConfigError(f"{config.name}: `{key}: {word}` is not one token of this model. Choose one that is.")
+
+
+def head_notices(config: Config, model: Path) -> list[str]:
+    """What to tell the user when a run starts from the folder `model`."""
+    if config.algorithm.head != "score" or _has_score_head(model):
+        return []
+    return [f"{config.model.model} has no score head ({SCORE_HEAD}), so a new one starts from random weights."]
+
+
+def _has_score_head(folder: Path) -> bool:
+    from suite.weights.files import WeightFiles  # it imports torch
+
+    return SCORE_HEAD in WeightFiles(weight_files(folder))

@@ -1,0 +1,119 @@
+"""The checks that need files beyond the config: quick ones, made before anything starts or queues."""
+
+import filecmp
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from suite.common.errors import ConfigError
+from suite.config.config import Config
+from suite.config.document import read_document
+from suite.config.layouts import check_layout, nodes_for
+from suite.config.load import from_document
+from suite.config.placement import shared_variables
+from suite.config.site import find_site, lay_under
+from suite.config.vllm import check_vllm, vllm_notices
+from suite.data.check import check_sources
+from suite.models.architecture import Architecture
+from suite.models.families import read_architecture
+from suite.models.hub import config_folder
+from suite.rewards.plugins import check_reward
+from suite.weights.adapters import choose_adapters
+
+_KEYS = {"reference": "ref_model", "critic": "critic_model", "teacher": "teacher_model", "reward": "reward_model"}
+
+# Those of `slurm.env` that must hold from the start, so that the caches filled here are the ones that a job reads.
+_FETCHING = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_ENDPOINT", "HF_TOKEN", "HETSUITE_CACHE")
+
+
+def load_checked(
+    path: Path, overrides: Sequence[str], site: str | None = None
+) -> tuple[Config, dict[str, Architecture]]:
+    document = read_document(path, overrides)
+    if profile := find_site(site):
+        lay_under(document, profile)
+    config = from_document(document)
+    os.environ.update({name: value for name, value in shared_variables(config.pools).items() if name in _FETCHING})
+    try:
+        models = _preflight(config)
+    except ConfigError as error:
+        raise ConfigError(f"{config.name}: {error}") from None
+    notices = [*config.notices, *vllm_notices(config, models["policy"])]
+    longest = (config.data.max_length or 1) + (config.sampling.max_completion_length if config.sampling else 0)
+    if longest > (limit := models["policy"].max_positions):
+        notices += [f"`max_length` and `max_completion_length` allow sequences beyond the model's {limit} positions."]
+    return config.model_copy(update={"notices": tuple(notices)}), models
+
+
+def _preflight(config: Config) -> dict[str, Architecture]:
+    """Return the architecture of each of the run's models."""
+    check_sources(config.data, config.algorithm.rows)
+    for spec in config.rewards.reward_funcs if config.rewards else ():
+        check_reward(spec)
+    if config.sampling and config.sampling.multi_turn:
+        from suite.environments.toolbox import check_tools  # slow to import
+
+        check_tools(config.sampling)
+    folders = {name: config_folder(source) for name, source in config.models.items()}
+    models = {name: read_architecture(folder) for name, folder in folders.items()}
+    for name, model in models.items():
+        _check_model(config, name, model)
+        if name in ("teacher", "reference") and model.classifier:
+            problem = f"`{_KEYS[name]}: {config.models[name]}` is a classifier, not a language model"
+            raise ConfigError(f"{problem}. If it is a reward model, name it in `reward_model`.")
+        if name != "reward":
+            check_same_tokenizer(folders["policy"], folders[name], name)
+    check_vllm(config, models["policy"])
+    if "reference" in models and models["reference"].vocab != models["policy"].vocab:
+        sizes = f"`ref_model` has {models['reference'].vocab} tokens and `model` has {models['policy'].vocab}"
+        raise ConfigError(f"{sizes}. Choose a reference with the same vocabulary.")
+    shared = min(models[name].vocab for name in ("policy", "teacher") if name in models)
+    for name, role in (("policy", "train"), ("teacher", "teacher")):
+        if name in models and -(-models[name].vocab // (tp := config.layout_of(role).tp)) * (tp - 1) >= shared:
+            raise ConfigError(
+                f"a {role} rank would hold none of the {shared} tokens. Lower `tensor_model_parallel_size`."
+            )
+    return models
+
+
+def _check_model(config: Config, name: str, model: Architecture) -> None:
+    role = "teacher" if name in config.algorithm.teachers else "train"
+    pool, layout = config.pool(role), config.layout_of(role)
+    if name in ("policy", "critic"):
+        choose_adapters(config.lora, model)
+    if name == "policy":
+        return check_layout(layout, model, pool.gpus, pool.gpus // nodes_for(pool, 1)[0])
+    try:
+        check_layout(layout.for_another(model.experts > 0), model, pool.gpus, pool.gpus // nodes_for(pool, 1)[0])
+    except ConfigError as error:
+        whose = "has the trainer's layout" if pool.name == "train" else "takes its layout from the teacher block"
+        raise ConfigError(f"`{_KEYS[name]}` {whose}, where {error}") from None
+
+
+def check_same_tokenizer(policy: Path, other: Path, name: str) -> None:
+    """Where both have a tokenizer.json, every id that both use must stand for the same text."""
+    files = [folder / "tokenizer.json" for folder in (policy, other)]
+    if policy == other or not all(file.exists() for file in files) or filecmp.cmp(files[0], files[1], shallow=False):
+        return
+    ours, theirs = map(_tokens, files)
+    if differing := [token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]]:
+        token = min(differing)
+        problem = (
+            f"`{_KEYS[name]}` has another tokenizer than `model`: id {token} is {theirs[token]!r}, not {ours[token]!r}"
+        )
+        raise ConfigError(f"{problem}. Choose a model that shares it.")
+
+
+def _tokens(file: Path) -> dict[int, str]:
+    try:
+        fields = json.loads(file.read_bytes())
+        vocab = fields["model"]["vocab"]
+        texts = (
+            {id_: text for text, id_ in vocab.items()}
+            if isinstance(vocab, dict)
+            else {i: e[0] for i, e in enumerate(vocab)}
+        )
+        return texts | {token["id"]: token["content"] for token in fields.get("added_tokens", ())}
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"{file} is damaged ({error!r}). Download the model again.") from None

@@ -1,0 +1,40 @@
+"""Pointwise maths that a GPU runs as one compiled kernel, and anything else as it is written."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from suite.device.device import has_fast_kernels
+
+log = logging.getLogger(__name__)
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class compiled(Generic[P, R]):
+    """For a function whose first argument is a tensor, and which autograd does not go through.
+
+    One kernel serves all sizes. If the compiler fails, as it does without Python's headers, the run goes on without it.
+    """
+
+    backend: Any = "inductor"
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        self.plain, self.failed = function, False
+
+    @functools.cached_property
+    def _fused(self) -> Callable[..., R]:
+        return torch.compile(self.plain, dynamic=True, backend=self.backend)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if not self.failed and isinstance(args[0], Tensor) and has_fast_kernels(args[0]):
+            try:  # detached, or each mix of parameters and plain tensors would be compiled anew
+                return self._fused(*(x.detach() if isinstance(x, Tensor) else x for x in args), **kwargs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.failed = True
+                log.warning("%s could not be compiled, and runs slower without: %s", self.plain.__name__, error)
+        return self.plain(*args, **kwargs)

@@ -1,0 +1,130 @@
+"""The one place that tells a GPU from a CPU."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from suite.batch.groups import Array
+
+CPU = torch.device("cpu")  # where a run without GPUs computes; the strict host/device check replaces it
+
+
+def visible_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def versions(gpu: bool) -> dict[str, str]:
+    nccl = {"nccl": ".".join(map(str, torch.cuda.nccl.version()))} if gpu else {}
+    return {"torch": str(torch.__version__)} | nccl
+
+
+@dataclass(frozen=True)
+class Device:
+    handle: torch.device
+    gpu: bool
+
+    @classmethod
+    def select(cls, gpu_index: int | None) -> "Device":
+        """Call once per process, before any other CUDA call. None selects the CPU."""
+        if gpu_index is None or not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+            torch.compiler.set_stance("force_eager")  # Megatron decorates some functions with torch.compile
+        if gpu_index is None:
+            _keep_freed_memory()
+            return cls(CPU, gpu=False)
+        torch.cuda.set_device(gpu_index)
+        return cls(torch.device("cuda", gpu_index), gpu=True)
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.gpu else "gloo"
+
+    @property
+    def head_chunk(self) -> int:
+        """Tokens whose logits exist at once. A GPU needs more to keep its matrix products efficient."""
+        return 2048 if self.gpu else 512
+
+    def dtype(self, name: str | None) -> torch.dtype:
+        return getattr(torch, name or ("bfloat16" if self.gpu else "float32"))
+
+    def put(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.handle, non_blocking=True)
+
+    def host_buffer(self, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        return torch.empty(size, dtype=dtype, device="cpu", pin_memory=self.gpu)
+
+    @property
+    def _module(self) -> Any:
+        return torch.cuda if self.gpu else torch.cpu
+
+    def new_stream(self) -> Any:
+        return self._module.Stream()
+
+    @contextlib.contextmanager
+    def on_stream(self, stream: Any) -> Iterator[None]:
+        """Run the block on `stream`: after all work queued before it, and before all work queued later."""
+        stream.wait_stream(self._module.current_stream())
+        with self._module.stream(stream):
+            yield
+        self._module.current_stream().wait_stream(stream)
+
+    def wait_for(self, stream: Any) -> None:
+        """Block the host until the stream's work is done."""
+        event = self._module.Event()
+        event.record(stream)
+        event.synchronize()
+
+    def synchronize(self) -> None:
+        self._module.synchronize()
+
+    def free_memory(self) -> int:
+        """Bytes that tensors could still take. A CPU counts as a device of constant size, so that runs repeat."""
+        if not self.gpu:
+            return 8 << 30
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    def identity(self) -> tuple[str | None, str | None]:
+        """The GPU's name and UUID."""
+        if not self.gpu:
+            return None, None
+        properties = torch.cuda.get_device_properties(self.handle)
+        return properties.name, str(properties.uuid)
+
+    def mark(self) -> Any:
+        """The moment when the work queued so far will be done. It does not wait for that."""
+        if not self.gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        """Of two marks that the device has passed."""
+        return first.elapsed_time(second) / 1000 if self.gpu else second - first
+
+    def take_peak_memory(self) -> int:
+        """The most bytes that tensors held on the GPU since the last call; 0 on a CPU."""
+        if not self.gpu:
+            return 0
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+
+
+def has_fast_kernels(tensor: torch.Tensor) -> bool:
+    """torch's flash attention and grouped matrix product need a real GPU and 16-bit inputs."""
+    return tensor.dtype == torch.bfloat16 and tensor.is_cuda and torch.cuda.is_available()
+
+
+def _keep_freed_memory() -> None:
+    """Make glibc reuse large blocks, as CUDA's allocator does, instead of faulting fresh pages in."""
+    trim_threshold, mmap_max = -1, -4
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)

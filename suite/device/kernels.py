@@ -1,0 +1,255 @@
+"""The maths that the trainer and the sampler share. A GPU kernel takes the same arguments as its plain version."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from suite.batch.groups import Branch, Group
+from suite.batch.microbatch import Microbatch, lay_out
+from suite.common.errors import RunError
+from suite.device.device import Device, has_fast_kernels
+from suite.models.architecture import Architecture
+
+_QUERY_BLOCK = 512  # bounds the plain kernel's masks
+_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 takes grouped heads without it
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Who attends to whom in a packed row: see `Microbatch`."""
+
+    query_bounds: Tensor
+    key_bounds: Tensor
+    key_index: Tensor | None
+    query_lengths: list[int]
+    key_lengths: list[int]
+    longest_query: int
+    longest_key: int
+    _bands: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, batch: Microbatch, device: Device) -> "Segments":
+        queries, keys = np.diff(batch.query_bounds).tolist(), np.diff(batch.key_bounds).tolist()
+        index = None if batch.key_index is None else device.put(batch.key_index)
+        bounds = device.put(batch.query_bounds), device.put(batch.key_bounds)
+        return cls(*bounds, index, queries, keys, max(queries), max(keys))
+
+    def mask(self, queries: Tensor, first: int, keys: range, window: int) -> Tensor:
+        """For a block of queries from position `first` on. All masks are views of one, or memory would be quadratic."""
+        if (kind := (window, queries.dtype)) not in self._bands:
+            rows = torch.arange(min(self.longest_query, _QUERY_BLOCK), device=queries.device)[:, None]
+            behind = rows + self.longest_key - torch.arange(self.longest_key + len(rows), device=queries.device)
+            self._bands[kind] = queries.new_zeros(behind.shape).masked_fill_(
+                (behind < 0) | (behind >= window), -torch.inf
+            )
+        shift = self.longest_key - first
+        return self._bands[kind][: queries.size(2), keys.start + shift : keys.stop + shift]
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, keep: bool = True) -> Tensor:
+    """Causal attention over [tokens, heads, dim]. A segment's last query is aligned with its last key.
+
+    Each segment gets a copy of the keys and values of its prefix. Unless told to `keep` them, backward copies again.
+    """
+    kernel, index = flash_attention if has_fast_kernels(q) else plain_attention, segments.key_index
+    if index is None:
+        return kernel(q, k, v, segments, window)
+    keys, values = _Copies.apply(k, index), _Copies.apply(v, index)
+    out = kernel(q, keys, values, segments, window)
+    if out.requires_grad and not keep:
+        _free_until_backward(out, [(keys.data, k.detach()), (values.data, v.detach())], index)
+    return out
+
+
+class _Copies(torch.autograd.Function):
+    """index_select, whose own backward on CUDA would round a 16-bit sum after each of a row's copies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+        ctx.shape, ctx.index = x.shape, index
+        return x.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, gradient.float())
+        return total.to(gradient.dtype), None
+
+
+def _free_until_backward(out: Tensor, copies: list[tuple[Tensor, Tensor]], index: Tensor) -> None:
+    def refill(_: Tensor) -> None:
+        while copies:  # the hook outlives this layer's backward, so it must let go of them
+            copy, source = copies.pop()
+            copy.untyped_storage().resize_(copy.nbytes)
+            torch.index_select(source, 0, index, out=copy)
+
+    for copy, _ in copies:
+        copy.untyped_storage().resize_(0)
+    out.register_hook(refill)
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    out = varlen_attn(
+        q.contiguous(),
+        k.contiguous(),
+        v.contiguous(),
+        segments.query_bounds,
+        segments.key_bounds,
+        segments.longest_query,
+        segments.longest_key,
+        window_size=(window - 1 if window else -1, 0),
+        **{"enable_gqa": True} if _HAS_GQA else {},  # type: ignore[arg-type]
+    )
+    assert isinstance(out, Tensor)
+    return out
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    parts = (q.split(segments.query_lengths, 2), k.split(segments.key_lengths, 2), v.split(segments.key_lengths, 2))
+    outs = [_attend(a, b, c, segments, window or segments.longest_key) for a, b, c in zip(*parts, strict=True)]
+    return torch.cat([block[0].transpose(0, 1) for out in outs for block in out])
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int) -> list[Tensor]:
+    if q.size(2) == k.size(2) <= window:
+        return [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)]
+    outs, stop = [], k.size(2) - q.size(2)
+    for block in q.split(_QUERY_BLOCK, 2):
+        first, stop = stop, stop + block.size(2)
+        start = max(0, first - window + 1)
+        mask = segments.mask(block, first, range(start, stop), window)
+        keys, values = k[:, :, start:stop], v[:, :, start:stop]
+        outs.append(F.scaled_dot_product_attention(block, keys, values, mask, enable_gqa=True))
+    return outs
+
+
+def attention_scores(q: Tensor, keys: Tensor) -> Tensor:
+    """[a, b, queries, dim] by [a, b, dim, keys], in float32. Qwen2's scores are so large that 16 bits blur them."""
+    return (widening_product if has_fast_kernels(q) else plain_product)(q, keys)
+
+
+def widening_product(a: Tensor, b: Tensor) -> Tensor:
+    return torch.bmm(a.flatten(0, 1), b.flatten(0, 1), torch.float32).unflatten(0, a.shape[:2])
+
+
+def plain_product(a: Tensor, b: Tensor) -> Tensor:
+    return a.float() @ b.float()
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add a @ b to a float32 matrix, where possible within the product's own kernel."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif has_fast_kernels(a) and _adds_widened(a.device, a.dtype):
+        torch.addmm(total, a, b, torch.float32, out=total)
+    else:
+        total += a @ b
+
+
+@functools.cache
+def _adds_widened(device: torch.device, dtype: torch.dtype) -> bool:
+    a = (torch.arange(16 * 8, device=device) % 5).view(16, 8).to(dtype)
+    total = torch.ones(8, 8, device=device)
+    try:
+        torch.addmm(total, a.T, a, torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return torch.equal(total, 1 + a.T.float() @ a.float())
+
+
+def expert_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+    """`x` holds `counts[e]` tokens for each expert e in turn; `weights` is [experts, outputs, inputs]."""
+    aligned = not any(size % 8 for size in weights.shape[1:])  # the kernel needs rows of 16-byte multiples
+    kernel = grouped_linear if has_fast_kernels(x) and len(x) and aligned else plain_linear
+    return kernel(x, weights, counts)
+
+
+def grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+    ends = torch.from_numpy(np.cumsum(counts, dtype=np.int32)).to(x.device, non_blocking=True)
+    return F.grouped_mm(x.contiguous(), weights.transpose(1, 2), offs=ends)
+
+
+def plain_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+    return torch.cat([F.linear(part, weight) for part, weight in zip(x.split(counts), weights.unbind(), strict=True)])
+
+
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def choose_experts(probabilities: Tensor, model: Architecture, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Each token's experts, unless they are given, and their weights."""
+    if chosen is None:
+        chosen = probabilities.topk(model.top_k, dim=-1).indices
+    weights = probabilities.gather(1, chosen)
+    if model.normalize_top_k:
+        weights = weights / weights.sum(-1, keepdim=True).clamp_min(1e-20)
+    return chosen, weights
+
+
+class Rotary:
+    """Rotary position embedding for one set of positions, computed once for all layers."""
+
+    def __init__(self, frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> None:
+        angles = positions[:, None, None].float() * frequencies
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        self.cos, self.sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """`x` is [tokens, heads, dim]."""
+        return rotated(x, self.cos, self.sin, 1)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin, value=direction)
+
+
+def check_kernels(device: Device, dtype: torch.dtype, model: Architecture) -> None:
+    """Compare the kernels that will be used with the plain ones in float32, forward and backward."""
+    if not has_fast_kernels(torch.empty(0, dtype=dtype, device=device.handle)):
+        return
+    tails = [Branch(np.zeros(size, np.int32), np.ones(size, bool)) for size in (6, 2, 19)]
+    segments = Segments.of(lay_out([Group(np.zeros(9, np.int32), tails)]), device)
+    queries, keys = ((sum(segments.query_lengths), 4, model.head_dim), (sum(segments.key_lengths), 2, model.head_dim))
+    for window in (None, 5):
+        _compare(flash_attention, plain_attention, [queries, keys, keys], (segments, window), device, dtype)
+    with torch.no_grad():
+        _compare(widening_product, plain_product, [(3, 2, 2, 16), (3, 2, 16, 5)], (), device, dtype)
+    if model.experts:
+        _compare(grouped_linear, plain_linear, [(21, 32), (4, 48, 32)], ([5, 0, 13, 3],), device, dtype)
+
+
+def _compare(
+    fast: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    shapes: list[tuple[int, ...]],
+    arguments: tuple[object, ...],
+    device: Device,
+    dtype: torch.dtype,
+) -> None:
+    def run(kernel: Callable[..., Tensor], precision: torch.dtype) -> list[Tensor]:
+        random = torch.Generator().manual_seed(0)
+        inputs = [torch.randn(shape, generator=random).to(dtype) for shape in shapes]
+        inputs = [x.to(device.handle, precision).requires_grad_() for x in inputs]
+        out = kernel(*inputs, *arguments)
+        if not out.requires_grad:
+            return [out]
+        return [out, *torch.autograd.grad(out, inputs, torch.randn(out.shape, generator=random).to(out))]
+
+    fix = "Use `torch_dtype: float32`, or another torch version or GPU (Ampere or later is needed)"
+    try:
+        results = run(fast, dtype)
+    except RuntimeError as error:
+        raise RunError(f"{fast.__name__} does not run on this GPU: {error}. {fix}.") from error
+    for got, want in zip(results, run(plain, torch.float32), strict=True):
+        if not (gap := ((got.float() - want).norm() / want.norm()).item()) < 0.03:
+            raise RunError(f"{fast.__name__} differs from its plain version by {gap:.1%} on this GPU. {fix}.")

@@ -1,0 +1,97 @@
+"""The groups of a run: one torch.distributed world per pool, and links between pools."""
+
+import socket
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from suite.common import heartbeat
+from suite.common.errors import RunError
+from suite.device.device import Device
+
+
+def open_store(address: str, timeout: timedelta) -> dist.TCPStore:
+    """Host the run's store on one interface. The socket that chose the port is the one that serves it."""
+    listener = socket.create_server((address, 0), backlog=4096)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def join_pool(store: dist.Store, pool: str, rank: int, size: int, device: Device, timeout: timedelta) -> None:
+    dist.init_process_group(
+        device.backend, store=dist.PrefixStore(pool, store), rank=rank, world_size=size, timeout=timeout
+    )
+    probe = torch.ones(1, device=device.handle)
+    dist.all_reduce(probe)
+    if probe.item() != size:
+        raise RunError(f"the {size} workers of the {pool} pool summed ones to {probe.item()}.")
+
+
+class Link:
+    """A group across pools. Rank 0 broadcasts, and any two ranks can pass a host tensor.
+
+    With `staged`, a GPU's tensors travel through host memory over gloo, for pools that NCCL cannot join.
+    """
+
+    def __init__(
+        self, store: dist.Store, name: str, rank: int, size: int, device: Device, staged: bool, timeout: timedelta
+    ) -> None:
+        self.rank, self._sender, self._staged, self._device = rank, rank == 0, staged, device
+        self._host = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._pending: deque[tuple[Any, Tensor]] = deque()
+        store = dist.PrefixStore(f"link/{name}", store)
+        self._group: Any
+        if device.gpu and not staged:
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            self._group = dist.ProcessGroupNCCL(store, rank, size, options)
+        else:
+            self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
+        probe = torch.full((8,), float(self._sender), device=device.handle)
+        self.start(probe)
+        self.finish()
+        if probe.sum().item() != len(probe):
+            raise RunError(f"a test tensor did not cross the {name} link intact. Try `transport: gloo`.")
+
+    def start(self, tensor: Tensor, queued: bool = False) -> None:
+        """Start sending or receiving a flat tensor: after finishing the earlier transfers, or `queued` behind them."""
+        if self._staged or not queued:
+            self.finish()
+        wire = tensor = tensor.view(torch.uint8)
+        if self._staged:
+            if len(self._host) < len(tensor):
+                self._host = self._device.host_buffer(len(tensor))
+            wire = self._host[: len(tensor)]
+            if self._sender:
+                wire.copy_(tensor)
+        if queued and self._group.size() == 2 and not self._staged:  # a send costs less to set up
+            work = self._group.send([wire], 1, 0) if self._sender else self._group.recv([wire], 0, 0)
+        else:
+            options = dist.BroadcastOptions()
+            options.rootRank = 0
+            work = self._group.broadcast([wire], options)
+        self._pending.append((work, tensor))
+
+    def finish(self) -> None:
+        while self._pending:
+            heartbeat.beat()
+            work, tensor = self._pending.popleft()
+            work.wait()
+            if self._staged and not self._sender:
+                tensor.copy_(self._host[: len(tensor)])
+
+    def pass_on(self, tensor: Tensor, source: int, target: int, bucket_bytes: int) -> None:
+        """Copy a flat host tensor from one rank to another, which both call this."""
+        for part in tensor.view(torch.uint8).split(bucket_bytes) if len(tensor) else ():
+            if self.rank == source:
+                self._group.send([part if self._staged else part.to(self._device.handle)], target, 0).wait()
+            else:
+                wire = part if self._staged else torch.empty_like(part, device=self._device.handle)
+                self._group.recv([wire], source, 0).wait()
+                part.copy_(wire)

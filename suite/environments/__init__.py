@@ -1,0 +1,1 @@
+"""Tools and environments, and an episode's dialogue with them."""

@@ -1,0 +1,172 @@
+"""Whether a pool's GPUs can hold its work, and the cheapest change that makes them."""
+
+import itertools
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from suite.config.config import Config
+from suite.config.layouts import ENDS, SIZES, layout_problem
+from suite.config.placement import Pool
+from suite.config.sections import Layout
+from suite.memory.gpus import GIB, needed, sizes_of
+from suite.memory.rank import Models, RankEstimate, device_peaks, on_gpus, ranks
+from suite.memory.workload import Workload
+
+Changes = dict[str, Any]  # keys and their new values; `gpus` is the pool's
+
+_GPUS_PER_NODE = 8
+_PAGED = {
+    "offload_model": "train",
+    "offload_optimizer": "train",
+    "offload_teacher_model": "teacher",
+    "sleep_level": "rollout",
+}
+
+
+def advice(config: Config, models: Models, pool: Pool, gpus_per_node: int) -> tuple[str, list[str]] | None:
+    """A warning and the overrides that answer it, unless the pool fits or the size of its GPUs is unknown."""
+    sizes = sizes_of(pool.slurm) if on_gpus(config, pool) else ()
+    small = [size for size in sizes if not _fits(config, models, pool, {}, size)]
+    if not small:
+        return None
+    problem = _problem(config, models, pool, small[-1])
+    if len(small) < len(sizes):
+        larger = sizes[-1] // 10**9
+        return f"{problem}. Its larger kind fits: if that is yours, set `slurm.gpu_memory_gb: {larger}`.", []
+    changes = _cheapest(config, models, pool, gpus_per_node, sizes[-1])
+    if changes is None:
+        fix = "Lower `max_length` or `max_completion_length`, or choose larger GPUs"
+        return f"{problem}. No layout on up to 16 times the GPUs fits. {fix}.", []
+    overrides = list(_overrides(config, pool, changes))
+    return f"{problem}. This fits: {shlex.join(overrides)}", overrides
+
+
+def _problem(config: Config, models: Models, pool: Pool, size: int) -> str:
+    workers, name = ranks(config, models, pool, size), pool.slurm.gpu_type or "its GPU"
+    phase, peak = max(device_peaks(workers).items(), key=lambda item: item[1])
+    has = f"{name} has {size / GIB:.1f} GiB"
+    if needed(peak) > size + 1:
+        return f"The {pool.name} pool needs {needed(peak) / GIB:.1f} GiB per GPU in its {phase} phase, but {has}"
+    problem = f"vLLM needs {workers[0].overfill:.0%} of its share of the GPU for its weights and one longest sequence"
+    return f"{problem}, where {has}"
+
+
+def _cheapest(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> Changes | None:
+    """On the fewest GPUs, the layout that is likely to cost the least time."""
+    savings = _savings(config, pool)
+    most = per_node if pool.gpus > per_node else pool.slurm.gpus_per_node or max(per_node, _GPUS_PER_NODE)
+    for gpus in (pool.gpus << doubling for doubling in range(5)):
+        node = per_node if gpus % min(most, gpus) else min(most, gpus)
+        samplers = _samplers(config, models, pool, node, size)
+        for sampler, layout in itertools.product(samplers, _layouts(config, models, pool, gpus, node)):
+            changes = {"gpus": gpus, "nnodes": pool.nnodes and gpus // node} | sampler | layout
+            if _fits(config, models, pool, changes | savings[-1], size):
+                return next(changes | each for each in savings if _fits(config, models, pool, changes | each, size))
+    return None
+
+
+def _samplers(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> list[Changes]:
+    """The least and the most split one that fit a GPU alone. Only vLLM can split the weights."""
+    if "rollout" not in pool.roles:
+        return [{}]
+    alone, policy = pool.model_copy(update={"roles": ("rollout",)}), models["policy"]
+    splits: list[Changes] = [{}]
+    for tp in (2, 4, 8):
+        divides = math.gcd(per_node, policy.heads, policy.ffn) % tp == 0
+        if tp > config.replica_size and divides and 0 in (policy.kv_heads % tp, tp % policy.kv_heads):
+            splits.append({"use_vllm": True, "vllm_tensor_parallel_size": tp})
+    others: list[Changes] = [{}]
+    if config.vllm and config.vllm.vllm_gpu_memory_utilization:
+        others += [{"vllm_gpu_memory_utilization": share} for share in (0.5, 0.6, 0.7, 0.8)]
+    if config.data.max_length:
+        longest = min(Workload.of(config, policy).longest, policy.max_positions)
+        others = [other | length for other in others for length in ({}, {"vllm_max_model_len": longest})]
+    found = []
+    for split in splits:
+        found += [split | other for other in others if _fits(config, models, alone, split | other, size)][:1]
+    return found[:1] + found[1:][-1:]
+
+
+def _layouts(config: Config, models: Models, pool: Pool, gpus: int, per_node: int) -> Iterator[Changes]:
+    """Valid ones, the likely fastest first."""
+    if (current := config.pool_layout(pool)) is None:
+        yield {}
+        return
+    teachers = config.algorithm.teachers
+    held = [model for name, model in models.items() if ("teacher" if name in teachers else "train") in pool.roles]
+    can_spread = pool.name != "train" or models["policy"].experts  # a dense policy allows no expert parallelism
+    divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
+    recompute = {current.recompute_granularity, *["full"] * (pool.name == "train")}
+    experts, options = (can_spread and math.gcd(*(model.experts for model in held))) or 1, []
+    for tp, pp, cp, granularity in itertools.product(divisors, divisors, (1, 2, 4, 8), recompute):
+        if gpus % (tp * pp * cp) or per_node % tp:
+            continue
+        cost = 0.1 * math.log2(tp) + 0.12 * math.log2(pp) + 0.15 * math.log2(cp) + 0.3 * (granularity == "full")
+        cost += 0.05 * ((tp != current.tp) + (pp != current.pp))
+        for ep in {math.gcd(experts, gpus // pp), math.gcd(experts, gpus // pp, per_node)}:
+            options.append((cost + 0.2 * (ep > per_node), tp, pp, cp, ep, granularity))
+    for _, tp, pp, cp, ep, granularity in sorted(options):
+        changes: Changes = dict(zip(SIZES, (tp, pp, 1, cp, ep), strict=True)) | dict.fromkeys(ENDS)
+        changes |= {"sequence_parallel": tp > 1 or current.sequence_parallel, "recompute_granularity": granularity}
+        if granularity == "full":
+            changes |= {"recompute_method": "uniform", "recompute_num_layers": 1}
+        layout = current.model_copy(update=changes)
+        multiple = layout.dp(gpus) * (config.batch.micro_batch_size or 1)
+        if pool.name == "train" and config.batch.global_batch_size % multiple:
+            continue
+        if not any(layout_problem(layout.for_another(model.experts > 0), model, gpus, per_node) for model in held):
+            yield changes
+
+
+def _savings(config: Config, pool: Pool) -> list[Changes]:
+    """Ever stronger measures that keep the layout: paging where roles share a pool, then smaller microbatches."""
+    paging = {
+        key: 1 if key == "sleep_level" else True
+        for key, role in _PAGED.items()
+        if len(pool.roles) > 1 and role in pool.roles and getattr(config.paging, key) == 0
+    }
+    if pool.roles == ("rollout",):
+        return [{}]
+    key = "max_tokens_per_microbatch" if pool.name == "train" else "max_tokens_per_inference_batch"
+    tokens = getattr(config.batch, key) if pool.name == "train" else config.inference_budget("teacher")
+    tokens = tokens or config.batch.max_tokens_per_microbatch
+    # Without `max_length` a lower budget would only lower the guess at the rows' length.
+    halves = [tokens >> times for times in range(1, 6) if tokens >> times >= 4096] if config.data.max_length else []
+    return [{}, paging, *(paging | {key: half} for half in halves)]
+
+
+def _fits(config: Config, models: Models, pool: Pool, changes: Changes, size: int) -> bool:
+    def changed(section: Any) -> Any:
+        own = {key: value for key, value in changes.items() if section and key in type(section).model_fields}
+        return section.model_copy(update=own) if own else section
+
+    pool = changed(pool)
+    sections = ("layout", "batch") if pool.name == "train" else ("teacher",)
+    update = {name: changed(getattr(config, name)) for name in (*sections, "paging", "vllm")}
+    pools = (pool, *(other for other in config.pools if not set(other.roles) & set(pool.roles)))
+    config = config.model_copy(update=update | {"pools": pools})
+    layout = config.pool_layout(pool)
+    workers = (RankEstimate(config, models, pool, stage, size) for stage in range(layout.pp if layout else 1))
+    return all(needed(rank.peak) <= size + 1 and rank.overfill <= 1 for rank in workers)
+
+
+def _overrides(config: Config, pool: Pool, changes: Changes) -> Iterator[str]:
+    """Each in the block that wins over the others."""
+    layout: Layout | None = config.pool_layout(pool)
+    sections = (pool, layout, config.batch, config.paging, config.vllm)
+    for key, value in changes.items():
+        if value == next(getattr(section, key) for section in sections if hasattr(section, key)):
+            continue
+        text = "null" if value is None else str(value).lower()
+        if key in ("gpus", "nnodes"):
+            yield from (f"{role}.{key}={text}" for role in pool.roles)
+        else:
+            yield f"{_role(pool, key)}.{key}={text}"
+    if changes["gpus"] != pool.gpus and len(pool.roles) > 1:
+        yield f"colocate_groups=[[{','.join(pool.roles)}]]"
+
+
+def _role(pool: Pool, key: str) -> str:
+    return _PAGED.get(key) or ("rollout" if "vllm" in key else "train" if pool.name == "train" else "teacher")

@@ -1,0 +1,55 @@
+"""What a pool's nodes hold in host memory."""
+
+from collections.abc import Iterator
+
+from suite.config.config import Config
+from suite.config.placement import Pool
+from suite.memory.gpus import GIB
+from suite.memory.rank import Models, RankEstimate, ranks
+from suite.models.families import read_architecture
+from suite.models.hub import config_folder
+
+# Allowances for the processes themselves, in GiB: on CPUs, and with a CUDA build of torch.
+_WORKER, _VLLM, _CONTROLLER = (1, 6), (1, 2), (1, 4)
+_REWARD, _TOOL = (0.5, 1), (0.125, 0.5)
+
+
+def host_bytes(config: Config, pool: Pool, nodes: int) -> int:
+    """What each of the pool's nodes needs."""
+    models = {name: read_architecture(config_folder(source)) for name, source in config.models.items()}
+    return round(sum(host_needs(config, models, pool, nodes).values()))
+
+
+def host_needs(config: Config, models: Models, pool: Pool, nodes: int) -> dict[str, float]:
+    """By use, on the fullest node. Ranks fill the nodes in order, one pipeline stage after another."""
+    stages, per_node = ranks(config, models, pool), pool.gpus // nodes
+    workers = [stages[rank * len(stages) // pool.gpus] for rank in range(pool.gpus)]
+    by_node = (
+        dict(_node_needs(config, pool, workers[start : start + per_node], first=start == 0))
+        for start in range(0, pool.gpus, per_node)
+    )
+    return {name: size for name, size in max(by_node, key=lambda needs: sum(needs.values())).items() if size}
+
+
+def _node_needs(config: Config, pool: Pool, workers: list[RankEstimate], first: bool) -> Iterator[tuple[str, float]]:
+    gpu, vllm = workers[0].gpu, "rollout" in pool.roles and config.uses_vllm
+    yield "workers", len(workers) * (_WORKER[gpu] + _VLLM[gpu] * vllm) * GIB
+    yield "tensors", 0 if gpu else sum(worker.peak for worker in workers)
+    yield "paging", sum(worker.paged for worker in workers)
+    yield "saving", sum(worker.staged for worker in workers) + first * workers[0].gathered
+    yield "teacher states", sum(worker.states for worker in workers)
+    if first and pool.name == "train":
+        yield "controller", _CONTROLLER[gpu] * GIB
+        yield "rewards", _reward_processes(config) * _REWARD[gpu] * GIB
+        if sampling := config.sampling:
+            yield (
+                "tools",
+                sampling.tool_workers * (bool(sampling.tools) + bool(sampling.environment)) * _TOOL[gpu] * GIB,
+            )
+
+
+def _reward_processes(config: Config) -> int:
+    if not config.rewards:
+        return 0
+    count, most = len(config.rewards.reward_funcs), config.rewards.reward_workers
+    return count if most is None else min(count, most)

@@ -1,0 +1,201 @@
+"""One worker's parts, and which of them each phase needs on the device. It mirrors the roles and the pager."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from suite.config.config import Config
+from suite.config.online import GkdSettings
+from suite.config.placement import Pool
+from suite.config.sections import Layout
+from suite.config.sharing import both_whole, packed_shapes, shares_weights
+from suite.memory import sampling
+from suite.memory.footprint import Footprint
+from suite.memory.gpus import GIB, OVERHEAD, sizes_of
+from suite.memory.workload import Workload
+from suite.models.architecture import Architecture, Head
+from suite.weights.adapters import choose_adapters
+
+Models = Mapping[str, Architecture]
+
+_ASSUMED_GPU = 80 * 10**9  # bounds the KV cache where the type is unknown
+_WEIGHTS_FILE = 2 * GIB
+
+
+@dataclass(frozen=True)
+class PartEstimate:
+    """Tensors that the pager moves together."""
+
+    size: float
+    paged: bool
+    kept: bool = True  # on the host, while it is off the device
+
+
+class RankEstimate:
+    """The parts of one worker, and the most that its device holds in each phase."""
+
+    def __init__(self, config: Config, models: Models, pool: Pool, stage: int, size: int) -> None:
+        """`size` is the GPU's."""
+        self._config, self._models, self._pool, self._stage, self._size = config, models, pool, stage, size
+        self.gpu = on_gpus(config, pool)
+        self.width = {"float32": 4, "bfloat16": 2, None: 2 if self.gpu else 4}[config.model.torch_dtype]
+        self._paging = config.paging.resolve(colocated=len(pool.roles) > 1, gpu=self.gpu)
+        self._work = Workload.of(config, models["policy"])
+        self.parts: dict[str, PartEstimate] = {}
+        self.staged = self.gathered = 0.0  # of a checkpoint, in host memory: on every rank, and further on rank 0
+        self.overfill = self._loading = 0.0
+        self._needs: list[tuple[str, tuple[str, ...], float]] = []  # a phase, its parts, and its further bytes
+        if "teacher" in pool.roles:
+            for name in config.algorithm.teachers:
+                self._frozen(name, "teacher", self._paging.offload_teacher_model)
+        if "train" in pool.roles:
+            self._train_role()
+        if "teacher" in pool.roles and getattr(config.algorithm, "seq_kd", False):
+            self._sampler("teacher sampler", "teacher", bool(self._paging.offload_teacher_model), kept=True)
+        if "rollout" in pool.roles:
+            self._sampler("sampler", "policy", bool(self._paging.sleep_level), kept=self._paging.sleep_level == 1)
+        if config.algorithm.samples and {"train", "rollout"} & set(pool.roles):
+            self._publish()
+
+    @property
+    def phases(self) -> dict[str, float]:
+        peaks = {"load": self._loading}
+        for phase, parts, further in self._needs:
+            peaks[phase] = max(peaks.get(phase, 0), self._resident(*parts) + further)
+        return peaks
+
+    @property
+    def peak(self) -> float:
+        return max(self.phases.values())
+
+    @property
+    def paged(self) -> float:
+        return sum(part.size for part in self.parts.values() if part.paged and part.kept)
+
+    @property
+    def states(self) -> float:
+        """The teacher's hidden states of the batches under way, which wait in host memory."""
+        config, work = self._config, self._work
+        layout = config.pool_layout(self._pool)
+        if not (isinstance(config.algorithm, GkdSettings) and layout and self._stage == layout.pp - 1):
+            return 0
+        tokens = work.completion if config.algorithm.rows == "prompt" else work.longest
+        sequences = work.sequences * (1 + config.batches_ahead) / layout.dp(self._pool.gpus)
+        return sequences * tokens * self.width * self._models["teacher"].hidden
+
+    def _resident(self, *needed: str) -> float:
+        return sum(part.size for name, part in self.parts.items() if name in needed or not part.paged)
+
+    def _load(self, parts: dict[str, PartEstimate], least: float = 0) -> None:
+        """A model is whole on the device before any of it is paged."""
+        self._loading = max(self._loading, self._resident() + max(least, sum(part.size for part in parts.values())))
+        self.parts |= parts
+
+    def _footprint(self, name: str, role: str, head: Head, trained: bool = False) -> Footprint:
+        model, layout = self._models[name], self._config.layout_of(role)
+        lora = self._config.lora if trained and self._config.lora.enabled else None
+        layout = layout if name == "policy" else layout.for_another(model.experts > 0)
+        return Footprint(model, self.width, self.gpu, layout, self._stage, head, lora, self._work.scored)
+
+    def _buckets(self, parameters: float) -> float:
+        return min(2 * self._config.runtime.weight_bucket_bytes, 2 * self.width * parameters)
+
+    def _frozen(self, name: str, role: str, paged: bool | None) -> None:
+        model = self._footprint(name, role, "score" if name == "reward" else "lm")
+        self._load({name: PartEstimate(self.width * model.parameters, bool(paged))})
+        states = name == "reward" or isinstance(self._config.algorithm, GkdSettings)
+        tokens, _ = self._work.microbatches(self._config, role, training=False)
+        self._needs.append((name, (name,), model.inference(tokens, "hidden" if states else "logprobs")))
+
+    def _train_role(self) -> None:
+        config, paging = self._config, self._paging
+        if "reference" in self._models:
+            self._frozen("reference", "train", paging.offload_model)
+        if "critic" in self._models:
+            self._learner("critic", "score", "score")
+        distils, labels = isinstance(config.algorithm, GkdSettings), config.algorithm.rows != "generative_reranker"
+        reading = "divergence" if distils else "logprobs" if config.algorithm.head == "lm" and labels else "score"
+        policy = self._learner("policy", config.algorithm.head, reading)
+        if distils and policy.last:
+            size = self.width * policy.words * self._models["teacher"].hidden
+            self._load({"teacher head": PartEstimate(size, bool(paging.offload_model or paging.offload_teacher_model))})
+
+    def _learner(self, name: str, head: Head, reading: str) -> Footprint:
+        config, paging, width = self._config, self._paging, self.width
+        model = self._footprint(name, "train", head, trained=True)
+        gradients, optimizer = f"{name} gradients", f"{name} optimizer"
+        state = (8 if width == 4 else 12) * model.optimized(self._pool.gpus)
+        parts = {
+            name: PartEstimate(width * model.parameters, bool(paging.offload_model)),
+            gradients: PartEstimate(
+                4 * model.trained, bool(paging.offload_model or paging.offload_optimizer), kept=False
+            ),
+            optimizer: PartEstimate(state, bool(paging.offload_optimizer)),
+        }
+        self._load(parts, least=width * model.parameters + (4 + width) * model.trained)  # DDP copies the weights
+        phase = "train" if name == "policy" else name
+        also = ("teacher head",) if reading == "divergence" else ()
+        tokens, count = self._work.microbatches(config, "train", training=True)
+        inference = model.inference(self._work.microbatches(config, "train", training=False)[0], reading)
+        self._needs += [
+            (phase, (name, gradients, *also), model.training(tokens, count, self._work.shared, reading)),
+            (phase, (name, *also), inference),
+            ("update", (name, gradients, optimizer), 0),
+            ("save", (name,), self._buckets(model.trained * model.layout.tp * model.layout.pp)),
+        ]
+        if name == "policy" and config.algorithm.uses_reference and "reference" not in self._models:
+            self._needs.append(("reference", (name,), inference))
+        if not config.run.no_save_optim:
+            self._needs.append(("save", (optimizer,), 0))
+            self.staged += state
+        whole = width * Footprint(model.model, width, self.gpu, Layout(), head=head, lora=model.lora).trained
+        # Rank 0 stages the weights only with as much again to spare. Otherwise it holds one file at a time.
+        self.gathered += 2 * whole if config.run.async_save else min(whole, _WEIGHTS_FILE)
+        return model
+
+    def _sampler(self, name: str, source: str, paged: bool, kept: bool) -> None:
+        config, with_vllm = self._config, source == "policy" and self._config.uses_vllm
+        tp = config.replica_size if with_vllm else 1
+        split = Layout(tensor_model_parallel_size=tp, expert_model_parallel_size=tp)
+        lora = config.lora if source == "policy" and config.lora.enabled else None
+        model = Footprint(self._models[source], self.width, self.gpu, split, lora=lora)
+        borrowed = ["policy"] if source == "policy" and shares_weights(config) else []
+        weights, resident = 0 if borrowed else self.width * model.parameters, self._resident(*borrowed)
+        if with_vllm:
+            found = sampling.vllm(config, model, self._size, resident, self._resident(*self.parts))
+        else:
+            free = self._size - OVERHEAD - resident - weights
+            found = sampling.built_in(config, self._work, model, self._pool.gpus, free)
+        self._load({name: PartEstimate(weights, paged, kept)})
+        self.parts[f"{name} cache"] = PartEstimate(found.cache, paged or not with_vllm, kept=False)
+        self._needs.append(("generate", (name, f"{name} cache", *borrowed), found.working))
+        self.overfill = found.overfill
+
+    def _publish(self) -> None:
+        """Between a whole policy and the built-in sampler, weights move in place, but for small ones between pools."""
+        config, model = self._config, self._models["policy"]
+        if not both_whole(config):
+            packed = model.parameters
+        elif {"train", "rollout"} <= set(self._pool.roles):
+            packed = 0
+        else:
+            adapters = choose_adapters(config.lora, model)
+            shapes = model.shapes() | (adapters.shapes() if adapters else {})
+            packed = sum(map(math.prod, packed_shapes(shapes, self.width, config.runtime.weight_bucket_bytes).values()))
+        self._needs.append(("publish", ("policy", "sampler"), self._buckets(packed)))
+
+
+def on_gpus(config: Config, pool: Pool) -> bool:
+    return config.runtime.device != "cpu" and pool.slurm.gpu_type != "none"
+
+
+def ranks(config: Config, models: Models, pool: Pool, size: int | None = None) -> list[RankEstimate]:
+    """One worker of each pipeline stage, on GPUs of `size` or else of the pool's type."""
+    layout, size = config.pool_layout(pool), size or max(sizes_of(pool.slurm), default=_ASSUMED_GPU)
+    return [RankEstimate(config, models, pool, stage, size) for stage in range(layout.pp if layout else 1)]
+
+
+def device_peaks(workers: list[RankEstimate]) -> dict[str, float]:
+    """For each phase, the bytes of the tensors on the fullest device."""
+    phases = [worker.phases for worker in workers]
+    return {phase: max(own[phase] for own in phases) for phase in phases[0]}

@@ -1,0 +1,239 @@
+"""The controller's side of its workers. Every wait has a deadline and watches for a dead or failed worker."""
+
+import collections
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from suite.common import debugger, phases
+from suite.common.errors import RunError
+from suite.config.placement import Pool
+from suite.rpc import faults
+from suite.rpc.channel import Channel
+from suite.rpc.launcher import Launcher, Process, Ticket
+from suite.rpc.messages import (
+    AskStacks,
+    DebuggerPrompt,
+    Failure,
+    Heartbeat,
+    Hello,
+    Message,
+    Notice,
+    Reply,
+    Signalled,
+    Stacks,
+    Typed,
+    phase_of,
+)
+from suite.rpc.usage import Usage
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 0.5  # for a death to show, since its peers' errors may arrive first
+_ANSWER_SECONDS = 5
+_CLOSED = "the workers have been stopped."
+
+
+class Call(Future[Any]):
+    """A command's reply, once it has come."""
+
+    def __init__(self, worker: "Worker", phase: str) -> None:
+        super().__init__()
+        self.worker, self.phase = worker, phase
+
+
+@dataclass(eq=False)
+class Worker:
+    pool: Pool
+    rank: int
+    process: Process | None = None
+    channel: Channel | None = None
+    hello: Future[Hello] = field(default_factory=Future)
+    awaited: collections.deque[Call] = field(default_factory=collections.deque)
+    heard: float = 0.0  # when it last made progress
+    stack: Future[str] | None = None
+    # Sends wait for the connection, and block on a frozen worker, so each worker has a thread for them.
+    outbox: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+
+    def __str__(self) -> str:
+        place = f" (node {self.hello.result().node}, pid {self.hello.result().pid})" if self.channel else ""
+        return f"{'+'.join(self.pool.roles)} rank {self.rank}{place}"
+
+
+class Workers:
+    def __init__(
+        self,
+        pools: Sequence[Pool],
+        launcher: Launcher,
+        logs: Path,
+        observe: Callable[[Hello, Usage], None] = lambda *_: None,
+        warn: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """`observe` gets the workers' measurements, and `warn` their signals. Any thread may use the methods."""
+        self._observe, self._warn = observe, warn
+        self.launcher, self._pools, self._logs = launcher, pools, logs
+        self.all = [Worker(pool, rank) for pool in pools for rank in range(pool.gpus)]
+        self._by_place = {(worker.pool.name, worker.rank): worker for worker in self.all}
+        self._secret = secrets.token_bytes(32)
+        self._faults: list[tuple[Worker, Failure | None]] = []  # None: it vanished
+        self._sending, self._closed = threading.RLock(), False
+        self._thread = threading.local()
+
+    def __enter__(self) -> Self:
+        self._listener = socket.create_server((self.launcher.address, 0), backlog=4096)
+        threading.Thread(target=self._accept, daemon=True).start()
+        address, port = self._listener.getsockname()
+        try:
+            for pool in self._pools:
+                started = self.launcher.start(
+                    pool, Ticket(address, port, self._secret.hex(), pool.name, str(self._logs))
+                )
+                for worker in self.of(pool.name):
+                    worker.process = started[worker.rank % len(started)]
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """A worker exits when its connection closes. Signals deal with those that cannot."""
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        with self._sending:
+            for worker in self.all:
+                worker.hello.cancel()
+                worker.outbox.shutdown(wait=False, cancel_futures=True)
+                if worker.channel:
+                    worker.channel.close()
+        running = {worker.process for worker in self.all if worker.process}
+        patience = 3 if all(worker.channel for worker in self.all) else 0
+        for number, seconds in ((signal.SIGCONT, patience), (signal.SIGTERM, 7), (signal.SIGKILL, 5)):
+            for process in running:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, number)
+            deadline = time.monotonic() + seconds
+            while (running := {p for p in running if p.poll() is None}) and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    def of(self, *roles: str) -> list[Worker]:
+        return [worker for worker in self.all if set(roles) & set(worker.pool.roles)]
+
+    def together(self) -> contextlib.AbstractContextManager[Any]:
+        """Around the sends of one collective, so that all workers get several threads' commands in one order."""
+        return self._sending
+
+    def send(self, worker: Worker, command: Message) -> Call:
+        call = Call(worker, phase_of(command))
+        with self._sending:
+            self._post(worker, command, call)
+        return call
+
+    def call(self, workers: Sequence[Worker], command: Message, timeout: float, key: str) -> list[Any]:
+        with self.together():
+            calls = [self.send(worker, command) for worker in workers]
+        return self.wait(calls, phase_of(command), timeout, key)
+
+    def wait(self, calls: Sequence[Call], phase: str, timeout: float, key: str) -> list[Any]:
+        """Give up after `timeout` seconds in which none of their workers made progress; `key` is its setting."""
+        with phases.phase(phase):
+            started = debugger.clock()
+            while late := futures.wait(calls, _POLL_SECONDS).not_done:
+                getattr(self._thread, "check", bool)()
+                self.check()
+                if debugger.clock() - max(started, *(call.worker.heard for call in calls)) > timeout:
+                    waited_for = [call.worker for call in calls if call in late]
+                    raise faults.hang(self.stacks(waited_for), phase, timeout, key)
+            return [call.result() for call in calls]
+
+    def watch_also(self, check: Callable[[], None]) -> None:
+        """This thread's waits also call `check`, which may raise to give them up."""
+        self._thread.check = check
+
+    def check(self) -> None:
+        """Raise the first fault, if there has been any."""
+        if self._closed:
+            raise RunError(_CLOSED)
+        ended = [worker for worker in self.all if worker.process and worker.process.poll() is not None]
+        if not (self._faults or ended):
+            return
+        time.sleep(_GRACE_SECONDS)
+        ended.sort(key=lambda worker: worker.channel is not None)
+        if vanished := [worker for worker, failure in self._faults if failure is None] or ended:
+            raise faults.death(vanished[0], self._logs)
+        worker, failure = self._faults[0]
+        assert failure
+        raise faults.failure(worker, failure)
+
+    def stacks(self, workers: Sequence[Worker]) -> dict[Worker, str | None]:
+        """None for a worker that does not answer."""
+        with self._sending:
+            for worker in () if self._closed else workers:
+                if worker.stack is None or worker.stack.done():
+                    worker.stack = Future()
+                    self._post(worker, AskStacks())
+            asked = {worker: worker.stack for worker in workers if worker.stack}
+        futures.wait([stack for worker, stack in asked.items() if worker.channel], _ANSWER_SECONDS)
+        return {worker: stack.result() if stack.done() else None for worker, stack in asked.items()}
+
+    def _post(self, worker: Worker, message: Message, call: Call | None = None) -> None:
+        def deliver() -> None:
+            worker.hello.result()
+            assert worker.channel
+            worker.channel.send(message)  # if this fails, the reading thread reports the loss
+
+        if self._closed:
+            raise RunError(_CLOSED)
+        if call:
+            worker.awaited.append(call)
+        worker.outbox.submit(deliver)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):  # the listener was closed
+            while True:
+                threading.Thread(target=self._read, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _read(self, connection: socket.socket) -> None:
+        try:
+            channel = Channel(connection, self._secret, accepting=True, receives=Reply | Notice)
+            hello = channel.receive()
+        except OSError:
+            return  # a stranger
+        worker = self._by_place[hello.pool, hello.rank]
+        with self._sending:
+            if not worker.hello.set_running_or_notify_cancel():
+                return channel.close()  # the run ended while it was starting
+            worker.channel = channel
+            worker.hello.set_result(hello)
+        try:
+            while True:
+                self._take(worker, channel.receive())
+        except OSError:
+            self._faults.append((worker, None))
+
+    def _take(self, worker: Worker, message: Reply | Notice) -> None:
+        match message:
+            case Usage():
+                self._observe(worker.hello.result(), message)
+            case Signalled():
+                self._warn(message.number)
+            case Stacks() if worker.stack:
+                worker.stack.set_result(message.text)
+            case DebuggerPrompt() if worker.channel:
+                worker.channel.send(Typed(debugger.converse(message.text)))
+            case Failure():
+                self._faults.append((worker, message))
+            case _:
+                worker.heard = debugger.clock()
+                if not isinstance(message, Heartbeat):
+                    worker.awaited.popleft().set_result(message)

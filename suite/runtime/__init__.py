@@ -1,1 +1,0 @@
-"""Workers, the calls to them, their devices, and the groups between pools."""

@@ -1,1 +1,0 @@
-"""Tools and environments: what answers the model between its turns."""

@@ -1,0 +1,1 @@
+"""A worker's process, and the roles that it hosts."""

@@ -1,0 +1,38 @@
+"""Timing a worker's groups, for `hetsuite doctor`."""
+
+import functools
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from suite.device.device import Device
+from suite.device.rendezvous import Link
+from suite.rpc.messages import Measured
+
+_ROUNDS = 4
+
+
+def measure(size: int, device: Device, links: dict[str, Link]) -> Measured:
+    tensor = torch.zeros(size // 4, device=device.handle)
+
+    def rate(transfer: Callable[[], object]) -> float:
+        transfer()  # opens the connections, and waits for the slowest rank
+        device.synchronize()
+        started = time.perf_counter()
+        for _ in range(_ROUNDS):
+            transfer()
+        device.synchronize()
+        return _ROUNDS * tensor.nbytes / (time.perf_counter() - started)
+
+    def broadcast(link: Link) -> None:
+        link.start(tensor)
+        link.finish()
+
+    rates = {}
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        rates["pool"] = rate(lambda: dist.all_reduce(tensor))
+    for name, link in links.items():
+        rates[name] = rate(functools.partial(broadcast, link))
+    return Measured(torch.cuda.get_device_name() if device.gpu else "CPU", rates)

@@ -1,0 +1,44 @@
+"""HETSUITE_WRITE_GOLDEN=1 rewrites the batch scripts, and the estimates at the top of the examples."""
+
+import os
+import re
+import sys
+
+import pytest
+
+import hetsuite as api
+from launchers.cli import examples
+from tests.support import real_size
+from tests.support.harness import ROOT
+
+
+@pytest.fixture(params=real_size.EXAMPLES)
+def name(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    real_size.write_models(tmp_path)
+    examples.copy_example(request.param, tmp_path)
+    return request.param
+
+
+def _expect(path, text):
+    if os.environ.get("HETSUITE_WRITE_GOLDEN"):
+        path.write_text(text)
+    assert path.read_text() == text, __doc__
+
+
+def test_the_batch_script(name, tmp_path):
+    script = api.plan(f"{name}.yaml")["batch_script"]
+    script = script.replace(str(tmp_path), "FOLDER").replace(sys.executable, "PYTHON")
+    _expect(ROOT / "tests" / "launchers" / "golden" / f"{name}.sbatch", script)
+
+
+def test_it_fits_and_states_its_estimate(name):
+    plan, lines = api.plan(f"{name}.yaml"), ""
+    assert all("lacks" in notice for notice in plan["notices"])  # vLLM need not be installed here
+    for pool in plan["pools"]:
+        memory = pool["memory"]
+        assert memory["warning"] is None and memory["needed_gib"] <= memory["gpu_gib"]
+        sizes = f"{memory['needed_gib']:.0f} GiB per GPU, {memory['host_gib']:.0f} GiB of host memory per node"
+        lines += f"#   {' + '.join(pool['roles'])}: {sizes}\n"
+    path = ROOT / "configs" / f"{name}.yaml"
+    _expect(path, re.sub(r"(#   .*\n)+", lines, path.read_text(), count=1))

@@ -1,0 +1,154 @@
+import json
+import math
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import hetsuite as api
+from launchers.submit.plan import describe
+from suite.config.sections import Layout, LoraSettings
+from suite.config.slurm import SlurmSettings
+from suite.controller.preflight import load_checked
+from suite.memory.footprint import Footprint
+from suite.memory.gpus import sizes_of
+from suite.memory.host_memory import host_bytes
+from suite.models.families import read_architecture
+from suite.weights.adapters import choose_adapters
+from tests.support import real_size
+from tests.support.commands import hetsuite
+from tests.support.harness import SAMPLE_DATA
+from tests.support.memory import TOLERANCE, compare
+
+GIB = 2**30
+SFT = "model: Qwen/Qwen3-8B\ndataset: org/rows\nmax_length: 4096\nglobal_batch_size: 256\nslurm: {gpu_type: h100}\n"
+GRPO = SFT + "recipe: grpo\nreward_funcs: [accuracy, format]\n"
+BILLIONS = {"Qwen/Qwen3-8B": 8.19, "Qwen/Qwen3-32B": 32.8, "Qwen/Qwen3-30B-A3B": 30.5}  # as their makers state
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    real_size.write_models(tmp_path)
+
+    def plan(text, *overrides):
+        Path("run.yaml").write_text(text)
+        return api.plan("run.yaml", *overrides)
+
+    return plan
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["sft-pp2", "moe-tp2-ep2-recompute", "dpo-lora", "grpo-paged", "grpo-apart", "gkd-paged"]
+)
+def test_the_estimate_is_near_the_measured_peak(tmp_path, name):
+    for pool, phases in compare(tmp_path, name).items():
+        assert len(phases) > 2
+        for phase, (measured, estimated) in phases.items():
+            assert estimated == pytest.approx(measured, rel=TOLERANCE), (pool, phase)
+
+
+@pytest.mark.parametrize("name", BILLIONS)
+def test_the_ranks_shares_add_up_to_the_model(plan, name):
+    model, lora = read_architecture(Path(name)), LoraSettings(tuner_type="lora")
+    assert model.parameters / 1e9 == pytest.approx(BILLIONS[name], rel=2e-3)
+    layout = Layout(tensor_model_parallel_size=2, pipeline_model_parallel_size=5, expert_model_parallel_size=2)
+    stages = [Footprint(model, 2, True, layout, stage) for stage in range(5)]
+    assert 2 * sum(stage.parameters for stage in stages) == pytest.approx(model.parameters, rel=1e-3)
+    assert 8 * sum(stage.optimized(40) for stage in stages) == pytest.approx(model.parameters, rel=1e-3)
+    adapters = sum(map(math.prod, choose_adapters(lora, model).shapes().values()))
+    assert Footprint(model, 2, True, Layout(), lora=lora).trained == adapters
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (SFT + "gpus: 1", "train.gpus="),
+        (SFT + "gpus: 8\nmicro_batch_size: 4", "train."),
+        (SFT.replace("4096", "32768") + "train: {gpus: 8, tensor_model_parallel_size: 1}", "train."),
+        (SFT.replace("8B", "32B") + "train: {gpus: 4, nnodes: 1}", "train.nnodes="),
+        (SFT.replace("8B", "30B-A3B") + "gpus: 16", "train.expert_model_parallel_size="),
+        (GRPO.replace("8B", "32B") + "gpus: 4", "colocate_groups=[[train,rollout]]"),
+        (GRPO + "gpus: 8\ntensor_model_parallel_size: 2\noffload_optimizer: false\noffload_model: false\n"
+         "sleep_level: 0\nmax_tokens_per_microbatch: 16384", "train."),
+        (GRPO.replace("8B", "32B") + "tuner_type: lora\ntrain: {gpus: 8, tensor_model_parallel_size: 8}\n"
+         "rollout: {gpus: 4, slurm: {gpu_type: l40s}}", "rollout.vllm_tensor_parallel_size=2"),
+        (SFT + "recipe: gkd\nlmbda: 0\ntrain: {gpus: 8, tensor_model_parallel_size: 4}\n"
+         "teacher: {model: Qwen/Qwen3-32B, gpus: 1, slurm: {gpu_type: a40}}", "teacher.gpus=2"),
+        (GRPO.replace("8B", "32B") + "tuner_type: lora\ngpus: 8\ntensor_model_parallel_size: 8\nuse_vllm: true\n"
+         "vllm_tensor_parallel_size: 2\nvllm_gpu_memory_utilization: 0.4", "of its share of the GPU"),
+    ],
+    ids=range(10),
+)  # fmt: skip
+def test_the_suggestion_fits(plan, text, expected):
+    before = plan(text)
+    (estimate,) = [pool["memory"] for pool in before["pools"] if pool["memory"]["warning"]]
+    assert expected in estimate["warning"]
+    assert f"Warning: {estimate['warning']}" in describe(before)
+    for pool in plan(text, *estimate["suggestion"])["pools"]:
+        assert pool["memory"]["warning"] is None and pool["memory"]["needed_gib"] <= pool["memory"]["gpu_gib"]
+
+
+def test_what_cannot_be_suggested_is_said(plan):
+    def warning(*overrides):
+        return plan(SFT + "gpus: 8\ntensor_model_parallel_size: 2", *overrides)["pools"][0]["memory"]["warning"]
+
+    assert "set `slurm.gpu_memory_gb: 80`" in warning("slurm.gpu_type=a100")
+    assert warning("slurm.gpu_type=a100", "slurm.gpu_memory_gb=80") is None
+    assert "No layout" in warning("slurm.gpu_type=mine", "slurm.gpu_memory_gb=2")
+    assert warning("slurm.gpu_type=mine") is None and warning("slurm.gpu_type=t4", "device=cpu") is None
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("H100", [80]), ("nvidia_h100_nvl", [94]), ("nvidia_a100-sxm4-40gb", [40]), ("a100_80g", [80]),
+        ("a100", [40, 80]), ("a100_3g.20gb", [20]), ("nvidia_h100_80gb_hbm3", [80]), ("rtx4090", [24]),
+        ("a10g", [24]), ("rtx_a6000", [48]), ("gh200", [96, 144]), ("v100-32gb", [32]), ("gpu", []), (None, []),
+    ],
+)  # fmt: skip
+def test_a_gpus_memory_follows_from_its_name(name, sizes):
+    assert [size / 1e9 for size in sizes_of(SlurmSettings(gpu_type=name))] == sizes
+
+
+def test_host_memory_covers_paging_saving_and_the_processes(plan):
+    def host(*overrides):
+        return plan(GRPO + "gpus: 8\ntensor_model_parallel_size: 4", *overrides)["pools"][0]["memory"]["host_parts_gib"]
+
+    model = 8.19e9 / GIB  # per byte of a parameter
+    # Two copies each of the policy and the reference, the optimizer, and a sampler on each GPU.
+    assert host()["paging"] == pytest.approx((2 * 2 + 2 * 2 + 12 + 8 * 2) * model, rel=0.01)
+    assert host("sleep_level=2")["paging"] == pytest.approx((2 * 2 + 2 * 2 + 12) * model, rel=0.01)
+    assert host()["saving"] == pytest.approx((12 + 2 * 2) * model, rel=0.01)
+    assert host("no_save_optim=true", "async_save=false")["saving"] == 2
+    assert host()["rewards"] == 2 * host("reward_workers=1")["rewards"] and host()["controller"]
+    assert host("tools=math:sqrt", "tool_workers=6")["tools"] == 3
+
+    apart = plan(GRPO + "train: {gpus: 16, tensor_model_parallel_size: 4}\nrollout: {gpus: 2}")
+    train, rollout = (pool["memory"] for pool in apart["pools"])
+    assert "paging" not in train["host_parts_gib"] and rollout["host_parts_gib"].keys() == {"workers"}
+    config, _ = load_checked(Path("run.yaml"), ())
+    assert host_bytes(config, config.pools[0], 2) / GIB == pytest.approx(train["host_gib"], abs=0.01)
+
+
+@pytest.mark.parametrize("folder", sorted((SAMPLE_DATA / "configs").glob("*")), ids=lambda x: x.name)
+def test_published_configs_get_a_layout_that_fits(plan, folder):
+    first = plan(GRPO + "gpus: 1", f"model={folder}")["pools"][0]["memory"]
+    assert first["phases_gib"]["update"] == pytest.approx(18 * read_architecture(folder).parameters / GIB, rel=0.01)
+    assert plan(GRPO + "gpus: 1", f"model={folder}", *first["suggestion"])["pools"][0]["memory"]["warning"] is None
+
+
+def test_a_cached_model_is_planned_without_slow_imports(plan, tmp_path):
+    repository, work = tmp_path / "cache" / "models--Qwen--Qwen3-8B", tmp_path / "work"
+    shutil.copytree("Qwen/Qwen3-8B", repository / "snapshots" / ("a" * 40))
+    for path, text in {repository / "refs" / "main": "a" * 40, work / "run.yaml": SFT}.items():
+        path.parent.mkdir()
+        path.write_text(text)
+    variables = os.environ | {"HF_HUB_CACHE": str(repository.parent), "HF_HUB_OFFLINE": "1"}
+    done = hetsuite("plan", "run.yaml", "--json", cwd=work, env=variables, before=[sys.executable, "-X", "importtime"])
+    assert json.loads(done.stdout)["pools"] == plan(SFT)["pools"]
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "pydantic" in imported and not imported & {"torch", "transformers", "huggingface_hub.file_download"}
