@@ -22,7 +22,6 @@ from suite.common.json_log import LogRow
 from suite.common.metrics import Metrics
 from suite.common.phases import phase
 from suite.config.config import Config
-from suite.config.online import GkdSettings
 from suite.controller.inputs import Inputs
 from suite.data.dataset import Dataset
 from suite.data.tokenizer import Tokenizer
@@ -149,7 +148,7 @@ def assemble(config: Config, workers: Workers, inputs: Inputs, rewards: Rewards 
     """Over workers that have loaded the checkpoint of step `done`. After a restart, a new one is assembled."""
     algorithm, tokenizer = config.algorithm, inputs.tokenizer
     samplers = {"policy": Replicas(config, workers)} if algorithm.samples else {}
-    if isinstance(algorithm, GkdSettings):
+    if algorithm.needs_teacher_states:
         samplers["teacher"] = Replicas(config, workers, "teacher")
 
     def costs(name: str) -> Costs:

@@ -6,7 +6,7 @@ from typing import Any
 from suite.batch.order import RowOrder
 from suite.config.data import DataSettings
 from suite.config.layouts import nodes_for
-from suite.config.online import Algorithm, PpoSettings, RewardedSettings
+from suite.config.online import Algorithm, RewardedSettings
 from suite.config.placement import Pool
 from suite.config.sections import (
     BatchSettings,
@@ -82,7 +82,7 @@ class Config(Settings):
         """Whether a teacher's pass and sampling have to take turns on the same GPUs."""
         if not self.algorithm.teachers:
             return False
-        return "rollout" in self.pool("teacher").roles or getattr(self.algorithm, "seq_kd", False)
+        return "rollout" in self.pool("teacher").roles or self.algorithm.teacher_samples
 
     @property
     def batches_ahead(self) -> int:
@@ -121,8 +121,8 @@ class Config(Settings):
     def models(self) -> dict[str, str]:
         """Every model that the run loads, by its part."""
         models = {"policy": self.model.model} | self.algorithm.teachers
-        if isinstance(self.algorithm, PpoSettings):
-            models["critic"] = self.algorithm.critic_model or self.model.model
+        if critic := self.algorithm.critic:
+            models["critic"] = critic.model or self.model.model
         return models | ({"reference": self.reference_model} if self.reference_model else {})
 
     @property

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from suite.batch.groups import RowKind
 from suite.config import recipes
-from suite.config.recipes import RecipeSettings, ReferenceSettings
+from suite.config.recipes import Critic, RecipeSettings, ReferenceSettings
 from suite.config.sections import ModelSource
 from suite.config.settings import Count, NonNegative, Positive
 
@@ -102,10 +102,15 @@ class PpoSettings(RewardedSettings):
     def uses_reference(self) -> bool:
         return self.kl_coef > 0
 
+    @property
+    def critic(self) -> Critic:
+        return Critic(self.critic_model, self.critic_lr)
+
 
 class GkdSettings(RecipeSettings):
     recipe: Literal["gkd"] = "gkd"
     online = True
+    needs_teacher_states = True
     best_metric = "divergence"
 
     teacher_model: ModelSource
@@ -134,6 +139,10 @@ class GkdSettings(RecipeSettings):
     @property
     def teachers(self) -> dict[str, str]:
         return {"teacher": self.teacher_model}
+
+    @property
+    def teacher_samples(self) -> bool:
+        return self.seq_kd
 
 
 Algorithm = recipes.Offline | GrpoSettings | PpoSettings | GkdSettings

@@ -1,6 +1,6 @@
 """One settings class per algorithm, with what it needs from the rest of the suite. `online` holds the others."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -10,11 +10,19 @@ from suite.config.settings import NonNegative, Positive, Settings
 from suite.models.architecture import Head
 
 
+class Critic(NamedTuple):
+    """A value model that trains beside the policy. None takes the policy's model, or its rate."""
+
+    model: str | None
+    lr: float | None
+
+
 class RecipeSettings(Settings):
     rows: ClassVar[RowKind]
     head: ClassVar[Head] = "lm"
     online: ClassVar[bool] = False  # it takes the sampling keys
     rewarded: ClassVar[bool] = False  # it takes the reward keys
+    needs_teacher_states: ClassVar[bool] = False  # its loss reads the teacher's whole distribution
     best_metric: ClassVar[str] = "loss"
 
     @property
@@ -40,6 +48,15 @@ class RecipeSettings(Settings):
     def teachers(self) -> dict[str, str]:
         """The models that the teacher role serves: `teacher`, `reward`, or both."""
         return {}
+
+    @property
+    def teacher_samples(self) -> bool:
+        """Whether the teacher also generates answers."""
+        return False
+
+    @property
+    def critic(self) -> Critic | None:
+        return None
 
 
 class ReferenceSettings(RecipeSettings):

@@ -17,7 +17,6 @@ from suite.common import debugger
 from suite.common.errors import Stopped, WorkerFault
 from suite.config.config import Config
 from suite.config.experiment import check_same, experiment
-from suite.config.online import GkdSettings
 from suite.controller.control import Control
 from suite.controller.inputs import Inputs, head_notices, read_inputs
 from suite.controller.restarts import Restarts
@@ -166,7 +165,7 @@ def _load(
     from suite.client.run import assemble
 
     workers.wait(sent, "start", limit, "startup_timeout")
-    if isinstance(config.algorithm, GkdSettings):
+    if config.algorithm.needs_teacher_states:
         workers.call(workers.of("train", "teacher"), SendHead(), limit, "startup_timeout")
     return assemble(config, workers, inputs, rewards, resumed.progress.step if resumed else 0)
 

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 
 from suite.config.config import Config
-from suite.config.online import GkdSettings, PpoSettings
 from suite.config.sections import Layout, OptimizerSettings, PagingSettings
 from suite.device.device import Device
 from suite.device.kernels import check_kernels
@@ -54,12 +53,12 @@ class TrainRole(_Role):
             self._models["reference"] = self._frozen("reference", config.layout, paging.offload_model)
         self._writes: Writes | None = None
         self._learners: dict[str, Learner] = {}  # by their folder in a checkpoint
-        if isinstance(config.algorithm, PpoSettings):
-            self._learner("critic", "score", config.optimizer.scaled_to(config.algorithm.critic_lr), CRITIC)
+        if critic := config.algorithm.critic:
+            self._learner("critic", "score", config.optimizer.scaled_to(critic.lr), CRITIC)
         self.policy = self._learner("policy", config.algorithm.head, config.optimizer, "")
         self._models.setdefault("reference", self.policy)  # with its adapters off
         self.teacher_outputs = TeacherOutputs()
-        if isinstance(config.algorithm, GkdSettings):
+        if config.algorithm.needs_teacher_states:
             self._make_room_for_teacher_head()
 
     def forward(self, command: Forward[Any]) -> Forwarded:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from suite.config.config import Config
-from suite.config.online import GkdSettings
 from suite.config.placement import Pool
 from suite.config.sections import Layout
 from suite.config.sharing import both_whole, packed_shapes, shares_weights
@@ -77,7 +76,7 @@ class RankEstimate:
         """The teacher's hidden states of the batches under way, which wait in host memory."""
         config, work = self._config, self._work
         layout = config.pool_layout(self._pool)
-        if not (isinstance(config.algorithm, GkdSettings) and layout and self._stage == layout.pp - 1):
+        if not (config.algorithm.needs_teacher_states and layout and self._stage == layout.pp - 1):
             return 0
         tokens = work.completion if config.algorithm.rows == "prompt" else work.longest
         sequences = work.sequences * (1 + config.batches_ahead) / layout.dp(self._pool.gpus)
@@ -103,7 +102,7 @@ class RankEstimate:
     def _frozen(self, name: str, role: str, paged: bool | None) -> None:
         model = self._footprint(name, role, "score" if name == "reward" else "lm")
         self._load({name: PartEstimate(self.width * model.parameters, bool(paged))})
-        states = name == "reward" or isinstance(self._config.algorithm, GkdSettings)
+        states = name == "reward" or self._config.algorithm.needs_teacher_states
         tokens, _ = self._work.microbatches(self._config, role, training=False)
         self._needs.append((name, (name,), model.inference(tokens, "hidden" if states else "logprobs")))
 
@@ -113,7 +112,7 @@ class RankEstimate:
             self._frozen("reference", "train", paging.offload_model)
         if "critic" in self._models:
             self._learner("critic", "score", "score")
-        distils, labels = isinstance(config.algorithm, GkdSettings), config.algorithm.rows != "generative_reranker"
+        distils, labels = config.algorithm.needs_teacher_states, config.algorithm.rows != "generative_reranker"
         reading = "divergence" if distils else "logprobs" if config.algorithm.head == "lm" and labels else "score"
         policy = self._learner("policy", config.algorithm.head, reading)
         if distils and policy.last:

@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from suite.common.phases import count
 from suite.config.config import Config
-from suite.config.online import GkdSettings
 from suite.config.sharing import both_whole, shares_weights
 from suite.device import device, rendezvous
 from suite.device.pager import Pager
@@ -116,7 +115,7 @@ class RoleHost:
                 link("weights", 1 + rank, 1 + samplers.gpus)
             elif "train" in roles and rank == 0:
                 link("weights", 0, 1 + samplers.gpus)
-        if isinstance(config.algorithm, GkdSettings) and self._layout:
+        if config.algorithm.needs_teacher_states and self._layout:
             first = first_train_rank(config)
             if (size := first + config.pool("train").gpus) > 1:
                 link("teacher", rank if "teacher" in roles else first + rank, size)
@@ -136,11 +135,11 @@ class RoleHost:
             decoder.initialize(layout, self._timeout)
             self.teacher = TeacherRole(*shared) if "teacher" in roles else None
             self.train = TrainRole(*shared) if "train" in roles else None
-        if isinstance(config.algorithm, GkdSettings) and self._layout:
+        if config.algorithm.needs_teacher_states and self._layout:
             self._teacher_transfer = TeacherTransfer(
                 config, command, self._device, self._links.get("teacher"), self.train, self.teacher
             )
-            if self.teacher and config.algorithm.seq_kd:
+            if self.teacher and config.algorithm.teacher_samples:
                 self._samplers["teacher"] = TeacherSampler(*shared)
         if self.train and shares_weights(config):
             self.rollout = SharingRole(config, command, self._device, self.pager, self.train.policy)

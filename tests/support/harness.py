@@ -108,8 +108,11 @@ class Trace:
         return [torch.load(path) for path in self.folder.glob(f"sampler-{version}-*.pt")]
 
 
-def train(folder, model, strict=False, tensors=True, report=False, **settings):
-    """Run to the end. With `strict`, the workers are under the strict host/device check."""
+def train(folder, model, strict=False, tensors=True, report=False, probes=(), **settings):
+    """Run to the end. With `strict`, the workers are under the strict host/device check.
+
+    `probes` are names of modules. Each worker calls their `install(folder)` before it starts.
+    """
     config, _ = load_checked(write_config(folder, model, **settings), ())
     trace, original = Trace(config, folder), Policy.train_step
 
@@ -119,7 +122,7 @@ def train(folder, model, strict=False, tensors=True, report=False, **settings):
         return original(policy, groups, loss, *targets, **options)
 
     with (
-        forking_launcher(config, folder, strict, tensors) as launcher,
+        forking_launcher(config, folder, strict, tensors, probes) as launcher,
         mock.patch.object(Policy, "train_step", recorded),
         _reporting(report),
     ):
@@ -163,9 +166,10 @@ def _reporting(report):
 
 
 @contextlib.contextmanager
-def forking_launcher(config, folder, strict=False, tensors=False):
+def forking_launcher(config, folder, strict=False, tensors=False, probes=()):
     with mock.patch.dict(
-        os.environ, HETSUITE_SPY=json.dumps({"folder": str(folder), "strict": strict, "tensors": tensors})
+        os.environ,
+        HETSUITE_SPY=json.dumps({"folder": str(folder), "strict": strict, "tensors": tensors, "probes": probes}),
     ):
         if device.visible_gpus():  # CUDA does not survive a fork
             yield LocalLauncher(config.pools, [sys.executable, "-m", "tests.support.spy"])

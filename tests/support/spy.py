@@ -1,6 +1,7 @@
 """A real worker that also writes down what it holds: gradients before each update, and memory at each verb."""
 
 import contextlib
+import importlib
 import json
 import os
 import resource
@@ -32,6 +33,8 @@ def main():
     settings = json.loads(os.environ[SETTINGS])
     if limit := os.environ.get("HETSUITE_SPY_FILE_LIMIT"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit), int(limit)))
+    for probe in settings["probes"]:
+        importlib.import_module(probe).install(Path(settings["folder"]))
     with contextlib.ExitStack() as stack:
         strict = None
         if settings["strict"]:
