@@ -27,6 +27,7 @@ MAY_CHANGE = {
         "tool_workers",
         "trust_remote_code",
         "merge_lora",
+        "moe_router_dtype",
         "lr_decay_iters",
         "max_cache_tokens",
         "reward_workers",

@@ -83,6 +83,7 @@ class ModelSettings(Settings):
     torch_dtype: Literal["bfloat16", "float32"] | None = None
     trust_remote_code: bool = False
     moe_aux_loss_coeff: NonNegative = 0.0
+    moe_router_dtype: Literal["fp32"] | None = None
 
 
 class Layout(Settings):

@@ -21,7 +21,7 @@ WITHOUT_EFFECT = frozenset(
     ddp_backend ddp_timeout finetune freeze_aligner freeze_vit gradient_accumulation_fusion language_model_only
     lazy_tokenize load_from_cache_file log_entropy log_rollout_offpolicy_metrics manual_gc manual_gc_eval
     manual_gc_steps masked_softmax_fusion max_pixels max_shard_size mlp_padding_free model_type moe_enable_deepep
-    moe_grouped_gemm moe_permute_fusion moe_router_dtype moe_shared_expert_overlap moe_token_dispatcher_type
+    moe_grouped_gemm moe_permute_fusion moe_shared_expert_overlap moe_token_dispatcher_type
     move_model_batches nccl_comm_warmup no_load_rng no_save_rng offload_bridge overlap_p2p_comm packing padding_free
     recompute_modules save_safetensors teacher_model_type tensorboard_dir tensorboard_queue_size tp_comm_overlap
     use_cpu_initialization use_distributed_optimizer use_hf use_ray vit_attn_impl vit_gradient_checkpointing vit_lr

@@ -16,7 +16,7 @@ _MAX_PROMPT_BYTES = 1 << 20
 
 def translate(document: Document, top: Entries, blocks: dict[str, Entries], recipe: str) -> list[str]:
     """Change the entries in place. Return notices."""
-    notices = _vllm_teacher(blocks.get("teacher", {}))
+    notices = _vllm_teacher(blocks.get("teacher", {})) + _router_dtype(top, blocks)
     size = (top | blocks.get("train", {})).get("global_batch_size", Entry((), BatchSettings().global_batch_size))
     for entries in (top, *blocks.values()):
         _json_blocks(entries)
@@ -40,6 +40,18 @@ def _vllm_teacher(teacher: Entries) -> list[str]:
     for name in SIZES:
         teacher.setdefault(name, size if name.startswith(("tensor", "expert")) else Entry((), 1))
     return [f"The teacher runs on Megatron, so its {', '.join(sorted(given))} have no effect."] if given else []
+
+
+def _router_dtype(top: Entries, blocks: dict[str, Entries]) -> list[str]:
+    """ms-swift has further values for it, and takes it in any role's block."""
+    notices = []
+    for role, entries in {"top": top, **blocks}.items():
+        entry = entries.get("moe_router_dtype")
+        if entry and (entry.value != "fp32" or role in ("rollout", "teacher")):
+            del entries["moe_router_dtype"]
+            written = f"`{'.'.join(entry.key)}: {show(entry.value)}`"
+            notices.append(f"{written} has no effect here. Only `fp32` at the top level changes the routers.")
+    return notices
 
 
 def _json_blocks(entries: Entries) -> None:

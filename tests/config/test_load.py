@@ -153,3 +153,18 @@ def test_refusals_name_the_cause(load, text, message):
 
 def test_the_recipe_may_be_written_in_capitals(load):
     assert load(SFT + "recipe: DPO") == load(SFT + "recipe: dpo")
+
+
+@pytest.mark.parametrize("override", ["moe_router_dtype=fp32", "train.moe_router_dtype=fp32"])
+def test_the_router_can_be_float32(load, override):
+    assert load(SFT).model.moe_router_dtype is None
+    config = load(SFT, override)
+    assert (config.model.moe_router_dtype, config.notices) == ("fp32", ())
+
+
+@pytest.mark.parametrize("written", [": none", ": fp64", ": true", "rollout.: fp32", "rollout.: fp64"])
+def test_other_router_types_of_ms_swift_are_accepted_with_a_notice(load, written):
+    block, value = written.split(": ")
+    config = load(GRPO, f"{block}moe_router_dtype={value}")
+    assert config.model.moe_router_dtype is None
+    assert f"`{block}moe_router_dtype: {value}` has no effect" in config.notices[0]
