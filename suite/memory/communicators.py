@@ -1,0 +1,77 @@
+"""What a GPU holds outside torch's tensors: CUDA's context, and the buffers of each NCCL communicator."""
+
+from collections.abc import Iterator, Mapping
+
+from suite.config.config import Config
+from suite.config.placement import Pool
+from suite.config.sections import Layout
+from suite.models.architecture import Architecture
+
+Models = Mapping[str, Architecture]
+
+# Allowances in bytes, not measurements. `hetsuite doctor` measures both on a cluster.
+CONTEXT = 2 << 30  # with the loaded kernels and the libraries' workspaces
+PER_COMMUNICATOR = 640 << 20
+
+
+def allowance(config: Config, models: Models, pool: Pool) -> int:
+    """The bytes to leave free of tensors on each of the pool's GPUs."""
+    return CONTEXT + PER_COMMUNICATOR * len(communicators(config, models, pool))
+
+
+def communicators(config: Config, models: Models, pool: Pool) -> list[str]:
+    """The names of those that the pool's busiest rank uses. A group of one rank has no peer to keep buffers for."""
+    return [name for name, ranks in _groups(config, models, pool) if ranks > 1]
+
+
+def _groups(config: Config, models: Models, pool: Pool) -> Iterator[tuple[str, int]]:
+    layout = config.pool_layout(pool)
+    hosts_vllm = config.uses_vllm and "rollout" in pool.roles
+    if layout or hosts_vllm:
+        yield "world", pool.gpus
+    if layout:
+        yield from _megatron_groups(config, models, pool, layout)
+    if hosts_vllm:
+        yield "vllm tp", config.replica_size
+        yield "vllm tp (torch)", config.replica_size  # vLLM's own communicator does not serve every collective
+        if models["policy"].experts:
+            yield "vllm ep", config.replica_size
+    if config.runtime.transport == "gloo":
+        return
+    for name, ranks in links(config, pool):
+        yield f"{name} link", ranks
+
+
+def links(config: Config, pool: Pool) -> Iterator[tuple[str, int]]:
+    """The links that the pool takes part in, each with its number of ranks."""
+    if config.algorithm.samples and ("train" in pool.roles) != ("rollout" in pool.roles):
+        yield "weights", 1 + config.pool("rollout").gpus
+    if config.algorithm.needs_teacher_states and pool.roles != ("rollout",):
+        yield "teacher", sum(each.gpus for each in config.pools if each.roles != ("rollout",))
+
+
+def _megatron_groups(config: Config, models: Models, pool: Pool, layout: Layout) -> Iterator[tuple[str, int]]:
+    teachers = config.algorithm.teachers
+    held = {name: model for name, model in models.items() if ("teacher" if name in teachers else "train") in pool.roles}
+    trained = [held[name] for name in ("policy", "critic") if name in held]
+    streamed = [*trained, held["teacher"]] if "teacher" in held and config.algorithm.needs_teacher_states else trained
+    yield "tp", layout.tp
+    yield "cp", layout.cp
+    yield "pp", layout.pp
+    if layout.vpp > 1:  # the interleaved schedule's sends are not batched, so each neighbour has its own
+        yield "pp previous", 2
+        yield "pp next", 2
+    if any(not model.experts for model in streamed):  # a model with experts streams its weights over the world
+        yield "mp", layout.tp * layout.pp
+    if any(model.experts for model in held.values()):
+        yield "ep", layout.ep
+        yield "tp_ep", layout.ep
+    if trained:
+        yield "dp_cp", layout.dp(pool.gpus) * layout.cp
+        if models["policy"].tied and config.algorithm.head == "lm":
+            yield "embd", min(layout.pp, 2)
+    if any(model.experts for model in trained):
+        if not config.lora.enabled:
+            yield "expt_dp", pool.gpus // (layout.pp * layout.ep)
+        if config.model.moe_aux_loss_coeff:
+            yield "tp_cp", layout.tp * layout.cp
