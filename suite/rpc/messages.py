@@ -28,6 +28,12 @@ class Heartbeat(Message):
     pass
 
 
+class Note(Message):
+    """For the user's terminal."""
+
+    text: str
+
+
 class Failure(Message):
     text: str
     kind: Literal["config", "memory", "disk", "other"]
@@ -71,6 +77,7 @@ class Probed(Message):
     gpus: int
     versions: dict[str, str]
     store: tuple[str, int] | None
+    why_no_gpus: str | None = None  # on a machine whose GPUs torch cannot use
 
 
 class Join(Message):
@@ -203,6 +210,18 @@ class Measure(Message):
 class Measured(Message):
     device: str
     rates: dict[str, float]  # bytes per second, by group
+    nccl_bytes: int | None = None  # of GPU memory that the groups took at their first use
+
+
+class Check(Message):
+    """Run one of `hetsuite doctor`'s checks."""
+
+    name: str
+
+
+class Checked(Message):
+    verdict: Literal["ok", "failed", "skipped"]
+    text: str  # what was found; for a failure, also the fix
 
 
 class Profile(Message):
@@ -221,7 +240,7 @@ def phase_of(command: Message) -> str:
 
 
 # Forward, of any loss, is a command too.
-Command = Probe | Join | Measure | Load | Publish | Generate | SendHead | Deliver | Save | Commit | Profile
+Command = Probe | Join | Measure | Check | Load | Publish | Generate | SendHead | Deliver | Save | Commit | Profile
 Aside = AskStacks | Typed
-Reply = Done | Probed | Measured | Generated | Forwarded | Committed
-Notice = Hello | Usage | Heartbeat | Failure | Signalled | Stacks | DebuggerPrompt
+Reply = Done | Probed | Measured | Checked | Generated | Forwarded | Committed
+Notice = Hello | Usage | Heartbeat | Note | Failure | Signalled | Stacks | DebuggerPrompt

@@ -1,9 +1,11 @@
 """The controller's half of the rendezvous: see what every worker found, give each a device, form the groups."""
 
+from typing import Any
+
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.rpc.messages import Join, Probe, Probed
-from suite.rpc.workers import Worker, Workers
+from suite.rpc.workers import Call, Worker, Workers
 
 
 class Startup:
@@ -15,38 +17,41 @@ class Startup:
 
     def join(self) -> bool:
         """Return whether the run is on GPUs."""
-        workers, limit = self._workers, (self._config.runtime.startup_timeout, "startup_timeout")
-        found: list[Probed] = workers.wait(self._probes, "start", *limit)
-        any_gpu = any(probed.gpus for probed in found)
-        gpus = [self._gpu(worker, probed, any_gpu) for worker, probed in zip(workers.all, found, strict=True)]
+        workers = self._workers.all
+        found: list[Probed] = self._wait(self._probes)
         self.versions = [probed.versions for probed in found]
+        gpus = [self._gpu(worker, probed, found) for worker, probed in zip(workers, found, strict=True)]
         self._compare_versions(found)
         store = found[0].store
         assert store
-        workers.wait(
-            [workers.send(worker, Join(gpu, store)) for worker, gpu in zip(workers.all, gpus, strict=True)],
-            "start",
-            *limit,
-        )
+        self._wait([self._workers.send(worker, Join(gpu, store)) for worker, gpu in zip(workers, gpus, strict=True)])
         return gpus[0] is not None
 
-    def _gpu(self, worker: Worker, probed: Probed, any_gpu: bool) -> int | None:
-        config, launcher, hello = self._config, self._workers.launcher, worker.hello.result()
-        expected = launcher.job_id is not None and worker.pool.slurm.gpu_type != "none"
-        if config.runtime.device == "cpu" or (config.runtime.device == "auto" and not any_gpu and not expected):
+    def _wait(self, calls: list[Call]) -> list[Any]:
+        return self._workers.wait(calls, "start", self._config.runtime.startup_timeout, "startup_timeout")
+
+    def _wants_gpu(self, worker: Worker, found: list[Probed]) -> bool:
+        """`device: auto` takes the CPU only where there is no GPU, never because torch cannot use one."""
+        if (device := self._config.runtime.device) != "auto":
+            return device != "cpu"
+        if any(probed.gpus for probed in found):
+            return True
+        if self._workers.launcher.job_id is not None:
+            return worker.pool.slurm.gpu_type != "none"
+        return any(probed.why_no_gpus for probed in found)
+
+    def _gpu(self, worker: Worker, probed: Probed, found: list[Probed]) -> int | None:
+        if not self._wants_gpu(worker, found):
             return None
-        index = launcher.first_gpu(worker.pool, hello.node) + hello.local_rank
+        hello = worker.hello.result()
+        index = self._workers.launcher.first_gpu(worker.pool, hello.node) + hello.local_rank
         if index < probed.gpus:
             return index
-        fix = (
-            "Lower `gpus`, or colocate the roles"
-            if probed.gpus
-            else "Install a CUDA build of torch and check the driver"
-        )
-        raise ConfigError(
-            f"{config.name}: {worker} needs GPU {index}, but torch {probed.versions['torch']} sees {probed.gpus} GPUs "
-            f"there. {fix}; or set `device: cpu` to train without GPUs."
-        )
+        fix = probed.why_no_gpus or "Install a CUDA build of torch and check the driver"
+        if probed.gpus:
+            fix = "Lower `gpus`, or colocate the roles"
+        problem = f"{worker} needs GPU {index}, but torch {probed.versions['torch']} sees {probed.gpus} GPUs there"
+        raise ConfigError(f"{self._config.name}: {problem}. {fix}; or set `device: cpu` to train without GPUs.")
 
     def _compare_versions(self, found: list[Probed]) -> None:
         for worker, probed in zip(self._workers.all, found, strict=True):

@@ -28,6 +28,7 @@ from suite.rpc.messages import (
     Heartbeat,
     Hello,
     Message,
+    Note,
     Notice,
     Reply,
     Signalled,
@@ -77,9 +78,14 @@ class Workers:
         logs: Path,
         observe: Callable[[Hello, Usage], None] = lambda *_: None,
         warn: Callable[[int], None] = lambda _: None,
+        say: Callable[[str], None] = print,
     ) -> None:
-        """`observe` gets the workers' measurements, and `warn` their signals. Any thread may use the methods."""
-        self._observe, self._warn = observe, warn
+        """`observe` gets the workers' measurements, `warn` their signals, and `say` each of their notes once.
+
+        Any thread may use the methods.
+        """
+        self._observe, self._warn, self._say = observe, warn, say
+        self._noted: dict[str, Worker] = {}  # who sent each text first
         self.launcher, self._pools, self._logs = launcher, pools, logs
         self.all = [Worker(pool, rank) for pool in pools for rank in range(pool.gpus)]
         self._by_place = {(worker.pool.name, worker.rank): worker for worker in self.all}
@@ -225,6 +231,9 @@ class Workers:
         match message:
             case Usage():
                 self._observe(worker.hello.result(), message)
+            case Note():
+                if message.text not in self._noted and self._noted.setdefault(message.text, worker) is worker:
+                    self._say(f"Note: {worker}: {message.text}")
             case Signalled():
                 self._warn(message.number)
             case Stacks() if worker.stack:

@@ -14,7 +14,7 @@ from suite.rpc.messages import Measured
 _ROUNDS = 4
 
 
-def measure(size: int, device: Device, links: dict[str, Link]) -> Measured:
+def measure(size: int, device: Device, links: dict[str, Link], nccl_bytes: int | None = None) -> Measured:
     tensor = torch.zeros(size // 4, device=device.handle)
 
     def rate(transfer: Callable[[], object]) -> float:
@@ -35,4 +35,4 @@ def measure(size: int, device: Device, links: dict[str, Link]) -> Measured:
         rates["pool"] = rate(lambda: dist.all_reduce(tensor))
     for name, link in links.items():
         rates[name] = rate(functools.partial(broadcast, link))
-    return Measured(torch.cuda.get_device_name() if device.gpu else "CPU", rates)
+    return Measured(device.identity()[0] or "CPU", rates, nccl_bytes)
