@@ -25,7 +25,13 @@ def chaos(tmp_path_factory):
     return Chaos(tmp_path_factory.mktemp("chaos"))
 
 
-@pytest.mark.parametrize("seed", range(len(RECIPES)), ids=sorted(RECIPES))
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, id=name, marks=() if name in ("grpo", "sft") else pytest.mark.thorough)
+        for seed, name in enumerate(sorted(RECIPES))
+    ],
+)
 def test_every_recipe_ends_the_same_after_a_kill(chaos, seed):
     assert "killed" in chaos.trial(seed)
 

@@ -101,7 +101,11 @@ def test_run_in_a_shell_on_the_first_node(tmp_path, tiny_model, local_completion
     ("allocation", "placement"),
     [
         ("-p train -N1 -n2 --gpus-per-task=1", SMALL),
-        ("-p train -N1 --gres=gpu:1", SMALL | {"rollout": {"gpus": 1}, "colocate_groups": [["train", "rollout"]]}),
+        pytest.param(
+            "-p train -N1 --gres=gpu:1",
+            SMALL | {"rollout": {"gpus": 1}, "colocate_groups": [["train", "rollout"]]},
+            marks=pytest.mark.thorough,
+        ),
     ],
     ids=["one-component", "colocated"],
 )
@@ -157,6 +161,7 @@ def test_three_components_distil(tmp_path, tiny_model):
     assert last < first
 
 
+@pytest.mark.thorough
 def test_auto_never_falls_back_to_the_cpu(tmp_path, tiny_model):
     done = hetsuite("submit", write_config(tmp_path, tiny_model()), "--wait")
     assert done.returncode == 2
@@ -169,7 +174,9 @@ def test_an_impossible_request_is_refused(tmp_path, tiny_model):
     assert "there is no partition nowhere" in done.stderr and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("ending", ["worker killed", "ctrl-c", "scancel"])
+@pytest.mark.parametrize(
+    "ending", ["ctrl-c", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("worker killed", "scancel"))]
+)
 def test_the_job_ends_whole(tmp_path, tiny_model, ending):
     placement = (
         SMALL | {"rollout": {"gpus": 2, "slurm": {"partition": "infer"}}} if ending == "worker killed" else SMALL

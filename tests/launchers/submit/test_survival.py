@@ -155,6 +155,7 @@ def test_the_time_limit_preemption_and_the_controllers_node(tmp_path, model, unb
     assert outcome(job.run) == unbroken
 
 
+@pytest.mark.thorough
 def test_a_warning_and_a_lost_node_lead_to_successors_where_requeueing_is_forbidden(tmp_path, model, unbroken):
     job = Job(tmp_path, model, holds=(0, 4), slurm={"time": "10:00", "requeue": False})
     with private_cluster("KillWait=120"):
@@ -185,5 +186,5 @@ def test_a_queued_run_can_be_cancelled_and_doctor_crosses_the_components(tmp_pat
         allocation = "salloc -p train -N1 --gres=gpu:1 : -p infer -N1 --gres=gpu:1"
         done = commands.hetsuite("doctor", job.path, cwd=tmp_path, before=allocation.split())
     assert re.search(r"train: 1 x CPU on n[12].*\nrollout: 1 x CPU on n[34]", done.stdout), done.stderr
-    assert float(re.search(r"train to rollout \(weights\): (\S+) GB/s", done.stdout)[1]) >= 0
+    assert float(re.search(r"train to rollout \(weights\): (\S+) GB/s", done.stdout)[1]) > 0
     assert done.returncode == 0 and not list(tmp_path.glob("hetsuite-doctor-*"))
