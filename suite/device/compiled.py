@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from suite.device.device import has_fast_kernels
+from suite.device.device import has_fast_kernels, simulation
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -21,20 +21,20 @@ class compiled(Generic[P, R]):
     One kernel serves all sizes. If the compiler fails, as it does without Python's headers, the run goes on without it.
     """
 
-    backend: Any = "inductor"
-
     def __init__(self, function: Callable[P, R]) -> None:
         self.plain, self.failed = function, False
 
-    @functools.cached_property
-    def _fused(self) -> Callable[..., R]:
-        return torch.compile(self.plain, dynamic=True, backend=self.backend)
-
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if not self.failed and isinstance(args[0], Tensor) and has_fast_kernels(args[0]):
+            fused = _compile(self.plain, simulation.compiler)
             try:  # detached, or each mix of parameters and plain tensors would be compiled anew
-                return self._fused(*(x.detach() if isinstance(x, Tensor) else x for x in args), **kwargs)
+                return fused(*(x.detach() if isinstance(x, Tensor) else x for x in args), **kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.failed = True
                 log.warning("%s could not be compiled, and runs slower without: %s", self.plain.__name__, error)
         return self.plain(*args, **kwargs)
+
+
+@functools.cache
+def _compile(function: Callable[..., Any], compiler: Callable[..., Any] | None) -> Callable[..., Any]:
+    return compiler(function) if compiler else torch.compile(function, dynamic=True)

@@ -5,7 +5,7 @@ import ctypes
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,16 @@ import torch
 
 from suite.batch.groups import Array
 
-CPU = torch.device("cpu")  # where a run without GPUs computes; the strict host/device check replaces it
+
+class Simulation:
+    """The one seam by which tests and tools make a process without a GPU act as if it had one. Runs never set it."""
+
+    handle: torch.device = torch.device("cpu")  # where a run without GPUs computes
+    gpu_branches: bool = False  # take a GPU's kernels and defaults, but make no CUDA call
+    compiler: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None  # in place of Inductor
+
+
+simulation = Simulation()
 
 
 def visible_gpus() -> int:
@@ -28,18 +37,24 @@ def versions(gpu: bool) -> dict[str, str]:
 @dataclass(frozen=True)
 class Device:
     handle: torch.device
-    gpu: bool
+    gpu: bool  # whether to call CUDA and NCCL
 
     @classmethod
     def select(cls, gpu_index: int | None) -> "Device":
         """Call once per process, before any other CUDA call. None selects the CPU."""
-        if gpu_index is None or not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        compiles = gpu_index is not None or simulation.gpu_branches
+        if not compiles or not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             torch.compiler.set_stance("force_eager")  # Megatron decorates some functions with torch.compile
         if gpu_index is None:
             _keep_freed_memory()
-            return cls(CPU, gpu=False)
+            return cls(simulation.handle, gpu=False)
         torch.cuda.set_device(gpu_index)
         return cls(torch.device("cuda", gpu_index), gpu=True)
+
+    @property
+    def gpu_branches(self) -> bool:
+        """Whether to make a GPU's choices, where they need no CUDA call."""
+        return self.gpu or simulation.gpu_branches
 
     @property
     def backend(self) -> str:
@@ -48,10 +63,10 @@ class Device:
     @property
     def head_chunk(self) -> int:
         """Tokens whose logits exist at once. A GPU needs more to keep its matrix products efficient."""
-        return 2048 if self.gpu else 512
+        return 2048 if self.gpu_branches else 512
 
     def dtype(self, name: str | None) -> torch.dtype:
-        return getattr(torch, name or ("bfloat16" if self.gpu else "float32"))
+        return getattr(torch, name or ("bfloat16" if self.gpu_branches else "float32"))
 
     def put(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array).to(self.handle, non_blocking=True)
@@ -117,9 +132,13 @@ class Device:
         return peak
 
 
+def on_gpu(tensor: torch.Tensor) -> bool:
+    return simulation.gpu_branches or (tensor.is_cuda and torch.cuda.is_available())
+
+
 def has_fast_kernels(tensor: torch.Tensor) -> bool:
-    """torch's flash attention and grouped matrix product need a real GPU and 16-bit inputs."""
-    return tensor.dtype == torch.bfloat16 and tensor.is_cuda and torch.cuda.is_available()
+    """torch's flash attention and grouped matrix product need a GPU and 16-bit inputs."""
+    return tensor.dtype == torch.bfloat16 and on_gpu(tensor)
 
 
 def _keep_freed_memory() -> None:

@@ -156,6 +156,8 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 @functools.cache
 def _adds_widened(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type == "meta":  # it has no values to compare
+        return True
     a = (torch.arange(16 * 8, device=device) % 5).view(16, 8).to(dtype)
     total = torch.ones(8, 8, device=device)
     try:

@@ -51,7 +51,7 @@ def _redirect_device() -> None:
         @functools.wraps(factory)
         def wrapper(*args: Any, **kwargs: Any) -> torch.Tensor:
             if str(kwargs.get("device")).startswith("cuda"):
-                kwargs["device"] = device.CPU
+                kwargs["device"] = device.simulation.handle
             kwargs.pop("pin_memory", None)
             return factory(*args, **kwargs)
 
@@ -65,7 +65,7 @@ def _redirect_device() -> None:
     with torch.device("meta"):
         if not torch.zeros(0).is_meta:
             raise RuntimeError("the CPU redirections break torch.device() contexts on this torch version")
-    _patch(torch.cuda, current_device=lambda: device.CPU)
+    _patch(torch.cuda, current_device=lambda: device.simulation.handle)
     _patch(torch.Tensor, cuda=lambda self, *args, **kwargs: self)
 
 

@@ -17,10 +17,9 @@ FUNCTIONS = [f for module in (pointwise, vocabulary) for f in vars(module).value
 def compile_with(monkeypatch):
     def start(backend):
         monkeypatch.setattr(compiled, "has_fast_kernels", lambda _: True)
-        monkeypatch.setattr(compiled.compiled, "backend", staticmethod(backend))
+        monkeypatch.setattr(compiled.simulation, "compiler", lambda f: torch.compile(f, dynamic=True, backend=backend))
         for function in FUNCTIONS:
             monkeypatch.setattr(function, "failed", False)
-            vars(function).pop("_fused", None)
 
     with torch.compiler.set_stance("default"):
         yield start

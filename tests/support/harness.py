@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import shlex
 import sys
 import threading
 from dataclasses import dataclass, field
@@ -167,14 +168,30 @@ def _reporting(report):
 
 @contextlib.contextmanager
 def forking_launcher(config, folder, strict=False, tensors=False, probes=()):
-    with mock.patch.dict(
-        os.environ,
-        HETSUITE_SPY=json.dumps({"folder": str(folder), "strict": strict, "tensors": tensors, "probes": probes}),
-    ):
+    with mock.patch.dict(os.environ, HETSUITE_SPY=_spy_settings(folder, strict, tensors, probes)):
         if device.visible_gpus():  # CUDA does not survive a fork
             yield LocalLauncher(config.pools, [sys.executable, "-m", "tests.support.spy"])
         else:
             yield _Forking(config.pools)
+
+
+def probed_python(folder, probes):
+    """A program to name as `slurm.python`, so that the workers which srun starts install these probes too."""
+    settings = shlex.quote(_spy_settings(folder, strict=False, tensors=False, probes=probes))
+    python = shlex.quote(sys.executable)
+    script = folder / "probed-python"
+    script.write_text(
+        "#!/bin/sh\n"
+        f'export HETSUITE_SPY={settings} PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(ROOT))}\n'
+        f'case "$*" in *"-m suite.worker.process") exec {python} -u -P -m tests.support.spy;; esac\n'
+        f'exec {python} "$@"\n'
+    )
+    script.chmod(0o755)
+    return script
+
+
+def _spy_settings(folder, strict, tensors, probes):
+    return json.dumps({"folder": str(folder), "strict": strict, "tensors": tensors, "probes": probes})
 
 
 class _Forking(LocalLauncher):

@@ -114,7 +114,7 @@ class StrictDevice(contextlib.ExitStack):
             self.syncs["synchronize"] += 1
 
         for patch in [
-            (device, "CPU", DEVICE),  # where the suite, and the shim, put what belongs on the device
+            (device.simulation, "handle", DEVICE),  # where the suite, and the shim, put what belongs on the device
             (Tensor, "cuda", lambda x, device=None, **kwargs: x.to(DEVICE, **kwargs)),
             (Tensor, "record_stream", lambda x, stream: None),
             (Tensor, "type", torch._C.TensorBase.type),
