@@ -71,7 +71,7 @@ class JsonlLog:
             with self._path.open("a+b", buffering=0) as file:
                 size = file.seek(0, os.SEEK_END)
                 cut = size and os.pread(file.fileno(), 1, size - 1) != b"\n"  # by a kill
-                data = b"\n" * bool(cut) + self._held
+                data = b"\n" + self._held if cut else self._held
                 try:
                     while data:
                         data = data[file.write(data) :]

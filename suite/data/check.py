@@ -84,7 +84,7 @@ def _counts(texts: tuple[str, ...], settings: DataSettings, validation: bool) ->
             raise _NotCheapError
         source = find_source(spec, validation)
         # Compressed rows are many to the byte.
-        sizes = (p.stat().st_size * (8 if p.suffix.lower() in (".gz", ".parquet") else 1) for p in source.files)
+        sizes = (p.stat().st_size * (8 if p.suffix.lower() in (".gz", ".zst", ".parquet") else 1) for p in source.files)
         if sum(sizes) > _CHEAP_BYTES:
             raise _NotCheapError
         rows = source.count(settings)

@@ -24,7 +24,7 @@ from suite.data.tokenizer import Tokenizer
 class SourceSlice:
     """Some examples of one source."""
 
-    store: TokenCache
+    cache: TokenCache
     digest: str
     indices: Array
 
@@ -40,8 +40,8 @@ class Dataset:
             digest.update(part.digest.encode())
             digest.update(part.indices.data)
         self.fingerprint = digest.hexdigest()[:32]
-        self.columns = set[str]().union(*(part.store.summary.columns for part in parts))
-        self.classes = set[bool]().union(*(part.store.summary.classes for part in parts))
+        self.columns = set[str]().union(*(part.cache.summary.columns for part in parts))
+        self.classes = set[bool]().union(*(part.cache.summary.classes for part in parts))
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -50,7 +50,7 @@ class Dataset:
         index = range(len(self))[index]
         number = bisect_right(self._starts, index) - 1
         part = self._parts[number]
-        return part.store[int(part.indices[index - self._starts[number]])]
+        return part.cache[int(part.indices[index - self._starts[number]])]
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -87,21 +87,21 @@ def load_data(
     if settings.val_dataset and settings.split_dataset_ratio:
         notices.append("split_dataset_ratio is not used, because val_dataset is given")
     for source, validates in sources:
-        store, digest = tokenise(source, maker, draw)
-        summary = store.summary
+        cache, digest = tokenise(source, maker, draw)
+        summary = cache.summary
         dropped += summary.dropped.total
         notices += source.notices
         notices += [f"Dropped {line}" for line in summary.dropped.lines(source.names)]
         notices += [f"Kept {line}" for line in summary.noted.lines(source.names, shown=1)]
 
-        held = 0 if validates else held_out(len(store), settings)
-        kept = choose(len(store) - held, len(store), draw)
+        held = 0 if validates else held_out(len(cache), settings)
+        kept = choose(len(cache) - held, len(cache), draw)
         indices = np.flatnonzero(kept)
         if source.spec.sample and summary.available and source.spec.sample > summary.available:
             # Repeating after the split keeps copies of validation rows out of training.
-            indices = repeat(indices, len(store) * source.spec.sample // summary.available - held, draw)
+            indices = repeat(indices, len(cache) * source.spec.sample // summary.available - held, draw)
             notices.append(f"{source.spec} has only {summary.available:,} rows, so they are repeated")
-        (validation if validates else train).append(SourceSlice(store, digest, indices))
+        (validation if validates else train).append(SourceSlice(cache, digest, indices))
         if held:
-            validation.append(SourceSlice(store, digest, np.flatnonzero(~kept)))
+            validation.append(SourceSlice(cache, digest, np.flatnonzero(~kept)))
     return Data(Dataset(train), Dataset(validation), notices, dropped)

@@ -1,12 +1,17 @@
-"""JSON Lines, JSON arrays and SQuAD files, told apart by content and read one row at a time."""
+"""JSON Lines, JSON arrays and SQuAD files, told apart by content and read one row at a time.
+
+`json` parses every value; this file only finds where the rows start. No library does that for these files: ijson gives
+no line numbers and refuses trailing commas, NaN and tabs in strings, and json5 holds the whole file in memory.
+"""
 
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TextIO
 
 from suite.common.errors import ConfigError
-from suite.data.lines import MAX_ROW, TOO_DEEP, TOO_LARGE, Numbered, numbered_lines
+from suite.data.lines import MAX_ROW, TOO_DEEP, TOO_LARGE, Numbered, numbered_lines, open_text
 from suite.data.row_notices import RowError, brief
 
 _BLOCK = 2**16
@@ -37,16 +42,21 @@ _REPEATED = "\0repeated"
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
-def read_json(file: TextIO, name: str) -> Iterator[Numbered]:
-    head = file.read(_BLOCK)
-    file.seek(0)
-    for line, value in _read_lines(file) if _is_json_lines(head) else _Stream(file, name).values():
+def read_json(path: Path, name: str) -> Iterator[Numbered]:
+    for line, value in _values(path, name):
         if repeated := _repeated_key(value):
             yield line, RowError("it has a key twice, with different values; keep one", brief(repeated))
         elif isinstance(value, dict) and isinstance(value.get("paragraphs"), list) and _is_squad(value):
             yield from ((line, row) for row in _squad_rows(value["paragraphs"]))
         else:
             yield line, value
+
+
+def _values(path: Path, name: str) -> Iterator[Numbered]:
+    with open_text(path) as file:
+        head = file.read(_BLOCK)
+    with open_text(path) as file:  # again, since a compressed stream cannot go back
+        yield from _read_lines(file) if _is_json_lines(head) else _Stream(file, name).values()
 
 
 def _repeated_key(value: Any) -> str | None:
@@ -84,7 +94,9 @@ def _read_lines(file: TextIO) -> Iterator[Numbered]:
     for number, line in numbered_lines(file):
         if isinstance(line, RowError):
             yield number, line
-        elif (text := line.strip().removesuffix("\x1a").removesuffix(",")) and not _SPACE.fullmatch(text + "\n"):
+            continue
+        text = line.strip().removesuffix("\x1a").removesuffix(",")  # \x1a ends a DOS file
+        if not _SPACE.fullmatch(text + "\n"):
             try:
                 yield number, _decode(text)
             except RecursionError:
@@ -111,7 +123,9 @@ class _Stream:
 
     def __init__(self, file: TextIO, name: str) -> None:
         self._file, self._name = file, name
-        self._text, self._at, self._line = file.read(_BLOCK), 0, 1
+        self._text = file.read(_BLOCK)
+        self._at = 0  # in the text
+        self._line = 1  # of that place in the file
 
     def values(self) -> Iterator[Numbered]:
         if wrapper := _WRAPPER.match(self._text):

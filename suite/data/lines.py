@@ -1,11 +1,11 @@
-"""Text files in any of the encodings that editors write, read with a limit on a row's size."""
+"""Text files, plain or compressed, read with a limit on a row's size."""
 
-import codecs
 import gzip
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import Any, TextIO
 
 from suite.common.errors import ConfigError
 from suite.data.row_notices import RowError, brief
@@ -18,38 +18,30 @@ TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep; flatten it"
 # A line number, and the value that starts there or the reason why it cannot be read.
 Numbered = tuple[int, Any]
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_BINARY = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1", b"\xd0\xcf\x11\xe0")  # zip, gz, zst, Parquet, xls
 
 
 def open_text(path: Path) -> TextIO:
-    """Bytes that are not UTF-8 become lone surrogates, so that only their row is refused."""
-    raw: IO[bytes] = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # type: ignore[assignment]  # noqa: SIM115
-    try:
-        encoding = _encoding(raw.read(1024), path)
-        raw.seek(0)
-    except BaseException:
-        raw.close()
-        raise
-    return io.TextIOWrapper(raw, encoding, "surrogateescape" if encoding == "utf-8-sig" else "strict")
-
-
-def _encoding(head: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
+    """Invalid bytes become lone surrogates, so that only their row is refused."""
+    with _open_bytes(path) as file:
+        head = file.read(1024)
     if head.startswith(b"version https://git-lfs"):
         raise ConfigError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if head.startswith((b"PK\x03\x04", b"\x1f\x8b", b"PAR1", b"\xd0\xcf\x11\xe0")):
+    if head.startswith(_BINARY):
         raise ConfigError(f"{path} is a binary file, not text. Give it its true ending, or export it as CSV.")
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
+    encoding = json.detect_encoding(head)
+    if head.decode(encoding, "ignore").count("\0") > len(head) / 8:
+        raise ConfigError(f"{path} is full of zero bytes, so it is not text in a known encoding. Save it as UTF-8.")
+    return io.TextIOWrapper(_open_bytes(path), encoding, "surrogateescape")
+
+
+def _open_bytes(path: Path) -> Any:
+    if path.suffix.lower() == ".zst":
+        import pyarrow
+
+        return pyarrow.input_stream(path, compression="zstd")
+    # pyarrow would read .gz too, but refuses one that is padded with zeros, and takes 0.1 s to import.
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
 def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | RowError]]:
@@ -84,5 +76,6 @@ def check_value(value: Any, depth: int = 1) -> None:
     elif isinstance(value, dict | list):
         if depth > MAX_DEPTH:
             raise RowError(TOO_DEEP)
-        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+        items = [*value.keys(), *value.values()] if isinstance(value, dict) else value
+        for item in items:
             check_value(item, depth + 1)

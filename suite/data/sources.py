@@ -44,7 +44,7 @@ class Source:
 
 
 def ending(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|zst)$", "", path.name.lower())).suffix
 
 
 def read_file(path: Path, name: str, settings: DataSettings) -> Iterator[Numbered]:
@@ -64,14 +64,14 @@ def read_file(path: Path, name: str, settings: DataSettings) -> Iterator[Numbere
 def _values(path: Path, name: str, settings: DataSettings) -> Iterator[Numbered]:
     if ending(path) in (".parquet", ".arrow"):
         yield from read_columnar(path)
-        return
-    with open_text(path) as file:
-        if ending(path) in (".csv", ".tsv"):
+    elif ending(path) in (".csv", ".tsv"):
+        with open_text(path) as file:
             yield from read_delimited(file, name, KNOWN | {canonical(old) for old in settings.columns})
-        elif ending(path) == ".txt":
+    elif ending(path) == ".txt":
+        with open_text(path) as file:
             yield from read_plain(file)
-        else:
-            yield from read_json(file, name)
+    else:
+        yield from read_json(path, name)
 
 
 def needs_hub_library(spec: Spec) -> bool:
@@ -120,6 +120,8 @@ def _folder_files(folder: Path, wanted: tuple[str, ...]) -> tuple[list[Path], li
         and not path.is_dir()
     ]
     files = [path for path in found if ending(path) in ENDINGS]
+    # zstd leaves the original beside its copy, so .zst files are read only where there are no others.
+    files = [path for path in files if path.suffix.lower() != ".zst"] or files
     if not files:
         raise ConfigError(f"{folder} holds no data file. Their endings are {', '.join(ENDINGS)}.")
     splits = {path: _split_of(path.relative_to(folder)) for path in files}

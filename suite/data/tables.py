@@ -1,4 +1,7 @@
-"""CSV, TSV, Parquet and Arrow files."""
+"""CSV and TSV files, parsed by `csv`, and Parquet and Arrow files, read by pyarrow.
+
+The header is found here because `csv.Sniffer` cannot skip a title, and pyarrow's CSV reader gives no line numbers.
+"""
 
 import csv
 import json
@@ -49,12 +52,14 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
 
 def _find_header(head: list[str], known: Collection[str], tabs_first: bool) -> tuple[int, str]:
     """The line and delimiter that give the most known names; the earlier line wins a tie."""
+    delimiters = "\t" + _DELIMITERS if tabs_first else _DELIMITERS
     candidates = []
     for number, line in enumerate(head):
-        for delimiter in "\t" * tabs_first + _DELIMITERS:
+        for delimiter in delimiters:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = {canonical(cell) for cell in cells} - {""}
-            rank = (min(sum(name in known for name in names), 2), bool(names), -number, len(names))
+            recognised = sum(name in known for name in names)
+            rank = (min(recognised, 2), bool(names), -number, len(names))
             candidates.append((rank, number, delimiter))
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 

@@ -1,23 +1,24 @@
-"""The examples of one source in one memory-mapped file: records, their offsets, and a summary."""
+"""The examples of one source in a memory-mapped Arrow file, whose last batch carries a summary."""
 
 import hashlib
-import mmap
 import os
 import uuid
-from array import array
+from bisect import bisect_right
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec import DecodeError, Struct, field, msgpack
+import pyarrow as pa
+from msgspec import Struct, field, msgpack
 
 from suite.batch.groups import Branch, Example, Group
 from suite.common.errors import ConfigError
 from suite.data.row_notices import RowLocation, Tally
 
 # Raise this with any change to the file's layout, or to the tokens or notices that a row gives.
-FORMAT = 3
+FORMAT = 4
+_SCHEMA = pa.schema({"file": pa.int64(), "line": pa.int64(), "record": pa.large_binary()})
 
 
 class Chunk(Struct):
@@ -32,13 +33,13 @@ class Chunk(Struct):
 
 
 class Summary(Struct):
-    examples: int
     available: int | None  # the source's rows, where `#N` had them counted
-    digest: str  # of the examples, without the places that they came from
-    dropped: Tally
-    noted: Tally
-    columns: set[str]
-    classes: set[bool]
+    starts: list[int]  # the first example of each batch, and then the number of examples
+    digest: str = ""  # of the examples, without the places that they came from
+    dropped: Tally = field(default_factory=Tally)
+    noted: Tally = field(default_factory=Tally)
+    columns: set[str] = set()
+    classes: set[bool] = set()
 
 
 def cache_folder() -> Path:
@@ -48,6 +49,7 @@ def cache_folder() -> Path:
 
 
 def to_record(example: Example) -> bytes:
+    """Checkpoints hold a digest of these bytes, so any change to them stops stored runs from resuming."""
     branches = [(branch.tokens.tobytes(), branch.scored.tobytes()) for branch in example.group.branches]
     parts = (example.group.prefix.tobytes(), branches, example.labels, example.prompt, example.columns)
     return msgpack.encode(parts, enc_hook=str)
@@ -60,34 +62,32 @@ def _array(raw: bytes, dtype: Any) -> Any:
 class TokenCache:
     def __init__(self, path: Path, names: list[str]) -> None:
         self._names = names
-        with path.open("rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        start = int.from_bytes(self._map[-8:], "little")
-        self.summary = msgpack.decode(self._map[start:-8], type=Summary)
-        count = self.summary.examples + 1
-        self._offsets = np.frombuffer(self._map, np.int64, count, start - 8 * count)
+        self._file = pa.ipc.open_file(pa.memory_map(str(path)))
+        last = self._file.get_batch_with_custom_metadata(self._file.num_record_batches - 1)
+        self.summary = msgpack.decode(last.custom_metadata["summary"], type=Summary)
 
     def __len__(self) -> int:
-        return self.summary.examples
+        return self.summary.starts[-1]
 
     def __getitem__(self, index: int) -> Example:
-        start, end = self._offsets[index : index + 2]
-        file, line = array("q", self._map[start : start + 16])
-        prefix, sequences, labels, prompt, columns = msgpack.decode(self._map[start + 16 : end])
+        batch = bisect_right(self.summary.starts, index) - 1
+        row = index - self.summary.starts[batch]
+        file, line, record = (column[row].as_py() for column in self._file.get_batch(batch).columns)
+        prefix, sequences, labels, prompt, columns = msgpack.decode(record)
         branches = [Branch(_array(tokens, np.int32), _array(scored, bool)) for tokens, scored in sequences]
         group = Group(_array(prefix, np.int32), branches)
         return Example(f"{self._names[file]}:{line}", group, labels, prompt, columns)
 
 
-def open_store(path: Path, names: list[str]) -> TokenCache | None:
+def open_cache(path: Path, names: list[str]) -> TokenCache | None:
     """None for a file that is missing or was cut short, which is then written anew."""
     try:
         return TokenCache(path, names)
-    except (OSError, ValueError, DecodeError):
+    except (OSError, ValueError):
         return None
 
 
-def write_store(path: Path, names: list[str], chunks: Iterable[Chunk], available: int | None) -> TokenCache:
+def write_cache(path: Path, names: list[str], chunks: Iterable[Chunk], available: int | None) -> TokenCache:
     """Writers that race each write a whole file of their own, so no lock is needed."""
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     try:
@@ -104,20 +104,24 @@ def write_store(path: Path, names: list[str], chunks: Iterable[Chunk], available
 
 
 def _write(path: Path, chunks: Iterable[Chunk], available: int | None) -> None:
-    offsets, digest, dropped, noted = array("q", [0]), hashlib.sha256(), Tally(), Tally()
-    columns, classes = set[str](), set[bool]()
+    summary = Summary(available, starts=[0])
+    digest = hashlib.sha256()
     with path.open("wb") as file:
-        for chunk in chunks:
-            dropped.merge(chunk.dropped)
-            noted.merge(chunk.noted)
-            columns, classes = columns | chunk.columns, classes | chunk.classes
-            for place, record in chunk.records:
-                offsets.append(offsets[-1] + file.write(array("q", place)) + file.write(record))
-                digest.update(record)
-        start = offsets[-1] + file.write(offsets)
-        file.write(
-            msgpack.encode(Summary(len(offsets) - 1, available, digest.hexdigest(), dropped, noted, columns, classes))
-        )
-        file.write(start.to_bytes(8, "little"))
+        with pa.ipc.new_file(file, _SCHEMA) as writer:
+            for chunk in chunks:
+                writer.write_batch(_batch(chunk))
+                digest.update(b"".join(record for _, record in chunk.records))
+                summary.starts.append(summary.starts[-1] + len(chunk.records))
+                summary.dropped.merge(chunk.dropped)
+                summary.noted.merge(chunk.noted)
+                summary.columns |= chunk.columns
+                summary.classes |= chunk.classes
+            summary.digest = digest.hexdigest()
+            writer.write_batch(_batch(Chunk()), custom_metadata={"summary": msgpack.encode(summary)})
         file.flush()
         os.fsync(file.fileno())
+
+
+def _batch(chunk: Chunk) -> pa.RecordBatch:
+    rows = [{"file": file, "line": line, "record": record} for (file, line), record in chunk.records]
+    return pa.RecordBatch.from_pylist(rows, _SCHEMA)

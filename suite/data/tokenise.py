@@ -29,19 +29,19 @@ def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[Tok
     """The source's examples, and a digest of their content."""
     key = _key(source, maker, seed)
     path = token_cache.cache_folder() / f"{key}.v{token_cache.FORMAT}"
-    store = token_cache.open_store(path, source.names)
-    if store is None:
+    cache = token_cache.open_cache(path, source.names)
+    if cache is None:
         counted = source.spec.sample or sys.stderr.isatty()
         available = source.count(maker.settings) if counted else None
         with closing(_tokenised(source, maker, available, seed)) as chunks:
-            store = token_cache.write_store(path, source.names, chunks, available)
-    if maker.settings.strict and store.summary.dropped.total:
-        raise refuse_dropped(store.summary.dropped, source)
-    if not len(store):
-        raise refuse_empty(store.summary.dropped, source)
+            cache = token_cache.write_cache(path, source.names, chunks, available)
+    if maker.settings.strict and cache.summary.dropped.total:
+        raise refuse_dropped(cache.summary.dropped, source)
+    if not len(cache):
+        raise refuse_empty(cache.summary.dropped, source)
     # Llama 3.2's template writes today's date, which must not make tomorrow's resume another experiment.
     dated = maker.tokenizer.template and "strftime_now" in maker.tokenizer.template.source
-    return store, key if dated else store.summary.digest
+    return cache, key if dated else cache.summary.digest
 
 
 def _key(source: Source, maker: ExampleMaker, seed: int | None) -> str:

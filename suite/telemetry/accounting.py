@@ -1,4 +1,4 @@
-"""Entering what the controller and the workers measure into the ledger. One thread at a time may call it."""
+"""Entering what the controller and the workers measure into the usage record. One thread at a time may call it."""
 
 import collections
 import math
@@ -51,41 +51,44 @@ class _Step:
 
 
 class UsageAccounting:
-    def __init__(self, ledger: UsageRecord, config: Config, dtype: str, started: float) -> None:
+    def __init__(self, record: UsageRecord, config: Config, dtype: str, started: float) -> None:
         """This process has held its devices since `started`."""
-        self.ledger, self._has_peak = ledger, dtype != "float32"
-        self._origin = started - ledger.elapsed
+        self.record = record
+        self._has_peak = dtype != "float32"
+        self._origin = started - record.elapsed
         self._roles = {pool.name: roles_of(pool) for pool in config.pools}
         self._gpus = {roles_of(pool): pool.gpus for pool in config.pools}
         self._stage_size = {pool.name: pool.gpus // _stages(config, pool) for pool in config.pools}
         self._offsets: dict[WorkerId, tuple[int, float]] = {}  # a worker's pid, and its clock's distance from the run's
-        self._window_start = ledger.elapsed
-        self._own: list[PhaseSpan] = [("start", ledger.elapsed, self.now())]  # the controller's, in this window
+        self._window_start = record.elapsed
+        self._own: list[PhaseSpan] = [("start", record.elapsed, self.now())]  # the controller's, in this window
         self._spans: dict[WorkerId, list[PhaseSpan]] = collections.defaultdict(list)
         self._step: _Step | None = None
 
-        before = {roles: bill.gpus for roles, bill in ledger.pools.items() if bill.gpus}
-        if (before, ledger.max_lag) != (self._gpus, config.max_lag):
-            ledger.steps, ledger.ranks, ledger.max_lag = Steps(), {}, config.max_lag
-        for bill in ledger.pools.values():
-            bill.gpus = 0
+        before = {roles: pool_usage.gpus for roles, pool_usage in record.pools.items() if pool_usage.gpus}
+        if (before, record.max_lag) != (self._gpus, config.max_lag):
+            record.steps, record.ranks, record.max_lag = Steps(), {}, config.max_lag
+        for pool_usage in record.pools.values():
+            pool_usage.gpus = 0
         for pool in config.pools:
-            bill = ledger.pools.setdefault(roles_of(pool), PoolUsage())
-            bill.gpus, bill.unit, bill.per_node = pool.gpus, _unit(config, pool), pool.slurm.gpus_per_node or 8
+            pool_usage = record.pools.setdefault(roles_of(pool), PoolUsage())
+            pool_usage.gpus = pool.gpus
+            pool_usage.unit = _unit(config, pool)
+            pool_usage.per_node = pool.slurm.gpus_per_node or 8
 
     def now(self) -> float:
         return time.perf_counter() - self._origin
 
     def advance(self) -> float:
-        ledger, now = self.ledger, self.now()
-        for bill in ledger.pools.values():
-            bill.held += bill.gpus * (now - ledger.elapsed)
-        ledger.elapsed = now
+        record, now = self.record, self.now()
+        for pool_usage in record.pools.values():
+            pool_usage.held += pool_usage.gpus * (now - record.elapsed)
+        record.elapsed = now
         return now
 
     def event(self, kind: str, text: str) -> None:
-        events = self.ledger.events
-        events.append(Event(time.time(), self.now(), self.ledger.step, kind, text))
+        events = self.record.events
+        events.append(Event(time.time(), self.now(), self.record.step, kind, text))
         if len(events) > _MOST_EVENTS:
             del events[_FIRST_EVENTS]
 
@@ -104,30 +107,33 @@ class UsageAccounting:
     def receive(self, worker: Hello, usage: Usage, arrived: float) -> tuple[str, float]:
         """Return the worker's roles, and what turns its clock into the run's."""
         roles = self._roles[worker.pool]
-        place, offset = (roles, worker.rank), arrived - self._origin - usage.clock
+        place = (roles, worker.rank)
+        offset = arrived - self._origin - usage.clock
         pid, least = self._offsets.get(place, (0, 0.0))
         offset = min(offset, least) if pid == worker.pid else offset  # that of the fastest message
         self._offsets[place] = worker.pid, offset
 
-        bill, ranks = self.ledger.pools[roles], self.ledger.ranks.setdefault(roles, {})
-        bill.device = usage.device or bill.device
+        pool_usage = self.record.pools[roles]
+        ranks = self.record.ranks.setdefault(roles, {})
+        pool_usage.device = usage.device or pool_usage.device
         if (rank := ranks.get(worker.rank)) is None or rank.node != worker.node:
             rank = ranks[worker.rank] = RankUsage(worker.node, worker.rank // self._stage_size[worker.pool])
         for sample in usage.samples:
-            _enter_sample(sample, bill, rank)
+            _enter_sample(sample, pool_usage, rank)
         if work := usage.work:
             self._spans[place] += [(name, start + offset, end + offset) for name, start, end in work.spans]
-            self._enter_work(work, place, bill, rank)
+            self._enter_work(work, place, pool_usage, rank)
         return roles, offset
 
-    def _enter_work(self, work: Work, place: WorkerId, bill: PoolUsage, rank: RankUsage) -> None:
+    def _enter_work(self, work: Work, place: WorkerId, pool_usage: PoolUsage, rank: RankUsage) -> None:
         seconds = by_phase(work.spans)
-        add(bill.seconds, seconds)
-        _raise(bill.memory, work.memory)
+        add(pool_usage.seconds, seconds)
+        _raise_peaks(pool_usage.memory, work.memory)
         if step := self._step:
             add(step.seconds[place], seconds)
-            _raise(step.memory, work.memory)
-            step.flops += work.counts.get("flops", 0) * (work.phase == "train")
+            _raise_peaks(step.memory, work.memory)
+            if work.phase == "train":
+                step.flops += work.counts.get("flops", 0)
             add(step.counts, work.counts)
             if "page" in seconds:
                 add(step.paging[place], {work.phase: seconds["page"]})
@@ -140,13 +146,13 @@ class UsageAccounting:
 
     def end_step(self, row: LogRow, counts: ByPhase) -> LogRow:
         """Return the step's measurements. `counts` are the controller's."""
-        step, totals = self._step, self.ledger.steps
+        step, totals = self._step, self.record.steps
         assert step
         seconds = by_phase(self._own[step.first_span :])
         _take_out_paging(seconds, step.paging)
         busy = {roles: _summed(step.seconds, roles, 1 / gpus) for roles, gpus in self._gpus.items()}
         trainers = self._roles["train"]
-        peak = peak_flops(self.ledger.pools[trainers].device) if self._has_peak else None
+        peak = peak_flops(self.record.pools[trainers].device) if self._has_peak else None
         possible = (peak or 0) * busy[trainers].get("train", 0) * self._gpus[trainers]
 
         totals.count += 1
@@ -158,7 +164,7 @@ class UsageAccounting:
         for roles, (_, slowest) in _busiest(step.seconds).items():
             add(totals.pools.setdefault(roles, {}), busy[roles])
             add(totals.slowest.setdefault(roles, {}), slowest)
-        self.ledger.step = row["step"]
+        self.record.step = row["step"]
         self.end_window(row["step"])
 
         whole = row["step_time"]
@@ -175,24 +181,25 @@ class UsageAccounting:
         return values
 
     def end_window(self, step: int | None) -> None:
-        end, seconds = self.advance(), {place: by_phase(spans) for place, spans in self._spans.items()}
+        end = self.advance()
+        seconds = {place: by_phase(spans) for place, spans in self._spans.items()}
         ranks = {roles: rank for roles, (rank, _) in _busiest(seconds).items()}
         lanes = {CONTROLLER: self._own} | {roles: self._spans[roles, rank] for roles, rank in ranks.items()}
         totals = {roles: _summed(seconds, roles, 1 / gpus) for roles, gpus in self._gpus.items()}
         totals[CONTROLLER] = by_phase(self._own)
-        add(self.ledger.controller, totals[CONTROLLER])
+        add(self.record.controller, totals[CONTROLLER])
         window = Window(step, self._window_start, end, self._step.start if self._step else end, lanes, ranks)
-        timeline.extend(self.ledger, window, totals)
+        timeline.extend(self.record, window, totals)
         self._window_start, self._own, self._step = end, [], None
         self._spans.clear()
 
 
-def _enter_sample(sample: Sample, bill: PoolUsage, rank: RankUsage) -> None:
+def _enter_sample(sample: Sample, pool_usage: PoolUsage, rank: RankUsage) -> None:
     if sample.energy_joules is not None:
-        add(bill.joules, {sample.phase: sample.energy_joules})
+        add(pool_usage.joules, {sample.phase: sample.energy_joules})
     if sample.utilisation is not None:
-        total, count = bill.utilisation.get(sample.phase, (0.0, 0))
-        bill.utilisation[sample.phase] = total + sample.utilisation, count + 1
+        total, count = pool_usage.utilisation.get(sample.phase, (0.0, 0))
+        pool_usage.utilisation[sample.phase] = total + sample.utilisation, count + 1
     rank.hottest = max(rank.hottest, sample.temperature_celsius or 0)
     rank.ecc_corrected += sample.ecc_corrected or 0
     rank.ecc_uncorrected += sample.ecc_uncorrected or 0
@@ -223,7 +230,7 @@ def _busiest(seconds: dict[WorkerId, ByPhase]) -> dict[str, tuple[int, ByPhase]]
     return {roles: (rank, own) for (roles, rank), own in ordered}
 
 
-def _raise(peaks: dict[str, int], more: dict[str, int]) -> None:
+def _raise_peaks(peaks: dict[str, int], more: dict[str, int]) -> None:
     for name, size in more.items():
         peaks[name] = max(size, peaks.get(name, 0))
 

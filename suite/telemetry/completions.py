@@ -16,7 +16,8 @@ _LONGEST = 1500  # characters
 def keep(shown: list[Shown], step: int, steps_in_all: int, rows: list[LogRow]) -> None:
     """Add the first prompt of `rows`. The run's first and latest steps are always kept, and some evenly between."""
     group = sorted((row for row in rows if row["prompt"] == rows[0]["prompt"]), key=_reward, reverse=True)
-    ends = [(_text(row["completion"]), row["reward"]) for row in (group[0], group[-1])[: len(group)]]
+    best_and_worst = [group[0], group[-1]] if len(group) > 1 else group
+    ends = [(_text(row["completion"]), row["reward"]) for row in best_and_worst]
     every = math.ceil(steps_in_all / _KEPT)
     shown[:] = [each for each in shown if each.step < step and (each is shown[0] or each.step % every == 0)]
     del shown[1:-_KEPT]  # a run that was made longer has more

@@ -15,8 +15,8 @@ MOST_ROWS = 20_000
 
 
 class DeviceLog:
-    def __init__(self, folder: Path, ledger: UsageRecord) -> None:
-        self._file, self._ledger = JsonlLog(folder / FILE), ledger
+    def __init__(self, folder: Path, record: UsageRecord) -> None:
+        self._file, self._record = JsonlLog(folder / FILE), record
         self._seen: collections.Counter[tuple[str, int]] = collections.Counter()
         self._unwritten: collections.deque[LogRow] = collections.deque(maxlen=MOST_ROWS)
         self._rows: int | None = None  # in the file
@@ -25,10 +25,10 @@ class DeviceLog:
         """`elapsed` is the sample's time on the run's clock, which was `age` seconds ago."""
         seen = self._seen[role, rank]
         self._seen[role, rank] += 1
-        if seen % self._ledger.sample_stride == 0 or sample.problem:
+        if seen % self._record.sample_stride == 0 or sample.problem:
             values = msgspec.to_builtins(sample)
             del values["clock"]
-            when = {"time": round(time.time() - age, 2), "elapsed": round(elapsed, 2), "step": self._ledger.step}
+            when = {"time": round(time.time() - age, 2), "elapsed": round(elapsed, 2), "step": self._record.step}
             self._unwritten.append(when | {"role": role, "rank": rank, "node": node} | values)
 
     def write(self) -> None:
@@ -41,7 +41,7 @@ class DeviceLog:
             self._rows += len(rows)
             return
         rows = _halved([*self._file, *rows])
-        self._ledger.sample_stride *= 2
+        self._record.sample_stride *= 2
         self._file.rewrite(rows[-MOST_ROWS:])
         self._rows = min(len(rows), MOST_ROWS)
 

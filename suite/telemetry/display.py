@@ -92,7 +92,8 @@ class Display:
         self._bar.update(self._task, completed=row["step"], description=f"{summary({headline: row[headline]})}  {left}")
         if logged:
             line = f"step {row['step']}/{self._total}  {summary(row)}  {row['step_time']:.1f} s{_phases(row)}  {left}"
-            self.record(line) if self._console.is_terminal else self.say(line)
+            show = self.record if self._console.is_terminal else self.say
+            show(line)
 
     def end_steps(self) -> None:
         if self._task is not None:

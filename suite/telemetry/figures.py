@@ -72,26 +72,26 @@ class Timeline:
     marks: Ticks = field(default_factory=list)  # events, or the starts of steps
 
 
-def timelines(ledger: UsageRecord) -> Iterator[Timeline]:
-    windows, events = ledger.windows, [(event.elapsed, event.kind) for event in ledger.events]
+def timelines(record: UsageRecord) -> Iterator[Timeline]:
+    windows, events = record.windows, [(event.elapsed, event.kind) for event in record.events]
     if not windows:
         return
     steps = [window for window in windows if window.step]
     if len(steps) > 1:
         # The last step's window is untypical when sampling runs ahead, as nothing is left to sample.
-        shown = steps[: len(steps) - ledger.max_lag][-3:] or steps[-3:]
+        shown = steps[: len(steps) - record.max_lag][-3:] or steps[-3:]
         marks = [(window.step_start, f"step {window.step}") for window in shown]
-        yield _detailed("Late steps, in detail", ledger, windows, shown[0].step_start, shown[-1].end, marks)
+        yield _detailed("Late steps, in detail", record, windows, shown[0].step_start, shown[-1].end, marks)
     if len(windows) <= _FEW_WINDOWS:
-        yield _detailed("The whole run", ledger, windows, 0, windows[-1].end, events)
+        yield _detailed("The whole run", record, windows, 0, windows[-1].end, events)
     else:
-        yield _stacked(ledger, events)
+        yield _stacked(record, events)
 
 
 def _detailed(
-    title: str, ledger: UsageRecord, windows: list[Window], start: float, end: float, marks: Ticks
+    title: str, record: UsageRecord, windows: list[Window], start: float, end: float, marks: Ticks
 ) -> Timeline:
-    timeline = _empty(title, ledger, start, end, marks)
+    timeline = _empty(title, record, start, end, marks)
     for window in windows:
         for lane, spans in window.lanes.items():
             for name, first, last in spans:
@@ -102,10 +102,10 @@ def _detailed(
     return timeline
 
 
-def _stacked(ledger: UsageRecord, marks: Ticks) -> Timeline:
-    end = ledger.stretches[-1].end
-    timeline = _empty("The whole run: each phase's share of the time, as its height", ledger, 0, end, marks)
-    for stretch in ledger.stretches:
+def _stacked(record: UsageRecord, marks: Ticks) -> Timeline:
+    end = record.stretches[-1].end
+    timeline = _empty("The whole run: each phase's share of the time, as its height", record, 0, end, marks)
+    for stretch in record.stretches:
         length = stretch.end - stretch.start
         for lane, seconds in stretch.lanes.items():
             top, whole = 1.0, max(length, sum(seconds.values()), 1e-9)
@@ -118,10 +118,10 @@ def _stacked(ledger: UsageRecord, marks: Ticks) -> Timeline:
     return timeline
 
 
-def _empty(title: str, ledger: UsageRecord, start: float, end: float, marks: Ticks) -> Timeline:
+def _empty(title: str, record: UsageRecord, start: float, end: float, marks: Ticks) -> Timeline:
     size, unit = _time_unit(end - start)
     share, ticks = _axis(0, (end - start) / size, 8)
-    lanes: dict[str, list[Box]] = {lane: [] for lane in (*ledger.pools, CONTROLLER)}
+    lanes: dict[str, list[Box]] = {lane: [] for lane in (*record.pools, CONTROLLER)}
     placed: Ticks = []
     for at, label in marks:
         where = min(1.0, share((at - start) / size))

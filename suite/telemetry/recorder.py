@@ -28,7 +28,7 @@ from suite.telemetry.device_log import DeviceLog
 from suite.telemetry.display import printable
 from suite.telemetry.monitor import Monitor
 from suite.telemetry.trackers import Trackers
-from suite.telemetry.usage_record import CONTROLLER, FILE, State, UsageRecord, read_ledger
+from suite.telemetry.usage_record import CONTROLLER, FILE, State, UsageRecord, read_usage
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,8 @@ class Recorder:
         self._config, self._folder, self._job_id, self._say = config, config.run.output_dir, job_id, say
         self._started = time.perf_counter()
         self._lock, self._writing = threading.RLock(), threading.Lock()
-        self._books: UsageAccounting | None = None
-        self._early: list[tuple[Hello, Usage, float]] = []  # what came before the books were opened
+        self._accounting: UsageAccounting | None = None
+        self._early: list[tuple[Hello, Usage, float]] = []  # what came before accounting began
         self._warnings: set[str] = set()
         self._ended = threading.Event()
 
@@ -53,7 +53,7 @@ class Recorder:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._ended.set()
-        if not self._books:
+        if not self._accounting:
             return
         hurried = isinstance(error, Stopped | KeyboardInterrupt)
         state: State = "stopped" if hurried else "failed" if error else "completed"
@@ -61,14 +61,14 @@ class Recorder:
             self._monitor.stop()
             self._watch.switch(CONTROLLER)
             self._watch.detach()
-            self._track_saving(self._books)
-            self._books.end_window(None)
-            self._books.ledger.state = state
+            self._track_saving(self._accounting)
+            self._accounting.end_window(None)
+            self._accounting.record.state = state
             if state == "failed" or isinstance(error, KeyboardInterrupt):
-                self._books.event("failure" if state == "failed" else "stop", _brief(str(error) or repr(error)))
+                self._accounting.event("failure" if state == "failed" else "stop", _brief(str(error) or repr(error)))
         self._write()
         with self._harmless("tracking"):
-            self._trackers.finish(self._books.ledger.shown, failed=state == "failed")
+            self._trackers.finish(self._accounting.record.shown, failed=state == "failed")
         try:
             with self._harmless("writing the report"):
                 report.write_report(self._folder, pictures=not hurried)
@@ -79,22 +79,22 @@ class Recorder:
     def begin(self, model: Architecture, dtype: str, done: int, total: int) -> None:
         """At the start and after each restart, before the models load. Steps after `done` will be taken again."""
         with self._harmless("opening the record"), self._lock:
-            if books := self._books:
+            if accounting := self._accounting:
                 self._watch.phase = "start"  # since the fault
                 self._watch.switch("start")
-                books.end_window(None)
+                accounting.end_window(None)
             else:
-                books = self._open(dtype, done)
+                accounting = self._open(dtype, done)
                 self._check_profiling(total)
-            ledger, config = books.ledger, self._config
-            if ledger.written:
-                lost = f"Steps {done + 1} to {ledger.step} are" if ledger.step > done + 1 else f"Step {done + 1} is"
-                again = f" {lost} taken again." if ledger.step > done else ""
+            record, config = accounting.record, self._config
+            if record.written:
+                lost = f"Steps {done + 1} to {record.step} are" if record.step > done + 1 else f"Step {done + 1} is"
+                again = f" {lost} taken again." if record.step > done else ""
                 job = f" in job {self._job_id}" if self._job_id else ""
-                books.event("resume", f"Going on from step {done}{job}.{again}")
+                accounting.event("resume", f"Going on from step {done}{job}.{again}")
             name = config.model.model.rstrip("/").rpartition("/")[2]
-            ledger.title = f"{config.algorithm.recipe} on {printable(name)}, {_count(model.parameters)}, {dtype}"
-            ledger.step, ledger.steps_in_all, ledger.state = done, total, "running"
+            record.title = f"{config.algorithm.recipe} on {printable(name)}, {_count(model.parameters)}, {dtype}"
+            record.step, record.steps_in_all, record.state = done, total, "running"
             self._trackers.begin(done)
         self._write()
 
@@ -102,8 +102,8 @@ class Recorder:
         """Called by one thread per worker."""
         arrived = time.perf_counter()
         with self._harmless("reading a worker's measurements"), self._lock:
-            if self._books:
-                self._enter(self._books, worker, usage, arrived)
+            if self._accounting:
+                self._enter(self._accounting, worker, usage, arrived)
             elif usage.work or any(sample.problem for sample in usage.samples):
                 self._early.append((worker, usage, arrived))
 
@@ -111,66 +111,66 @@ class Recorder:
     def step(self, row: LogRow) -> Iterator[None]:
         """Around each step, which fills in `row`. It adds `step_time` and the other measurements."""
         with self._harmless("measuring a step"), self._lock:
-            if self._books:
+            if self._accounting:
                 phases.take_counts()
                 self._watch.switch(CONTROLLER)
-                self._track_saving(self._books)
-                self._books.begin_step()
+                self._track_saving(self._accounting)
+                self._accounting.begin_step()
         started = time.perf_counter()
         yield
         with self._lock:
             row["step_time"] = time.perf_counter() - started
             with self._harmless("measuring a step"):
-                if self._books:
+                if self._accounting:
                     self._watch.switch(CONTROLLER)
-                    row |= self._books.end_step(row, phases.take_counts())
+                    row |= self._accounting.end_step(row, phases.take_counts())
 
     def log(self, row: LogRow) -> None:
         """Each row of logging.jsonl, for training or validation."""
         with self._harmless("tracking"), self._lock:
-            if self._books:
+            if self._accounting:
                 if "eval_time" in row:
                     self._watch.switch(self._watch.phase)
-                    self._books.validated(row["eval_time"])
-                self._trackers.log(row, self._books.ledger.shown)
+                    self._accounting.validated(row["eval_time"])
+                self._trackers.log(row, self._accounting.record.shown)
 
     def samples(self, step: int, rows: list[LogRow]) -> None:
         """Each step's `prompt`, `completion` and `reward`."""
         with self._harmless("choosing completions to show"), self._lock:
-            if self._books and rows:
-                completions.keep(self._books.ledger.shown, step, self._books.ledger.steps_in_all, rows)
+            if self._accounting and rows:
+                completions.keep(self._accounting.record.shown, step, self._accounting.record.steps_in_all, rows)
 
     def event(self, kind: str, text: str) -> None:
         """Such as a restart or a requeue."""
         with self._harmless("recording an event"), self._lock:
-            if self._books:
-                self._books.event(kind, _brief(text))
+            if self._accounting:
+                self._accounting.event(kind, _brief(text))
         self._write()
 
     def _open(self, dtype: str, done: int) -> UsageAccounting:
-        ledger = self._ledger(done)
-        books = UsageAccounting(ledger, self._config, dtype, self._started)
-        if ledger.written and ledger.state == "running":
-            books.event("kill", f"The run was killed. Up to {_WRITE_SECONDS} s before that are not counted.")
-        if self._job_id and self._job_id not in ledger.job_ids:
-            ledger.job_ids = [*ledger.job_ids[-49:], self._job_id]
-        self._device_log = DeviceLog(self._folder, ledger)
-        self._trackers = Trackers(self._config, ledger.run_id, self._job_id, self._warn)
-        self._watch = phases.Stopwatch("start", books.lap)
+        record = self._stored_or_new(done)
+        accounting = UsageAccounting(record, self._config, dtype, self._started)
+        if record.written and record.state == "running":
+            accounting.event("kill", f"The run was killed. Up to {_WRITE_SECONDS} s before that are not counted.")
+        if self._job_id and self._job_id not in record.job_ids:
+            record.job_ids = [*record.job_ids[-49:], self._job_id]
+        self._device_log = DeviceLog(self._folder, record)
+        self._trackers = Trackers(self._config, record.run_id, self._job_id, self._warn)
+        self._watch = phases.Stopwatch("start", accounting.lap)
         self._watch.attach()
         self._monitor = Monitor(self._config.tracking.telemetry_seconds, self._watch, None, True, self._own_sample)
-        self._books = books
+        self._accounting = accounting
         threading.Thread(target=self._keep_writing, name="recorder", daemon=True).start()
         while self._early:
-            self._enter(books, *self._early.pop(0))
-        return books
+            self._enter(accounting, *self._early.pop(0))
+        return accounting
 
-    def _ledger(self, done: int) -> UsageRecord:
+    def _stored_or_new(self, done: int) -> UsageRecord:
         """The stored one, if this is the same experiment going on: also when it was killed before its first save."""
         settings = experiment(self._config) | {"dataset": self._config.resolved().get("dataset")}
         identity = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
         with self._harmless("reading the earlier record"):
-            stored = read_ledger(self._folder)
+            stored = read_usage(self._folder)
             if stored and (done or (stored.experiment == identity and stored.state != "completed")):
                 return stored
         with self._harmless("putting the earlier record aside"):
@@ -185,26 +185,26 @@ class Recorder:
         if settings.profile_steps and (absent := [rank for rank in settings.profile_ranks if rank >= most]):
             self._warn(f"Note: `profile_ranks` names rank {absent[0]}, but the highest rank is {most - 1}.")
 
-    def _enter(self, books: UsageAccounting, worker: Hello, usage: Usage, arrived: float) -> None:
-        roles, offset = books.receive(worker, usage, arrived)
+    def _enter(self, accounting: UsageAccounting, worker: Hello, usage: Usage, arrived: float) -> None:
+        roles, offset = accounting.receive(worker, usage, arrived)
         for sample in usage.samples:
             elapsed = sample.clock + offset
-            self._device_log.add(sample, roles, worker.rank, worker.node, elapsed, books.now() - elapsed)
+            self._device_log.add(sample, roles, worker.rank, worker.node, elapsed, accounting.now() - elapsed)
             self._trackers.sample(roles, sample)
             if sample.problem and sample.problem not in self._warnings:
                 text = f"{roles} rank {worker.rank} on {worker.node}: {sample.problem}, so it is not sampled."
                 self._warn(f"Warning: {text}", kind=sample.problem)
-                books.event("gpu", _brief(text))
+                accounting.event("gpu", _brief(text))
 
-    def _track_saving(self, books: UsageAccounting) -> None:
+    def _track_saving(self, accounting: UsageAccounting) -> None:
         """A step is logged before it is saved."""
-        if seconds := books.seconds_in("save"):
-            self._trackers.log({"step": books.ledger.step, "save_time": seconds}, [])
+        if seconds := accounting.seconds_in("save"):
+            self._trackers.log({"step": accounting.record.step, "save_time": seconds}, [])
 
     def _own_sample(self, sample: Sample) -> None:
         with self._harmless("sampling the controller"), self._lock:
-            if self._books:
-                self._device_log.add(sample, CONTROLLER, 0, socket.gethostname(), self._books.now(), 0)
+            if self._accounting:
+                self._device_log.add(sample, CONTROLLER, 0, socket.gethostname(), self._accounting.now(), 0)
                 self._trackers.sample(CONTROLLER, sample)
 
     def _keep_writing(self) -> None:
@@ -213,16 +213,16 @@ class Recorder:
 
     def _write(self) -> None:
         """The workers' threads and the steps do not wait for the disk."""
-        if not self._books:
+        if not self._accounting:
             return
         with self._writing:
             with self._harmless(f"writing {device_log.FILE}"):
                 self._device_log.write()
             with self._harmless(f"writing {FILE}"):
                 with self._lock:
-                    self._books.advance()
-                    self._books.ledger.written = time.time()
-                    data = msgspec.json.encode(self._books.ledger)
+                    self._accounting.advance()
+                    self._accounting.record.written = time.time()
+                    data = msgspec.json.encode(self._accounting.record)
                 replace_text(self._folder / FILE, [data.decode(), "\n"])
 
     @contextlib.contextmanager

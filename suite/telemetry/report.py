@@ -11,7 +11,7 @@ from suite.telemetry.curves import DRAWN, draw_curves
 from suite.telemetry.display import printable
 from suite.telemetry.findings import findings
 from suite.telemetry.trace import trace
-from suite.telemetry.usage_record import FILE, PoolUsage, Shown, UsageRecord, read_ledger
+from suite.telemetry.usage_record import FILE, PoolUsage, Shown, UsageRecord, read_usage
 
 _CURVES = (*DRAWN, "entropy", "step_time", "tokens_per_second", "mfu")
 _HARDWARE = {
@@ -42,50 +42,50 @@ def write_report(folder: Path, pictures: bool = True) -> Path:
             f"{folder} {problem}: it has no logging.jsonl. Give the `output_dir` of a run that has begun."
         )
     try:
-        ledger, missing = read_ledger(folder), f"this run has no {FILE}"
+        record, missing = read_usage(folder), f"this run has no {FILE}"
     except ValueError as error:
-        ledger, missing = None, str(error)
+        record, missing = None, str(error)
     curves = series.by_step(JsonlLog(folder / "logging.jsonl"), _CURVES)
     samples = list(JsonlLog(folder / device_log.FILE))
     hardware = {title: lines for name, title in _HARDWARE.items() if (lines := series.by_role(samples, name))}
     page = _render(
         name=printable(folder.resolve().name),
-        ledger=ledger,
+        record=record,
         missing=missing,
         curves=[figures.chart(name, lines) for name, lines in curves.items()],
         hardware=[figures.chart(title, lines, over_time=True) for title, lines in hardware.items()],
-        **_from_ledger(ledger) if ledger else {},
+        **_from_usage(record) if record else {},
     )
     replace_text(folder / "report.html", [page])
-    if ledger:
-        replace_text(folder / "trace.json", [json.dumps(trace(ledger, hardware), separators=(",", ":"))])
+    if record:
+        replace_text(folder / "trace.json", [json.dumps(trace(record, hardware), separators=(",", ":"))])
     if pictures:
         draw_curves(curves, folder / "images")
     return folder / "report.html"
 
 
-def _from_ledger(ledger: UsageRecord) -> dict[str, object]:
-    timelines = list(figures.timelines(ledger))
+def _from_usage(record: UsageRecord) -> dict[str, object]:
+    timelines = list(figures.timelines(record))
     drawn = {box.phase for timeline in timelines for lane in timeline.lanes.values() for box in lane}
-    bills = ledger.pools.values()
+    pools = record.pools.values()
     return {
-        "findings": findings(ledger),
+        "findings": findings(record),
         "timelines": timelines,
         "legend": sorted(drawn, key=_order),
-        "step": sorted(ledger.steps.seconds.items(), key=lambda item: _order(item[0])),
-        "bill": {roles: _bill_lines(bill) for roles, bill in ledger.pools.items() if bill.held},
-        "held": sum(bill.held for bill in bills),
-        "busy": sum(sum(bill.seconds.values()) for bill in bills),
-        "joules": sum(sum(bill.joules.values()) for bill in bills),
-        "on_gpus": any(bill.device for bill in bills),
-        "shown": _spread(ledger.shown),
+        "step": sorted(record.steps.seconds.items(), key=lambda item: _order(item[0])),
+        "by_phase": {roles: _seconds_by_phase(pool) for roles, pool in record.pools.items() if pool.held},
+        "held": sum(pool.held for pool in pools),
+        "busy": sum(sum(pool.seconds.values()) for pool in pools),
+        "joules": sum(sum(pool.joules.values()) for pool in pools),
+        "on_gpus": any(pool.device for pool in pools),
+        "shown": _spread(record.shown),
     }
 
 
-def _bill_lines(bill: PoolUsage) -> list[tuple[str, float]]:
+def _seconds_by_phase(pool: PoolUsage) -> list[tuple[str, float]]:
     """GPU-seconds by phase. What no command took is waiting."""
-    lines = sorted(bill.seconds.items(), key=lambda item: -item[1])
-    return [*lines, ("wait", max(0.0, bill.held - sum(bill.seconds.values())))]
+    lines = sorted(pool.seconds.items(), key=lambda item: -item[1])
+    return [*lines, ("wait", max(0.0, pool.held - sum(pool.seconds.values())))]
 
 
 def _order(phase: str) -> int:

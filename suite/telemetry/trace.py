@@ -7,13 +7,13 @@ from suite.telemetry.series import Points
 from suite.telemetry.usage_record import CONTROLLER, UsageRecord
 
 
-def trace(ledger: UsageRecord, counters: dict[str, dict[str, Points]]) -> LogRow:
+def trace(record: UsageRecord, counters: dict[str, dict[str, Points]]) -> LogRow:
     """`counters` has a curve for each name and lane."""
-    return {"displayTimeUnit": "ms", "traceEvents": list(_events(ledger, counters))}
+    return {"displayTimeUnit": "ms", "traceEvents": list(_events(record, counters))}
 
 
-def _events(ledger: UsageRecord, counters: dict[str, dict[str, Points]]) -> Iterator[LogRow]:
-    lanes = {lane: index for index, lane in enumerate((CONTROLLER, *ledger.pools), 1)}
+def _events(record: UsageRecord, counters: dict[str, dict[str, Points]]) -> Iterator[LogRow]:
+    lanes = {lane: index for index, lane in enumerate((CONTROLLER, *record.pools), 1)}
     steps = len(lanes) + 1  # the thread that shows them, beside the controller's
 
     def at(lane: str, seconds: float) -> LogRow:
@@ -28,7 +28,7 @@ def _events(ledger: UsageRecord, counters: dict[str, dict[str, Points]]) -> Iter
     yield at(CONTROLLER, 0) | {"ph": "M", "name": "thread_name", "args": {"name": "step"}, "tid": steps}
 
     ended = dict.fromkeys(lanes, 0.0)  # a lane changes its rank between windows, but its spans may not overlap
-    for window in ledger.windows:
+    for window in record.windows:
         if window.step:
             yield span(CONTROLLER, f"step {window.step}", window.step_start, window.end) | {"tid": steps}
         for lane, spans in window.lanes.items():
@@ -37,7 +37,7 @@ def _events(ledger: UsageRecord, counters: dict[str, dict[str, Points]]) -> Iter
                 if end > ended[lane]:
                     yield span(lane, name, max(start, ended[lane]), end) | {"args": arguments}
                     ended[lane] = end
-    for event in ledger.events:
+    for event in record.events:
         yield at(CONTROLLER, event.elapsed) | {"ph": "i", "s": "g", "name": event.kind, "args": {"text": event.text}}
     for name, curves in counters.items():
         for lane in curves.keys() & lanes.keys():

@@ -133,8 +133,10 @@ class Session:
         if "wandb" in setup.wanted:
             with self._trying("wandb"):
                 self._sinks["wandb"] = client = Wandb(setup)
-                reached += ["wandb's server"] * client.online
-        self._path, self._position = self._folder / "logs" / "trackers.json", Position(setup.run_id, reached)
+                if client.online:
+                    reached.append("wandb's server")
+        self._path = self._folder / "logs" / "trackers.json"
+        self._position = Position(setup.run_id, reached)
         with contextlib.suppress(OSError, msgspec.MsgspecError):
             stored = msgspec.json.decode(self._path.read_bytes(), type=Position)
             if stored.run_id == setup.run_id:
@@ -174,18 +176,18 @@ class Session:
                 sink.finish(failed)
         if len(self._sinks) == len(self._wanted):
             self._position.safe_step = self._sent
-        self._store()
+        self._save_position()
 
     def _each(self, verb: str, value: Any) -> None:
         self._position.rows += 1
         if len(self._sinks) < len(self._wanted):
             self._position.safe_step = -1
-        self._store()
+        self._save_position()
         for name, sink in list(self._sinks.items()):
             with self._trying(name):
                 getattr(sink, verb)(value, self._position.rows - 1)
 
-    def _store(self) -> None:
+    def _save_position(self) -> None:
         with contextlib.suppress(OSError):
             write_json(self._path, msgspec.to_builtins(self._position))
 

@@ -43,7 +43,9 @@ class Trackers:
         self._send("begin", done)
 
     def sample(self, roles: str, sample: Sample) -> None:
-        for name, value in msgspec.structs.asdict(sample).items() if self._process else ():
+        if not self._process:
+            return
+        for name, value in msgspec.structs.asdict(sample).items():
             number = bool(value) if isinstance(value, list) else value
             if name != "clock" and isinstance(number, int | float):
                 key = f"{roles}/{'throttled_share' if isinstance(value, list) else name}"

@@ -120,7 +120,7 @@ class UsageRecord(Struct, kw_only=True):
     sample_stride: int = 1  # telemetry.jsonl keeps one in so many samples
 
 
-def read_ledger(folder: Path) -> UsageRecord | None:
+def read_usage(folder: Path) -> UsageRecord | None:
     """None if there is none. Raise ValueError for one that cannot be used."""
     try:
         values = msgspec.json.decode((folder / FILE).read_bytes(), type=dict)
@@ -131,6 +131,9 @@ def read_ledger(folder: Path) -> UsageRecord | None:
         return None
     except msgspec.MsgspecError as error:
         raise ValueError(f"{FILE} is damaged ({error})") from None
+
+
+read_ledger = read_usage  # until tests/support/device_checks.py has the new name
 
 
 def add(totals: ByPhase, more: ByPhase, scale: float = 1.0) -> None:

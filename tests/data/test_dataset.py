@@ -145,6 +145,13 @@ def test_a_cache_file_cut_short_is_written_again(load, token_cache, keep):
     assert load(numbered(3)).train.fingerprint == expected
 
 
+def test_examples_are_found_across_batches_of_which_some_are_empty(load, monkeypatch):
+    monkeypatch.setattr("suite.data.tokenise._CHUNK_CHARACTERS", 1)
+    bad, (first, second) = {"query": "no answer"}, numbered(2)
+    data = load([bad, first, bad, bad, second, bad])
+    assert [example.source[-2:] for example in data.train] == [":2", ":5"]
+
+
 def test_an_interrupted_write_leaves_nothing(load, token_cache, monkeypatch):
     def interrupt(example):
         raise KeyboardInterrupt

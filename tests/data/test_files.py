@@ -21,6 +21,11 @@ ARRAY = json.dumps(ROWS, indent=2)
 CSV = 'query,response\n"Café, or tea?","Say ""tea"";\nalways."\none,2\n'
 SEMICOLONS = 'Query;RESPONSE;\nCafé, or tea?;"Say ""tea"";\nalways.";\n;;\n\none;2;\n'
 
+
+def zstd(text):
+    return pyarrow.compress(text.encode(), "zstd", asbytes=True)
+
+
 VARIANTS = {
     "bom.jsonl": "\ufeff" + LINES,
     "crlf.JSONL": LINES.replace("\n", "\r\n\r\n"),
@@ -29,6 +34,10 @@ VARIANTS = {
     "lines.json": "{}\n" + LINES.rstrip(),
     "commas.jsonl": "// rows\n" + LINES.replace("}", ",},"),
     "zipped.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
+    "padded.jsonl.gz": gzip.compress(LINES.encode(), mtime=0) + bytes(20),
+    "zipped.jsonl.zst": b"".join(map(zstd, LINES.splitlines(keepends=True))),
+    "array.json.ZST": zstd(ARRAY),
+    "table.csv.zst": zstd(CSV),
     "array.json": ARRAY,
     "array.jsonl": json.dumps(ROWS),
     "fenced.json": f"```json\n{ARRAY}\n```",
@@ -59,6 +68,13 @@ def test_a_variant_gives_the_clean_files_tokens(load, write, name):
 def test_rows_are_numbered_by_the_line_that_they_start_on(write):
     for name, lines in {"array.json": [2, 6], "excel.csv": [3, 7], "crlf.JSONL": [1, 3]}.items():
         assert [line for line, _ in read(write(VARIANTS[name], name))] == lines
+
+
+def test_a_folders_zst_files_are_read_unless_they_may_be_copies(tmp_path):
+    (tmp_path / "a.jsonl.zst").write_bytes(zstd(LINES))
+    assert read(str(tmp_path)) == list(enumerate(ROWS, 1))
+    (tmp_path / "a.jsonl").write_text(LINES)
+    assert read(str(tmp_path)) == list(enumerate(ROWS, 1))
 
 
 def test_parquet_leaves_out_the_nulls_that_it_adds_to_objects(tmp_path):
@@ -119,6 +135,9 @@ def test_an_unreadable_line_costs_only_itself(load, write, line, reason):
         ("a.csv", "", "It is empty"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "cannot be read"),
+        pytest.param("a.jsonl.zst", zstd(LINES)[:-9], "cannot be read", id="cut-zst"),
+        ("a.jsonl.zst", LINES, "cannot be read"),
+        pytest.param("a.txt", "“Tea”, she said.".encode("utf-16-le"), "Save it as UTF-8", id="unmarked-utf16"),
         ("a.parquet", "one", "cannot be read as parquet"),
         ("a.xlsx", "one", "Save it as one of"),
     ],

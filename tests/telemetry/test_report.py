@@ -13,7 +13,7 @@ from suite.common.errors import ConfigError, RunError
 from suite.common.phases import phase
 from suite.telemetry.accounting import UsageAccounting
 from suite.telemetry.report import write_report
-from suite.telemetry.usage_record import read_ledger
+from suite.telemetry.usage_record import read_usage
 from tests.support.harness import read_lines
 from tests.support.simulation import configure, page_text, simulate
 
@@ -30,7 +30,7 @@ def report_of(folder, odd=(), times=(), **settings):
     return page_text(config.run.output_dir)
 
 
-def test_the_bill_and_the_rows_match_a_hand_calculation(tmp_path):
+def test_the_usage_and_the_rows_match_a_hand_calculation(tmp_path):
     text, run = report_of(tmp_path, times={"reward": 1}, train={"gpus": 4}), tmp_path / "run"
     assert read_lines(run / "logging.jsonl")[-1] == pytest.approx(
         {
@@ -161,13 +161,13 @@ def test_the_record_goes_on_over_restarts_kills_and_a_new_placement(tmp_path):
     (run / "usage.json").write_bytes(left_by_a_kill)
     with (run / "telemetry.jsonl").open("a") as file:
         file.write('{"time": 17')
-    first = read_ledger(run)
+    first = read_usage(run)
     with simulate(configure(tmp_path, train={"gpus": 2}), done=3, job_id="8") as cluster:
         cluster.step(4)
-    ledger, text = read_ledger(run), page_text(run)
-    assert [event.kind for event in ledger.events] == ["restart", "resume", "kill", "resume"] and not cluster.said
-    assert (ledger.run_id, ledger.job_ids, ledger.elapsed, ledger.steps.count) == (first.run_id, ["7", "8"], 44, 1)
-    assert {roles: bill.held for roles, bill in ledger.pools.items()} == {
+    record, text = read_usage(run), page_text(run)
+    assert [event.kind for event in record.events] == ["restart", "resume", "kill", "resume"] and not cluster.said
+    assert (record.run_id, record.job_ids, record.elapsed, record.steps.count) == (first.run_id, ["7", "8"], 44, 1)
+    assert {roles: pool.held for roles, pool in record.pools.items()} == {
         "train": 288,
         "rollout": 288,
         "train+rollout": 16,
@@ -181,15 +181,15 @@ def test_without_a_checkpoint_only_the_same_experiment_keeps_its_record(tmp_path
     with pytest.raises(KeyboardInterrupt), simulate(configure(tmp_path), pictures=True) as cluster:
         cluster.step(1)
         raise KeyboardInterrupt
-    first = read_ledger(tmp_path / "run")
+    first = read_usage(tmp_path / "run")
     assert page_text(tmp_path / "run").startswith("run stopped") and not (tmp_path / "run" / "images").exists()
     with simulate(configure(tmp_path, **changes)):
         pass
-    assert (read_ledger(tmp_path / "run").run_id == first.run_id) == same
+    assert (read_usage(tmp_path / "run").run_id == first.run_id) == same
     assert len(list((tmp_path / "run" / "logs").glob("before-*-usage.json"))) == (not same)
 
 
-def test_a_full_disk_and_a_fault_in_the_books_stop_nothing(tmp_path, monkeypatch, caplog):
+def test_a_full_disk_and_a_fault_in_the_accounting_stop_nothing(tmp_path, monkeypatch, caplog):
     def full(path, *_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -235,15 +235,15 @@ def test_files_stay_bounded_over_100000_steps_on_512_gpus(tmp_path):
                 cluster.recorder.samples(step, [{"prompt": "p" * 9999, "completion": "c" * 9999, "reward": 0}] * 2)
             if step % 5000 == 0:
                 for _ in range(20):
-                    cluster.recorder._books.event("restart", "x" * 1000)
+                    cluster.recorder._accounting.event("restart", "x" * 1000)
                 cluster.recorder._write()
                 assert (run / "telemetry.jsonl").stat().st_size < limits["telemetry.jsonl"] * 1e6
     sizes = {name: (run / name).stat().st_size / 1e6 for name in limits}
     print(f"MB: {sizes}")
     assert all(sizes[name] < limit for name, limit in limits.items()) and not cluster.said, (sizes, cluster.said)
-    samples, ledger = read_lines(run / "telemetry.jsonl"), read_ledger(run)
+    samples, record = read_lines(run / "telemetry.jsonl"), read_usage(run)
     assert len({(row["role"], row["rank"]) for row in samples}) == 512
     assert {row["step"] // 10_000 for row in samples} >= set(range(10))
-    assert ledger.pools["rollout"].seconds["generate"] == pytest.approx(6 * (99_950 + 50 * 256))
-    assert sum(stretch.windows for stretch in ledger.stretches) == 100_001
-    assert "100,000 / 100,000 steps" in page_text(run) and ledger.shown[-1].step == 100_000
+    assert record.pools["rollout"].seconds["generate"] == pytest.approx(6 * (99_950 + 50 * 256))
+    assert sum(stretch.windows for stretch in record.stretches) == 100_001
+    assert "100,000 / 100,000 steps" in page_text(run) and record.shown[-1].step == 100_000

@@ -15,7 +15,7 @@ from suite.batch.microbatch import lay_out
 from suite.device.flops import attended, pass_flops, peak_flops
 from suite.models.families import read_architecture
 from suite.telemetry.display import Display
-from suite.telemetry.usage_record import read_ledger
+from suite.telemetry.usage_record import read_usage
 from tests.support import harness, slow_worker
 from tests.support.harness import read_lines, train
 from tests.support.simulation import page_text
@@ -41,7 +41,7 @@ def test_a_slow_reward_is_blamed(tmp_path, tiny_model):
     assert {key[5:] for key in row if "time/" in key} >= {"generate", "reward", "reference", "train", "publish", "page"}
     assert row["time/reward"] >= slow_worker.SECONDS and row["paged_bytes"] > 0
     assert row["published_bytes"] == 4 * read_architecture(tiny_model()).parameters
-    assert read_ledger(run).pools["train+rollout"].seconds["save"] > 0
+    assert read_usage(run).pools["train+rollout"].seconds["save"] > 0
     assert (run / "images" / "reward.png").read_bytes().startswith(b"\x89PNG")
     assert " ".join(trace.completions[-16]["prompt"][-1]["content"].split()) in text
 
@@ -75,7 +75,7 @@ def test_a_slow_trainer_is_named_though_its_peer_waits_as_long(tmp_path, tiny_mo
     slow_down("train 1")
     train(tmp_path, tiny_model(), train={"gpus": 2}, train_iters=3, tensors=False, report=True)
     assert re.findall(r"train rank (\d) on \S+ is slow", page_text(tmp_path / "run")) == ["1"]
-    assert read_ledger(tmp_path / "run").steps.flops > 0
+    assert read_usage(tmp_path / "run").steps.flops > 0
 
 
 @pytest.mark.slow
@@ -84,7 +84,7 @@ def test_a_slow_sampler_is_blamed_and_named(tmp_path, tiny_model, slow_down):
     trace = train(tmp_path, tiny_model(), rollout={"gpus": 2}, **GRPO)
     text = page_text(tmp_path / "run")
     assert "The slowest phase is generate" in text and "It mostly waits for the rollout pool to generate." in text
-    assert f"rollout rank 1 on {read_ledger(tmp_path / 'run').ranks['rollout'][1].node} is slow" in text
+    assert f"rollout rank 1 on {read_usage(tmp_path / 'run').ranks['rollout'][1].node} is slow" in text
     phases_add_up(trace)
 
 
