@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from suite.telemetry.figures import duration
+from suite.telemetry.units import duration
 from suite.telemetry.usage_record import CONTROLLER, ByPhase, RankUsage, UsageRecord, add
 
 _SLOW = 1.25  # times as long as its peers

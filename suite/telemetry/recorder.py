@@ -33,6 +33,7 @@ from suite.telemetry.usage_record import CONTROLLER, FILE, State, UsageRecord, r
 log = logging.getLogger(__name__)
 
 _WRITE_SECONDS = 30
+_HURRIED_SECONDS = 5  # that a stopped job waits for its charts
 _LONGEST_EVENT = 2000  # characters
 
 
@@ -40,7 +41,8 @@ class Recorder:
     """It changes no file before `begin`, since the run may still be refused."""
 
     def __init__(self, config: Config, job_id: str | None, say: Callable[[str], None]) -> None:
-        self._config, self._folder, self._job_id, self._say = config, config.run.output_dir, job_id, say
+        self._config, self._job_id, self._say = config, job_id, say
+        self._folder = config.run.output_dir
         self._started = time.perf_counter()
         self._lock, self._writing = threading.RLock(), threading.Lock()
         self._accounting: UsageAccounting | None = None
@@ -70,8 +72,11 @@ class Recorder:
         with self._harmless("tracking"):
             self._trackers.finish(self._accounting.record.shown, failed=state == "failed")
         try:
-            with self._harmless("writing the report"):
-                report.write_report(self._folder, pictures=not hurried)
+            self._report(charts=False)  # so that there is a page, whatever becomes of the drawing
+            # On a shared file system, importing matplotlib can take longer than a preempted job has.
+            drawing = threading.Thread(target=self._report, kwargs={"pictures": not hurried}, daemon=True)
+            drawing.start()
+            drawing.join(_HURRIED_SECONDS if hurried else None)
         finally:
             with self._harmless("tracking"):
                 self._trackers.wait(hurried)
@@ -146,6 +151,10 @@ class Recorder:
             if self._accounting:
                 self._accounting.event(kind, _brief(text))
         self._write()
+
+    def _report(self, pictures: bool = True, charts: bool = True) -> None:
+        with self._harmless("writing the report"):
+            report.write_report(self._folder, pictures=pictures, charts=charts)
 
     def _open(self, dtype: str, done: int) -> UsageAccounting:
         record = self._stored_or_new(done)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from suite.common.errors import ConfigError
 from suite.common.json_log import JsonlLog, replace_text
-from suite.telemetry import device_log, figures, series
-from suite.telemetry.curves import DRAWN, draw_curves
+from suite.telemetry import device_log, series, units
 from suite.telemetry.display import printable
 from suite.telemetry.findings import findings
 from suite.telemetry.trace import trace
 from suite.telemetry.usage_record import FILE, PoolUsage, Shown, UsageRecord, read_usage
 
-_CURVES = (*DRAWN, "entropy", "step_time", "tokens_per_second", "mfu")
+_PICTURES = ("reward", "loss", "divergence", "accuracy", "mrr", "kl", "completion_length", "grad_norm")
+_CURVES = (*_PICTURES, "entropy", "step_time", "tokens_per_second", "mfu")
 _HARDWARE = {
     "utilisation": "GPU utilisation",
     "memory_gib": "GPU memory, GiB",
@@ -31,11 +31,16 @@ _COLOURS = {
     "train": "#e8833a", "publish": "#ecc63f", "page": "#56c4d8", "save": "#9a6b4f", "validate": "#a9c4e8",
     "start": "#b4bac3", "controller": "#4a5361", "wait": "#d9dde3",
 }  # fmt: skip
+_LINE_COLOURS = {
+    "training": "#2563b8", "rollout": "#2563b8", "validation": "#c9601a", "train": "#c9601a", "teacher": "#b04a86",
+}  # fmt: skip
 _PROMPTS_SHOWN = 4
 
+Curves = dict[str, dict[str, series.Points]]  # by chart, then by line
 
-def write_report(folder: Path, pictures: bool = True) -> Path:
-    """Without `pictures` it leaves images/ as it is, which saves seconds."""
+
+def write_report(folder: Path, pictures: bool = True, charts: bool = True) -> Path:
+    """Without `pictures` it leaves images/ as it is. Without `charts` it draws nothing, and needs no matplotlib."""
     if not any((folder / name).exists() for name in (FILE, "logging.jsonl")):
         problem = "has not begun training" if (folder / "logs").is_dir() else "is not a run folder"
         raise ConfigError(
@@ -52,26 +57,47 @@ def write_report(folder: Path, pictures: bool = True) -> Path:
         name=printable(folder.resolve().name),
         record=record,
         missing=missing,
-        curves=[figures.chart(name, lines) for name, lines in curves.items()],
-        hardware=[figures.chart(title, lines, over_time=True) for title, lines in hardware.items()],
+        **_draw(folder, record, curves, hardware, pictures) if charts else {},
         **_from_usage(record) if record else {},
     )
     replace_text(folder / "report.html", [page])
     if record:
         replace_text(folder / "trace.json", [json.dumps(trace(record, hardware), separators=(",", ":"))])
-    if pictures:
-        draw_curves(curves, folder / "images")
     return folder / "report.html"
 
 
+def _draw(
+    folder: Path, record: UsageRecord | None, curves: Curves, hardware: Curves, pictures: bool
+) -> dict[str, object]:
+    from suite.telemetry import charts, lanes
+
+    labels = {label for lines in (curves | hardware).values() for label in lines}
+    colours = {label: _LINE_COLOURS.get(label.split("+")[0], "#7b8494") for label in labels}
+    if pictures:
+        (folder / "images").mkdir(exist_ok=True)
+        for name in curves.keys() & _PICTURES:
+            charts.save_png(curves[name], colours, folder / "images" / f"{name}.png")
+
+    def over_time(lines: dict[str, series.Points]) -> str:
+        size, unit = units.time_unit(max(points[-1][0] for points in lines.values()))
+        scaled = {label: [(x / size, y) for x, y in points] for label, points in lines.items()}
+        return charts.svg(scaled, colours, unit)
+
+    timelines = list(lanes.timelines(record)) if record else []
+    phases = {box.phase for timeline in timelines for lane in timeline.lanes.values() for box in lane}
+    return {
+        "curves": [(name, list(lines), charts.svg(lines, colours, "step")) for name, lines in curves.items()],
+        "hardware": [(title, list(lines), over_time(lines)) for title, lines in hardware.items()],
+        "line_colours": colours,
+        "timelines": timelines,
+        "legend": sorted(phases, key=_order),
+    }
+
+
 def _from_usage(record: UsageRecord) -> dict[str, object]:
-    timelines = list(figures.timelines(record))
-    drawn = {box.phase for timeline in timelines for lane in timeline.lanes.values() for box in lane}
     pools = record.pools.values()
     return {
         "findings": findings(record),
-        "timelines": timelines,
-        "legend": sorted(drawn, key=_order),
         "step": sorted(record.steps.seconds.items(), key=lambda item: _order(item[0])),
         "by_phase": {roles: _seconds_by_phase(pool) for roles, pool in record.pools.items() if pool.held},
         "held": sum(pool.held for pool in pools),
@@ -102,8 +128,8 @@ def _render(**values: object) -> str:
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {
-        "duration": figures.duration,
-        "number": figures.number,
+        "duration": units.duration,
+        "number": units.number,
         "percent": "{:.0%}".format,
         "at": lambda share: f"{share * 100:.3f}%",
         "colour": lambda phase: _COLOURS.get(phase, "#7d8a5c"),

@@ -44,7 +44,7 @@ def simulate(config, done=0, job_id=None, pictures=False):
     cluster = Cluster(config)
     with (
         mock.patch.object(time, "perf_counter", lambda: cluster.now),
-        contextlib.nullcontext() if pictures else mock.patch("suite.telemetry.report.draw_curves"),
+        contextlib.nullcontext() if pictures else mock.patch("suite.telemetry.report._draw", return_value={}),
         Recorder(config, job_id, cluster.said.append) as cluster.recorder,
     ):
         cluster.begin(done)

@@ -21,6 +21,7 @@ from suite.rpc.channel import Channel
 from suite.rpc.messages import Forward, Generate, Hello, MicrobatchInput, Publish, Request, phase_of
 from suite.rpc.usage import Usage
 from suite.telemetry.recorder import Recorder
+from suite.telemetry.usage_record import read_usage
 from suite.telemetry.worker_monitor import WorkerMonitor
 from tests.support.simulation import MODEL, configure, simulate
 
@@ -93,7 +94,9 @@ def test_telemetry_costs_under_a_hundredth_of_a_quick_start_step(tmp_path, drive
         near.result().close()
         far.close()
     print(f"{cost * 1000:.1f} ms a step: {cost / QUICK_START_STEP:.2%} of {QUICK_START_STEP} s")
-    assert "power_watts" in (config.run.output_dir / "telemetry.jsonl").read_text() and row["mfu"] >= 0
+    assert "power_watts" in (config.run.output_dir / "telemetry.jsonl").read_text()
+    # Both Forward commands count their arithmetic, but only that of the one that trains is a step's.
+    assert read_usage(config.run.output_dir).steps.flops == STEPS * pass_flops(MODEL, batch, True, True, False)
     assert cost < QUICK_START_STEP / 100
 
 

@@ -3,14 +3,17 @@
 import errno
 import itertools
 import json
+import re
 import threading
 from html.parser import HTMLParser
 from pathlib import Path
 
+import matplotlib
 import pytest
 
 from suite.common.errors import ConfigError, RunError
 from suite.common.phases import phase
+from suite.telemetry import charts
 from suite.telemetry.accounting import UsageAccounting
 from suite.telemetry.report import write_report
 from suite.telemetry.usage_record import read_usage
@@ -128,7 +131,7 @@ def test_text_stays_text_and_secrets_stay_out(tmp_path, monkeypatch):
     folder = tmp_path / "<b>run"
     config = configure(tmp_path, output_dir=str(folder), model=f"<i>{text.replace('/', '')}")
     (folder / "logs").mkdir(parents=True)
-    with pytest.raises(RunError), simulate(config, job_id="<u>") as cluster:
+    with pytest.raises(RunError), simulate(config, job_id="<u>", pictures=True) as cluster:
         cluster.step(1)
         rows = [
             {"completion": f"{text} \x1b[2J \ud800 {secret}" + "x" * 10**5 * n, "reward": n or None} for n in (0, 1)
@@ -143,7 +146,8 @@ def test_text_stays_text_and_secrets_stay_out(tmp_path, monkeypatch):
     page, shown = (folder / "report.html").read_text(), page_text(folder)
     Tags().feed(page)
     assert shown.count(text) == 4 and shown.startswith("<b>run failed") and "\\x1b[2J" in shown
-    assert "http" not in page.replace("http-equiv", "") and len(page) < 30_000 and not cluster.said
+    assert "http" not in page.replace("http-equiv", "") and not cluster.said
+    assert len(re.sub(r"<svg viewBox.*?</svg>", "", page, flags=re.S)) < 30_000
     assert not [path for path in folder.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
 
 
@@ -178,15 +182,39 @@ def test_the_record_goes_on_over_restarts_kills_and_a_new_placement(tmp_path):
 
 @pytest.mark.parametrize(("changes", "same"), [({}, True), ({"lr": 0.5}, False)])
 def test_without_a_checkpoint_only_the_same_experiment_keeps_its_record(tmp_path, changes, same):
-    with pytest.raises(KeyboardInterrupt), simulate(configure(tmp_path), pictures=True) as cluster:
+    with pytest.raises(KeyboardInterrupt), simulate(configure(tmp_path)) as cluster:
         cluster.step(1)
         raise KeyboardInterrupt
     first = read_usage(tmp_path / "run")
-    assert page_text(tmp_path / "run").startswith("run stopped") and not (tmp_path / "run" / "images").exists()
+    assert page_text(tmp_path / "run").startswith("run stopped")
     with simulate(configure(tmp_path, **changes)):
         pass
     assert (read_usage(tmp_path / "run").run_id == first.run_id) == same
     assert len(list((tmp_path / "run" / "logs").glob("before-*-usage.json"))) == (not same)
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_stopped_job_draws_its_charts_unless_that_takes_too_long(tmp_path, monkeypatch, slow):
+    released = threading.Event()
+    monkeypatch.setattr("suite.telemetry.recorder._HURRIED_SECONDS", 0.01 if slow else 300)
+    monkeypatch.setattr("suite.telemetry.charts.svg", lambda *_: released.wait(300 if slow else 0))
+    with pytest.raises(KeyboardInterrupt), simulate(configure(tmp_path), pictures=True) as cluster:
+        cluster.step(1)
+        raise KeyboardInterrupt
+    text = page_text(tmp_path / "run")
+    released.set()
+    assert text.startswith("run stopped") and ("`hetsuite report` adds them" in text) == slow
+    assert ("Timeline" in text and "Curves loss" in text) != slow
+    assert not (tmp_path / "run" / "images").exists()
+
+
+def test_charts_ignore_the_users_style_and_take_names_as_text(tmp_path):
+    lines, colours = {r"$\oops$": [(1, 10.0), (2, 30.0)]}, {r"$\oops$": "#2563b8"}
+    with matplotlib.rc_context({"text.usetex": True}):
+        charts.save_png(lines, colours, tmp_path / "loss.png")
+        drawing = charts.svg(lines, colours, "<b>$a$")
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert ">&lt;b&gt;$a$</text>" in drawing and ">30</text>" in drawing
 
 
 def test_a_full_disk_and_a_fault_in_the_accounting_stop_nothing(tmp_path, monkeypatch, caplog):
@@ -228,7 +256,7 @@ def test_files_stay_bounded_over_100000_steps_on_512_gpus(tmp_path):
         tmp_path, train={"gpus": 256}, rollout={"gpus": 256}, train_iters=100_000, global_batch_size=2048
     )
     run, limits = config.run.output_dir, {"telemetry.jsonl": 13, "usage.json": 1, "trace.json": 1, "report.html": 1}
-    with simulate(config) as cluster:
+    with simulate(config, pictures=True) as cluster:
         for step in range(1, 100_001):
             cluster.step(step, ranks=[step % 256] if step % 2000 else None, logged=step % 50 == 0)
             if step % 500 == 0:

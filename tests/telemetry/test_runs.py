@@ -56,7 +56,7 @@ def test_a_slow_reward_is_blamed(tmp_path, tiny_model):
 @pytest.fixture
 def slow_down(monkeypatch):
     monkeypatch.setattr(harness, "_forked", slow_worker.forked)
-    monkeypatch.setattr("suite.telemetry.report.draw_curves", lambda *_: None)
+    monkeypatch.setattr("suite.telemetry.report._draw", lambda *_: {})
     return lambda worker: monkeypatch.setenv("SLOW_WORKER", worker)
 
 
