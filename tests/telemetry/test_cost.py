@@ -50,7 +50,7 @@ def test_telemetry_costs_under_a_hundredth_of_a_quick_start_step(tmp_path, drive
     groups = [Group(np.arange(45), [Branch(np.arange(10), np.ones(10, bool))] * 8)] * 6
     batch, forward = (
         lay_out(groups),
-        dict(model="policy", microbatches=[MicrobatchInput(groups, [], {})], reading=HeadSpec()),
+        dict(model="policy", microbatches=[MicrobatchInput(groups, [], {})], head_spec=HeadSpec()),
     )
     requests = [Request(0, np.arange(45), [(0,)] * 8, 10)] * 6
     commands = [Publish(0, False), Generate(0, requests), Forward(**forward), Forward(**forward, step=1)]
