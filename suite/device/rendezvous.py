@@ -2,6 +2,7 @@
 
 import socket
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -33,6 +34,24 @@ def join_pool(store: dist.Store, pool: str, rank: int, size: int, device: Device
         raise RunError(f"the {size} workers of the {pool} pool summed ones to {probe.item()}.")
 
 
+def memory_outside_torch(device: Device) -> int:
+    """The bytes in use on a GPU that torch's allocator does not hold: CUDA's, NCCL's and other processes'."""
+    if not device.gpu:
+        return 0
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
+def link_group(store: dist.Store, name: str, rank: int, size: int, backend: str, timeout: timedelta) -> Any:
+    """A group outside any pool's world, which torch.distributed's functions therefore do not know."""
+    store = dist.PrefixStore(f"link/{name}", store)
+    if backend == "gloo":
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
 class Link:
     """A group across pools. Rank 0 broadcasts, and any two ranks can pass a host tensor.
 
@@ -42,17 +61,11 @@ class Link:
     def __init__(
         self, store: dist.Store, name: str, rank: int, size: int, device: Device, staged: bool, timeout: timedelta
     ) -> None:
-        self.rank, self._sender, self._staged, self._device = rank, rank == 0, staged, device
+        self.rank, self._staged, self._device = rank, staged, device
+        self._sender = rank == 0
         self._host = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._pending: deque[tuple[Any, Tensor]] = deque()
-        store = dist.PrefixStore(f"link/{name}", store)
-        self._group: Any
-        if device.gpu and not staged:
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            self._group = dist.ProcessGroupNCCL(store, rank, size, options)
-        else:
-            self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._group = link_group(store, name, rank, size, "gloo" if staged else device.backend, timeout)
         probe = torch.full((8,), float(self._sender), device=device.handle)
         self.start(probe)
         self.finish()
@@ -70,7 +83,7 @@ class Link:
             wire = self._host[: len(tensor)]
             if self._sender:
                 wire.copy_(tensor)
-        if queued and self._group.size() == 2 and not self._staged:  # a send costs less to set up
+        if queued and self._group.size() == 2 and not self._group.supports_coalescing:  # gloo starts a send sooner
             work = self._group.send([wire], 1, 0) if self._sender else self._group.recv([wire], 0, 0)
         else:
             options = dist.BroadcastOptions()
@@ -88,10 +101,22 @@ class Link:
 
     def pass_on(self, tensor: Tensor, source: int, target: int, bucket_bytes: int) -> None:
         """Copy a flat host tensor from one rank to another, which both call this."""
-        for part in tensor.view(torch.uint8).split(bucket_bytes) if len(tensor) else ():
+        if not len(tensor):
+            return
+        where = tensor.device if self._staged else self._device.handle
+        for part in tensor.view(torch.uint8).split(bucket_bytes):
             if self.rank == source:
-                self._group.send([part if self._staged else part.to(self._device.handle)], target, 0).wait()
+                self._exchange(self._group.send, part.to(where), target)
             else:
-                wire = part if self._staged else torch.empty_like(part, device=self._device.handle)
-                self._group.recv([wire], source, 0).wait()
+                wire = part if self._staged else torch.empty_like(part, device=where)
+                self._exchange(self._group.recv, wire, source)
                 part.copy_(wire)
+
+    def _exchange(self, operation: Callable[..., Any], tensor: Tensor, peer: int) -> None:
+        """In a batch, NCCL sends on the link's own communicator. Outside one, torch makes one for each pair."""
+        if self._group.supports_coalescing:
+            self._group._start_coalescing()
+            operation([tensor], peer, 0)
+            self._group._end_coalescing().wait()
+        else:
+            operation([tensor], peer, 0).wait()

@@ -20,7 +20,10 @@ def allowance(config: Config, models: Models, pool: Pool) -> int:
 
 
 def communicators(config: Config, models: Models, pool: Pool) -> list[str]:
-    """The names of those that the pool's busiest rank uses. A group of one rank has no peer to keep buffers for."""
+    """The names of those that the pool's busiest rank uses. A group of one rank has no peer to keep buffers for.
+
+    A model that `models` lacks counts as untied, and as dense unless the layout splits experts.
+    """
     return [name for name, ranks in _groups(config, models, pool) if ranks > 1]
 
 
@@ -34,7 +37,7 @@ def _groups(config: Config, models: Models, pool: Pool) -> Iterator[tuple[str, i
     if hosts_vllm:
         yield "vllm tp", config.replica_size
         yield "vllm tp (torch)", config.replica_size  # vLLM's own communicator does not serve every collective
-        if models["policy"].experts:
+        if "policy" in models and models["policy"].experts:
             yield "vllm ep", config.replica_size
     if config.runtime.transport == "gloo":
         return
@@ -51,26 +54,29 @@ def links(config: Config, pool: Pool) -> Iterator[tuple[str, int]]:
 
 
 def _megatron_groups(config: Config, models: Models, pool: Pool, layout: Layout) -> Iterator[tuple[str, int]]:
+    """Of the twenty that Megatron forms, those that the run uses. engine/warm_up.py knows them by these names."""
     teachers = config.algorithm.teachers
-    held = {name: model for name, model in models.items() if ("teacher" if name in teachers else "train") in pool.roles}
-    trained = [held[name] for name in ("policy", "critic") if name in held]
-    streamed = [*trained, held["teacher"]] if "teacher" in held and config.algorithm.needs_teacher_states else trained
+    held = {name for name in config.models if ("teacher" if name in teachers else "train") in pool.roles}
+    trained = held & {"policy", "critic"}
+    streamed = trained | (held & {"teacher"}) if config.algorithm.needs_teacher_states else trained
+    sparse = {name for name in held if (models[name].experts if name in models else layout.ep > 1)}
+    heads = {"policy": config.algorithm.head, "critic": "score", "reward": "score"}
     yield "tp", layout.tp
     yield "cp", layout.cp
     yield "pp", layout.pp
     if layout.vpp > 1:  # the interleaved schedule's sends are not batched, so each neighbour has its own
         yield "pp previous", 2
         yield "pp next", 2
-    if any(not model.experts for model in streamed):  # a model with experts streams its weights over the world
+    if any(models[name].tied and heads.get(name, "lm") == "lm" for name in held & models.keys()):
+        yield "embd", min(layout.pp, 2)
+    if streamed - sparse:  # a model with experts streams its weights over the world
         yield "mp", layout.tp * layout.pp
-    if any(model.experts for model in held.values()):
+    if sparse:
         yield "ep", layout.ep
         yield "tp_ep", layout.ep
     if trained:
         yield "dp_cp", layout.dp(pool.gpus) * layout.cp
-        if models["policy"].tied and config.algorithm.head == "lm":
-            yield "embd", min(layout.pp, 2)
-    if any(model.experts for model in trained):
+    if trained & sparse:
         if not config.lora.enabled:
             yield "expt_dp", pool.gpus // (layout.pp * layout.ep)
         if config.model.moe_aux_loss_coeff:

@@ -13,15 +13,16 @@ import torch.distributed as dist
 from suite.common.phases import count
 from suite.config.config import Config
 from suite.config.sharing import both_whole, shares_weights
-from suite.device import device, rendezvous
+from suite.device import device, driver, rendezvous
 from suite.device.pager import Pager
+from suite.memory.communicators import Models, communicators
 from suite.models.families import read_architecture
 from suite.rollout.vllm_engine import import_vllm
 from suite.rpc import messages
 from suite.rpc.messages import Forward, Forwarded, Join, Load, Message, Probe, Probed, Publish
 from suite.telemetry.worker_monitor import WorkerMonitor
 from suite.weights import publish
-from suite.worker import bandwidth
+from suite.worker import bandwidth, checks
 from suite.worker.rollout_role import BuiltInRole, RolloutRole, SharingRole, TeacherSampler, VllmRole
 from suite.worker.teacher_transfer import TeacherTransfer, first_train_rank
 
@@ -34,7 +35,9 @@ log = logging.getLogger(__name__)
 
 class RoleHost:
     def __init__(self, pool: str, rank: int, address: str, monitor: WorkerMonitor) -> None:
-        self._pool_name, self._rank, self._address, self._monitor = pool, rank, address, monitor
+        self._pool_name, self._rank = pool, rank
+        self._address = address
+        self._monitor = monitor
         self._store: dist.Store | None = None
         self._links: dict[str, rendezvous.Link] = {}
         self._teacher_transfer: TeacherTransfer | None = None
@@ -67,7 +70,9 @@ class RoleHost:
             case messages.Commit() if self.train:
                 return self.train.commit(command)
             case messages.Measure():
-                return bandwidth.measure(command.size, self._device, self._links)
+                return self._measure(command)
+            case messages.Check():
+                return checks.run(command.name, self._config, getattr(self, "_device", None))  # none before a Join
             case messages.Profile():
                 pass  # the monitor does it
             case _:
@@ -95,12 +100,14 @@ class RoleHost:
         if (self._pool_name, self._rank) == ("train", 0):
             self._store = opened = rendezvous.open_store(self._address, self._timeout)
             store = self._address, opened.port
-        return Probed(gpus, device.versions(gpus > 0), store)
+        why_no_gpus = None if gpus or runtime.device == "cpu" else driver.why_no_gpus()
+        return Probed(gpus, device.versions(gpus > 0), store, why_no_gpus)
 
     def _join(self, command: Join) -> None:
         config, roles, rank = self._config, self._pool.roles, self._rank
         self._device = device.Device.select(command.gpu)
         self._monitor.start(config, self._device)
+        self._memory_before_groups = rendezvous.memory_outside_torch(self._device)
         self.pager = Pager(self._device, int(config.paging.offload_bucket_mb * 2**20))
         store = self._store = self._store or dist.TCPStore(*command.store, is_master=False, timeout=self._timeout)
 
@@ -120,19 +127,32 @@ class RoleHost:
             if (size := first + config.pool("train").gpus) > 1:
                 link("teacher", rank if "teacher" in roles else first + rank, size)
 
+    def form_groups(self, models: Models) -> None:
+        """Form Megatron's groups, and let NCCL take its memory before the models and vLLM see what is free."""
+        from suite.engine import decoder, warm_up
+
+        assert self._layout
+        layout = self._layout
+        if models and "train" not in self._pool.roles:  # dense teachers form no expert groups, whatever the student has
+            layout = layout.for_another(any(models[name].experts for name in self._config.algorithm.teachers))
+        decoder.initialize(layout, self._timeout)
+        warm_up.use_once(communicators(self._config, models, self._pool), self._device)
+
+    def _measure(self, command: messages.Measure) -> messages.Measured:
+        """For `hetsuite doctor`, which loads no model."""
+        if self._layout:
+            self.form_groups({})
+        taken = rendezvous.memory_outside_torch(self._device) - self._memory_before_groups
+        return bandwidth.measure(command.size, self._device, self._links, taken if self._device.gpu else None)
+
     def _load(self, command: Load) -> None:
         config, roles = self._config, self._pool.roles
-        paging = config.paging.resolve(colocated=len(roles) > 1, gpu=self._device.gpu)
+        paging = config.paging.resolve(colocated=len(roles) > 1, gpu=self._device.gpu_branches)
         shared = config, command, self._device, self.pager, paging
         if self._layout:
-            from suite.engine import decoder
             from suite.engine.roles import TeacherRole, TrainRole
 
-            layout = self._layout
-            if "train" not in roles:  # dense teachers form no expert groups, whatever the student needs
-                folders = (Path(command.models[name]) for name in config.algorithm.teachers)
-                layout = layout.for_another(any(read_architecture(folder).experts for folder in folders))
-            decoder.initialize(layout, self._timeout)
+            self.form_groups({name: read_architecture(Path(folder)) for name, folder in command.models.items()})
             self.teacher = TeacherRole(*shared) if "teacher" in roles else None
             self.train = TrainRole(*shared) if "train" in roles else None
         if config.algorithm.needs_teacher_states and self._layout:
