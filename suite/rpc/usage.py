@@ -12,6 +12,7 @@ class Sample(Struct, omit_defaults=True):
     phase: str
     utilisation: float | None = None  # the share of time in which a kernel ran
     memory_gib: float | None = None
+    outside_torch_gib: float | None = None  # of that, what torch's allocator does not hold: CUDA's context and NCCL's
     power_watts: float | None = None
     energy_joules: float | None = None  # since the sample before, as are the ECC errors
     temperature_celsius: float | None = None
@@ -35,7 +36,7 @@ class Work(Struct):
 
     phase: str
     spans: list[PhaseSpan]
-    memory: dict[str, int] = {}  # the peak of allocated bytes, by phase
+    memory: dict[str, int] = {}  # the peak of allocated bytes, by phase; and the latest `outside_torch`
     counts: dict[str, float] = {}  # `flops`, `paged_bytes`, `published_bytes`
     own_seconds: float = 0.0  # until it had to wait for other data-parallel ranks
     amount: int = 0  # tokens computed, or completions asked for

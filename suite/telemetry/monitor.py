@@ -22,10 +22,20 @@ class Monitor:
     """Only its own thread calls NVML, so a driver that hangs holds up nothing else."""
 
     def __init__(
-        self, seconds: float, watch: Stopwatch, uuid: str | None, machine: bool, deliver: Callable[[Sample], None]
+        self,
+        seconds: float,
+        watch: Stopwatch,
+        uuid: str | None,
+        machine: bool,
+        deliver: Callable[[Sample], None],
+        reserved_bytes: Callable[[], int] = lambda: 0,
     ) -> None:
-        """With `machine`, it also reads the whole machine. It takes no samples if `seconds` is 0."""
-        self._seconds, self._watch, self._uuid, self._machine, self._deliver = seconds, watch, uuid, machine, deliver
+        """With `machine`, it also reads the whole machine. It takes no samples if `seconds` is 0.
+
+        `reserved_bytes` tells what torch's allocator holds of the GPU.
+        """
+        self._seconds, self._watch, self._deliver = seconds, watch, deliver
+        self._uuid, self._machine, self._reserved_bytes = uuid, machine, reserved_bytes
         self._gpu: Gpu | None = None
         self._stopped = threading.Event()
         if seconds:
@@ -50,7 +60,13 @@ class Monitor:
             from suite.telemetry import nvml
 
             self._gpu = self._gpu or nvml.Gpu(self._uuid)
-            return self._gpu.read()
+            reserved = self._reserved_bytes()
+            values = self._gpu.read()
+            outside = values.get("memory_gib", 0) - reserved / 2**30
+            # torch may allocate during the reading, and it still counts the memory that a sleeping vLLM has given back.
+            if outside > 0 and reserved == self._reserved_bytes():
+                values["outside_torch_gib"] = outside
+            return values
         except Exception as error:
             log.warning("%s, so it is not sampled", error)
             self._uuid = None

@@ -1,6 +1,7 @@
 """A worker's measurements of itself."""
 
 import contextlib
+import functools
 import logging
 import os
 import queue
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import torch
 
 from suite.common import phases
 from suite.rpc.messages import Forward, Generate, Message, Profile, phase_of
@@ -34,6 +36,7 @@ class WorkerMonitor:
         self._profiler: Profiler | None = None
         self._samples: queue.SimpleQueue[Sample] = queue.SimpleQueue()
         self._marks: list[Any] = []  # where a training pass began, and where this rank's own share of it ended
+        self._outside_torch = 0  # bytes, in the latest sample that could tell
         self._work = Work("start", [])
         self._watch = phases.Stopwatch("wait", self._lap)
         self._watch.attach()
@@ -44,7 +47,9 @@ class WorkerMonitor:
         with _harmless():
             self._device_name, uuid = device.identity()
         first_here = int(os.environ.get("SLURM_LOCALID", self._rank)) == 0
-        self.monitor = Monitor(config.tracking.telemetry_seconds, self._watch, uuid, first_here, self._hold)
+        reserved = functools.partial(torch.cuda.memory_reserved, device.handle)
+        seconds = config.tracking.telemetry_seconds
+        self.monitor = Monitor(seconds, self._watch, uuid, first_here, self._hold, reserved)
         phases.on_own_work_done(self._mark)
 
     @contextlib.contextmanager
@@ -60,6 +65,8 @@ class WorkerMonitor:
                 self._mark()
             yield
         self._work.counts = phases.take_counts()
+        if self._outside_torch:
+            self._work.memory["outside_torch"] = self._outside_torch
         with _harmless():
             self._describe(command, self._work)
         self._report(self._work)
@@ -96,6 +103,8 @@ class WorkerMonitor:
 
     def _hold(self, sample: Sample) -> None:
         self._samples.put(sample)
+        if sample.outside_torch_gib:
+            self._outside_torch = round(sample.outside_torch_gib * 2**30)
         if sample.problem or self._samples.qsize() >= _SAMPLES_HELD:
             self._report(None)
 

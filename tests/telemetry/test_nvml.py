@@ -1,6 +1,7 @@
 """The real bindings, against a stand-in for the driver's library."""
 
 import ctypes
+import itertools
 import queue
 import time
 from types import SimpleNamespace
@@ -28,6 +29,7 @@ def worker(tmp_path, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(Device, "take_peak_memory", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2**29)
     monkeypatch.setattr(Device, "synchronize", lambda _: pytest.fail("measuring must not wait for the device"))
     monkeypatch.setattr("suite.telemetry.worker_monitor._SAMPLES_HELD", 1)
     monkeypatch.setattr("suite.common.phases._listeners", [])
@@ -132,5 +134,21 @@ def test_peak_memory_is_taken_for_each_phase(driver, worker, monkeypatch):
     with monitor.measuring(Publish(0, True)), phase("page"):
         count("paged_bytes", 64)
     work = next(usage.work for usage in usages if usage.work)
+    work.memory.pop("outside_torch", None)  # if a sample was taken by now
     assert (work.memory, work.counts["paged_bytes"]) == ({"publish": 7, "page": 9}, 64)
     assert [span[0] for span in work.spans] == ["publish", "page", "publish"]
+
+
+def test_memory_outside_torch_is_nvmls_use_less_torchs_reserve(driver, worker):
+    monitor, usages = worker(2)
+    assert next(samples(usages)).outside_torch_gib == 3 - 0.5
+    with monitor.measuring(Publish(0, True)):
+        pass
+    assert next(usage.work for usage in usages if usage.work).memory == {"outside_torch": 2.5 * 2**30}
+
+
+@pytest.mark.parametrize("reserves", [itertools.count(), itertools.repeat(2**36)], ids=["changing", "vllm asleep"])
+def test_a_reserve_that_cannot_be_trusted_gives_no_figure(driver, worker, monkeypatch, reserves):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: next(reserves))
+    sample = next(samples(worker(2)[1]))
+    assert (sample.memory_gib, sample.outside_torch_gib) == (3, None)
