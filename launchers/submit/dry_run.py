@@ -16,12 +16,12 @@ def _plugins(config: Config) -> None:
     from suite.rewards.plugins import load_reward
 
     loaders: dict[str, Callable[[str], object]] = {
-        "reward_funcs": load_reward,
-        "tools": Tool,
+        "reward": load_reward,
+        "tool": Tool,
         "environment": Environments,
     }
-    for key, spec in plugins(config):
-        loaders[key](spec)
+    for kind, spec in plugins(config):
+        loaders[kind](spec)
 
 
 def _data(config: Config) -> None:

@@ -18,9 +18,9 @@ from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.config.data import Spec
 from suite.config.placement import shared_variables
+from suite.config.settings import Mark
 
 FORMAT_VERSION = 1
-_CODE_KEYS = ("reward_funcs", "tools", "environment")  # file.py:name or module:name
 
 
 @contextlib.contextmanager
@@ -38,9 +38,9 @@ def frozen(config: Config) -> Iterator[str]:
         with exported({POOL_VARIABLES: json.dumps({pool.name: pool.slurm.env for pool in config.pools})}):
             slurm, sources = config.pools[0].slurm, (*config.data.dataset, *config.data.val_dataset)
             if slurm.check and plugins(config):
-                _rehearse(config, snapshot, "plugins", {})
+                _dry_run(config, snapshot, "plugins", {})
             if slurm.check and slurm.offline and not all(Spec.parse(source).is_local for source in sources):
-                _rehearse(config, snapshot, "data", {"HF_HUB_OFFLINE": "1"})
+                _dry_run(config, snapshot, "data", {"HF_HUB_OFFLINE": "1"})
             yield text
     except ConfigError:  # after any other error, Slurm may have taken the job
         shutil.rmtree(snapshot.folder, ignore_errors=True)
@@ -64,31 +64,27 @@ def thaw(text: str) -> Config:
 
 
 def plugins(config: Config) -> list[tuple[str, str]]:
-    """The user's code that the config names, each with its key."""
-    values = {key: value for key, value in config.resolved().items() if key in _CODE_KEYS and value}
-    specs = ((key, spec) for key, value in values.items() for spec in (value if isinstance(value, list) else [value]))
-    return [(key, spec) for key, spec in specs if ":" in spec]
+    """The user's code that the config names, each as its kind and its `file.py:name` or `module:name`."""
+    found = []
+    for section in config.sections.values():
+        for key, kind in section.code_keys().items():
+            value = getattr(section, key) or ()
+            specs = [value] if isinstance(value, str) else value
+            found += [(kind, spec) for spec in specs if ":" in spec]  # a built-in has no colon
+    return found
 
 
 def _with_copies(config: Config, snapshot: Snapshot) -> dict[str, Any]:
     """The config's fields, naming copies in place of the files."""
-
-    def copy(spec: Any) -> Any:
-        if isinstance(spec, list):
-            return list(map(copy, spec))
-        place, _, name = spec.rpartition(":")
-        if place.endswith(".py"):
-            return f"{snapshot.add_file(Path(place))}:{name}"
-        if place:
-            snapshot.add_module(place)
-        return spec
-
     fields = config.model_dump(mode="json")
     try:
-        for section in (section for section in fields.values() if isinstance(section, dict)):
-            section |= {key: copy(section[key]) for key in _CODE_KEYS if section.get(key)}
-        if (template := Path(config.data.chat_template or "")).is_absolute():
-            fields["data"]["chat_template"] = str(snapshot.add_file(template))
+        for name, section in config.sections.items():
+            values = fields[name]
+            for key in section.code_keys():
+                values[key] = _copy_code(values[key], snapshot)
+            for key in section.keys_marked(Mark.NAMES_FILE):
+                if values[key] and Path(values[key]).is_absolute():  # otherwise it names a built-in
+                    values[key] = str(snapshot.add_file(Path(values[key])))
         snapshot.link_the_rest()
     except OSError as error:
         problem = f"cannot copy {error.filename or 'the plug-in files'} for the job: {error.strerror}"
@@ -96,7 +92,19 @@ def _with_copies(config: Config, snapshot: Snapshot) -> dict[str, Any]:
     return fields
 
 
-def _rehearse(config: Config, snapshot: Snapshot, what: str, variables: dict[str, str]) -> None:
+def _copy_code(spec: Any, snapshot: Snapshot) -> Any:
+    """Return the key's value for the job: one spec, a list of them, or None."""
+    if isinstance(spec, list):
+        return [_copy_code(each, snapshot) for each in spec]
+    place, _, name = (spec or "").rpartition(":")
+    if place.endswith(".py"):
+        return f"{snapshot.add_file(Path(place))}:{name}"
+    if place:
+        snapshot.add_module(place)
+    return spec
+
+
+def _dry_run(config: Config, snapshot: Snapshot, what: str, variables: dict[str, str]) -> None:
     """Load in a process of its own what the job will load, so that it fails now and not after the wait."""
     command = [sys.executable, "-P", "-m", "launchers.submit.dry_run", what, str(snapshot.folder / "config.json")]
     environment, limit = os.environ | shared_variables(config.pools) | variables, config.runtime.startup_timeout

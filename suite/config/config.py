@@ -6,7 +6,7 @@ from typing import Any
 from suite.batch.order import RowOrder
 from suite.config.data import DataSettings
 from suite.config.layouts import nodes_for
-from suite.config.online import Algorithm, RewardedSettings
+from suite.config.online import Algorithm
 from suite.config.placement import Pool
 from suite.config.sections import (
     BatchSettings,
@@ -60,9 +60,9 @@ class Config(Settings):
 
     def node_counts(self, pool: Pool) -> list[int]:
         layout = self.pool_layout(pool)
-        return nodes_for(
-            pool, math.lcm(layout.tp if layout else 1, self.replica_size if "rollout" in pool.roles else 1)
-        )
+        tensor_group = layout.tp if layout else 1
+        replica = self.replica_size if "rollout" in pool.roles else 1
+        return nodes_for(pool, together=math.lcm(tensor_group, replica))
 
     @property
     def uses_vllm(self) -> bool:
@@ -93,14 +93,14 @@ class Config(Settings):
     @property
     def correction(self) -> str | None:
         """For the sampler's log-probabilities. It is on by default where they differ from the trainer's."""
-        if not isinstance(self.algorithm, RewardedSettings) or not self.sampling:
+        if not self.sampling:
             return None
-        if mode := self.algorithm.rollout_importance_sampling_mode:
-            return None if mode == "none" else mode
-        return "token_truncate" if (self.max_lag or self.uses_vllm) and not self.sampling.truncates else None
+        differ = self.max_lag > 0 or self.uses_vllm
+        return self.algorithm.correction(needed=differ and not self.sampling.truncates)
 
     def inference_budget(self, role: str) -> int | None:
-        return (self.teacher if self.teacher and role == "teacher" else self.batch).max_tokens_per_inference_batch
+        section = self.teacher if self.teacher and role == "teacher" else self.batch
+        return section.max_tokens_per_inference_batch
 
     @property
     def dp(self) -> int:
@@ -115,7 +115,7 @@ class Config(Settings):
         """The frozen reference to load. With LoRA it is the policy with its adapters off, unless one is named."""
         if not self.algorithm.uses_reference:
             return None
-        return getattr(self.algorithm, "ref_model", None) or (None if self.lora.enabled else self.model.model)
+        return self.algorithm.named_reference or (None if self.lora.enabled else self.model.model)
 
     @property
     def models(self) -> dict[str, str]:
@@ -123,7 +123,9 @@ class Config(Settings):
         models = {"policy": self.model.model} | self.algorithm.teachers
         if critic := self.algorithm.critic:
             models["critic"] = critic.model or self.model.model
-        return models | ({"reference": self.reference_model} if self.reference_model else {})
+        if self.reference_model:
+            models["reference"] = self.reference_model
+        return models
 
     @property
     def reward_count(self) -> int:
@@ -139,23 +141,24 @@ class Config(Settings):
 
     @property
     def higher_is_better(self) -> bool:
-        chosen = self.run.greater_is_better
-        return (
-            self.best_metric not in ("loss", "kl", "teacher_kl", "divergence", "truncated_share")
-            if chosen is None
-            else chosen
-        )
+        if self.run.greater_is_better is not None:
+            return self.run.greater_is_better
+        return self.best_metric not in ("loss", "kl", "teacher_kl", "divergence", "truncated_share")
 
     def order(self, rows: int) -> RowOrder:
         seed = self.run.seed if self.data.dataset_shuffle else None
         return RowOrder(rows, self.rows_per_step, self.run.train_iters, self.run.num_train_epochs, seed)
 
+    @property
+    def sections(self) -> dict[str, Settings]:
+        """The groups of top-level keys that this run has, by their field."""
+        return {name: value for name, value in self if isinstance(value, Settings) and name != "teacher"}
+
     def resolved(self) -> dict[str, Any]:
         """Every key with its value, in the shape of a config file."""
         values: dict[str, Any] = {}
-        for _, section in self:
-            if isinstance(section, Settings) and section is not self.teacher:
-                values |= section.model_dump(mode="json")
+        for section in self.sections.values():
+            values |= section.model_dump(mode="json")
         values["colocate_groups"] = [list(pool.roles) for pool in self.pools if len(pool.roles) > 1]
         for pool in self.pools:
             values |= {role: pool.model_dump(mode="json", exclude={"roles"}) for role in pool.roles}

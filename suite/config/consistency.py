@@ -5,51 +5,61 @@ from collections.abc import Mapping
 from suite.config.config import Config
 from suite.config.document import Document, Key
 from suite.config.layouts import SIZES
-from suite.config.online import GkdSettings, GrpoSettings, RewardedSettings
+from suite.config.placement import ROLES
 
 
 def check_together(document: Document, config: Config, keys: Mapping[str, Key]) -> Config:
     """Return the config with its notices. `keys` says where each name was written."""
     _check_batch(document, config, keys.get("global_batch_size", ()))
     _check_teacher_layout(document, config)
-    algorithm, notices = config.algorithm, list(config.notices)
-    if isinstance(algorithm, RewardedSettings):
-        _check_rewards(document, config, algorithm, keys)
-        if config.sampling and config.sampling.truncates:
-            problem = "with `top_p` or `top_k`, samples come from a narrower distribution than the trainer scores"
-            if config.correction:
-                key = keys["rollout_importance_sampling_mode"]
-                raise document.error(key, f"{problem}, which `{key[-1]}` cannot correct. Remove one of them.")
-            notices.append(f"{problem.capitalize()}.")
-            if config.max_lag or config.uses_vllm:
-                notices.append("The loss is therefore not corrected for the sampler's log-probabilities.")
+    notices = list(config.notices)
+    if config.algorithm.rewarded:
+        _check_rewards(document, config, keys)
+        notices += _check_truncation(document, config, keys)
     if config.max_lag:
         _check_lag(document, config, keys["max_lag"])
     _check_turns(document, config, keys)
-    if isinstance(algorithm, GkdSettings) and not algorithm.samples and "rollout" in document.values:
-        notices.append("With `lmbda: 0` no sampler starts, so the rollout block's hardware is not used.")
-    if isinstance(algorithm, GkdSettings) and algorithm.samples and config.data.loss_scale == "all":
-        problem = "`loss_scale: all` leaves a row no prompt for the student to answer"
-        raise document.error(keys["loss_scale"], f"{problem}. Remove it, or set `lmbda: 0`.")
+    if conflict := config.algorithm.conflict(config.data, config.sampling, config.reward_count):
+        raise document.error(keys[conflict.key], conflict.message)
+    notices += config.algorithm.notices(blocks=document.values.keys() & set(ROLES))
     return config.model_copy(update={"notices": tuple(notices)})
 
 
 def _check_batch(document: Document, config: Config, key: Key) -> None:
-    size, per_row = config.batch.global_batch_size, config.algorithm.samples_per_row
-    dp, micro = max(config.dp, 1), config.batch.micro_batch_size
+    size = config.batch.global_batch_size
+    per_row = config.algorithm.samples_per_row
+    dp = max(config.dp, 1)
+    micro = config.batch.micro_batch_size
     if size % per_row:
         problem = f"counts completions, so it must divide by `num_generations: {per_row}`"
         multiple = per_row
     elif size % (dp * (micro or 1)):
-        problem = f"must divide by the {dp} data-parallel ranks" + f" times `micro_batch_size: {micro}`" * bool(micro)
+        problem = f"must divide by the {dp} data-parallel ranks"
+        if micro:
+            problem += f" times `micro_batch_size: {micro}`"
         multiple = dp * (micro or 1)
     else:
         return
     raise document.error(key, f"`global_batch_size: {size}` {problem}. Use a multiple of {multiple}.")
 
 
+def _check_truncation(document: Document, config: Config, keys: Mapping[str, Key]) -> list[str]:
+    """Return notices."""
+    if not (config.sampling and config.sampling.truncates):
+        return []
+    problem = "with `top_p` or `top_k`, samples come from a narrower distribution than the trainer scores"
+    if config.correction:
+        key = keys["rollout_importance_sampling_mode"]
+        raise document.error(key, f"{problem}, which `{key[-1]}` cannot correct. Remove one of them.")
+    notices = [f"{problem.capitalize()}."]
+    if config.max_lag or config.uses_vllm:
+        notices.append("The loss is therefore not corrected for the sampler's log-probabilities.")
+    return notices
+
+
 def _check_lag(document: Document, config: Config, key: Key) -> None:
-    algorithm, trainer = config.algorithm, config.pool("train").roles
+    algorithm = config.algorithm
+    trainer = config.pool("train").roles
     if "rollout" in trainer:
         problem = "needs the sampler to work while the trainer does, but they share a pool"
         fix = "Give the rollout block `gpus` of its own, outside train's colocate group"
@@ -69,7 +79,7 @@ def _check_lag(document: Document, config: Config, key: Key) -> None:
 
 
 def _check_turns(document: Document, config: Config, keys: Mapping[str, Key]) -> None:
-    algorithm, sampling = config.algorithm, config.sampling
+    sampling = config.sampling
     if not sampling:
         return
     if not sampling.multi_turn and (sampling.max_turns or 1) > 1:
@@ -81,10 +91,6 @@ def _check_turns(document: Document, config: Config, keys: Mapping[str, Key]) ->
     names = [spec.rpartition(":")[2] for spec in sampling.tools]
     if twice := [name for name in names if names.count(name) > 1]:
         raise document.error(keys["tools"], f"`tools` has two named {twice[0]}, and calls go by name. Rename one.")
-    if sampling.multi_turn and isinstance(algorithm, GkdSettings) and algorithm.rows != "prompt":
-        key = keys["tools" if sampling.tools else "environment"]
-        problem = f"`{key[-1]}` needs every step to be sampled, but some would train on the rows' answers"
-        raise document.error(key, f"{problem}. Set `lmbda: 1`, or `seq_kd: true`.")
 
 
 def _check_teacher_layout(document: Document, config: Config) -> None:
@@ -96,18 +102,16 @@ def _check_teacher_layout(document: Document, config: Config) -> None:
             raise document.error(("teacher", key), f"{problem}. Remove it, or give the teacher `gpus` of its own.")
 
 
-def _check_rewards(document: Document, config: Config, algorithm: RewardedSettings, keys: Mapping[str, Key]) -> None:
+def _check_rewards(document: Document, config: Config, keys: Mapping[str, Key]) -> None:
     assert config.rewards and config.sampling
-    count, weights = config.reward_count, config.rewards.reward_weights
-    if not count and not algorithm.teachers:
-        raise document.error(
-            (), f"recipe {config.algorithm.recipe} has no reward. Set `reward_funcs`, or a `reward_model`."
-        )
-    if count and isinstance(algorithm, GrpoSettings) and algorithm.num_generations < 2:
-        problem = "`num_generations: 1` cannot be used: GRPO compares the rewards of 2 or more completions"
-        raise document.error(keys["num_generations"], f"{problem}. 8 is usual.")
-    if weights is not None and len(weights) != count:
+    if not config.reward_count and not config.algorithm.teachers:
+        problem = f"recipe {config.algorithm.recipe} has no reward"
+        raise document.error((), f"{problem}. Set `reward_funcs`, or a `reward_model`.")
+    weights = config.rewards.reward_weights
+    if weights is not None and len(weights) != config.reward_count:
         found = f"{len(weights)} values for {len(config.rewards.reward_funcs)} `reward_funcs`"
-        found += ", then the `environment`" * bool(config.sampling.environment)
-        found += " and the `reward_model`, which comes last" * bool(algorithm.reward_model)
+        if config.sampling.environment:
+            found += ", then the `environment`"
+        if "reward" in config.algorithm.teachers:
+            found += " and the `reward_model`, which comes last"
         raise document.error(keys["reward_weights"], f"`reward_weights` has {found}. Give one each.")

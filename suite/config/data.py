@@ -2,11 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import field_validator
 
-from suite.config.settings import Count, Fraction, Natural, OneOrMore, Settings, absolute
+from suite.config.settings import Count, Fraction, Mark, Natural, OneOrMore, Settings, absolute
 
 ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
 BUILT_IN_TEMPLATES = ("chatml", "plain", "none")
@@ -69,24 +69,35 @@ def _is_hub_name(name: str) -> bool:
 class DataSettings(Settings):
     harmless: ClassVar[frozenset[str]] = frozenset({"dataset_num_proc", "strict"})
 
-    dataset: OneOrMore[str]
-    val_dataset: OneOrMore[str] = ()
-    split_dataset_ratio: Fraction = 0.0
-    dataset_shuffle: bool = True
-    dataset_num_proc: Count = 1
+    dataset: Annotated[OneOrMore[str], Mark.COMPARED_WHEN_KNOWN, Mark.NOT_IN_CACHE_KEY]
+    """Files, folders or Hugging Face data sets to train on, each as `name[:subset][#rows]`."""
+    val_dataset: Annotated[OneOrMore[str], Mark.MAY_CHANGE, Mark.NOT_IN_CACHE_KEY] = ()  # Those to validate on.
+    split_dataset_ratio: Annotated[Fraction, Mark.NOT_IN_CACHE_KEY] = 0.0
+    """The share of `dataset` held out for validation, if there is no `val_dataset`."""
+    dataset_shuffle: Annotated[bool, Mark.NOT_IN_CACHE_KEY] = True  # False keeps the files' order.
+    dataset_num_proc: Annotated[Count, Mark.MAY_CHANGE, Mark.NOT_IN_CACHE_KEY] = 1
+    """Processes that tokenise a large source."""
     columns: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
-    strict: bool = False
+    """Renames columns, as `{old: new}`."""
+    strict: Annotated[bool, Mark.MAY_CHANGE, Mark.NOT_IN_CACHE_KEY] = False
+    """Stops at the first row that would be dropped."""
 
-    system: str | None = None
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
-    loss_scale: LossScale | None = None  # unset: last_round for preferences, else default
-    max_length: Count | None = None
-    truncation_strategy: Literal["delete", "left", "right"] = "delete"
+    system: str | None = None  # The system prompt for rows without one, or a .txt file that holds it.
+    chat_template: Annotated[str | None, Mark.NAMES_FILE, Mark.NOT_IN_CACHE_KEY] = None
+    """`chatml`, `plain`, `none` or a .jinja file. Unset: the model's own."""
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies defaults
+    """Variables for the template, such as `enable_thinking`."""
+    loss_scale: LossScale | None = None
+    """Which tokens are trained. Unset: `last_round` for `dpo`, `kto` and `rm`, else `default`, which is every assistant
+    turn."""
+    max_length: Annotated[Count | None, Mark.NOT_IN_CACHE_KEY] = None
+    """Tokens in a sequence; for recipes that sample, in the prompt. Unset: what the model has room for."""
+    truncation_strategy: Literal["delete", "left", "right"] = "delete"  # Drop a longer row, or cut it on that side.
 
     infonce_hard_negatives: Natural | None = None
-    max_positive_samples: Count = 1
-    max_negative_samples: Natural = 7
+    """Negatives per `embedding` row: its first, repeated if it has too few. Unset: all."""
+    max_positive_samples: Count = 1  # Positive documents per reranker row: its first.
+    max_negative_samples: Natural = 7  # Negative documents per reranker row: its first.
 
     @field_validator("dataset", "val_dataset")
     @classmethod

@@ -5,59 +5,49 @@ from pathlib import Path
 from typing import Any
 
 from suite.common.errors import ConfigError
-from suite.config import sections
 from suite.config.config import Config
-from suite.config.data import DataSettings
-from suite.config.placement import ROLES
-from suite.config.tracking import TrackingSettings
-from suite.config.vllm import VllmSettings
-
-_FREE_SECTIONS = sections.RunSettings, sections.RuntimeSettings, sections.Layout, sections.PagingSettings
-MAY_CHANGE = {
-    *(key for section in _FREE_SECTIONS for key in section.model_fields),
-    *sections.BatchSettings.model_fields,
-    *DataSettings.harmless,
-    *TrackingSettings.model_fields,
-    *VllmSettings.model_fields,
-    *ROLES,
-    *(
-        "colocate_groups",
-        "max_lag",
-        "tool_timeout",
-        "tool_workers",
-        "trust_remote_code",
-        "merge_lora",
-        "moe_router_dtype",
-        "lr_decay_iters",
-        "max_cache_tokens",
-        "reward_workers",
-        "reward_timeout",
-    ),
-    *("dataset", "val_dataset", "torch_dtype"),  # the rows and the precision are compared once they are known
-} - {"seed", "global_batch_size", "metric_for_best_model", "greater_is_better"}
+from suite.config.settings import Mark
 
 
 def experiment(config: Config) -> dict[str, Any]:
-    values = {key: value for key, value in config.resolved().items() if key not in MAY_CHANGE}
-    return {key: _without_folders(key, value) for key, value in values.items()}
+    """The keys that a checkpoint records, and that must stay the same. Hardware and Slurm keys are not among them."""
+    record: dict[str, Any] = {}
+    for section in config.sections.values():
+        free = section.keys_marked(Mark.MAY_CHANGE, Mark.COMPARED_WHEN_KNOWN)
+        record |= section.model_dump(mode="json", exclude=free)
+    return _by_file_names(config, record)
 
 
-def _without_folders(key: str, value: Any) -> Any:
-    """Plug-in files count by their names, since a project folder may move and `submit` copies them."""
+def _by_file_names(config: Config, record: dict[str, Any]) -> dict[str, Any]:
+    """Users' files count by their names, since a project folder may move and `submit` copies them."""
+    paths: set[str] = set()
+    for section in config.sections.values():
+        paths.update(section.keys_marked(Mark.NAMES_FILE), section.code_keys())
+    return {key: _without_folders(value) if key in paths else value for key, value in record.items()}
+
+
+def _without_folders(value: Any) -> Any:
     if isinstance(value, list):
-        return [_without_folders(key, each) for each in value]
-    is_plugin = isinstance(value, str) and re.fullmatch(r"/.*" if key == "chat_template" else r"/.*\.py(:\w+)?", value)
-    return Path(value).name if is_plugin else value
+        return [_without_folders(each) for each in value]
+    return Path(value).name if isinstance(value, str) and value.startswith("/") else value
 
 
 def check_same(config: Config, stored: dict[str, Any], now: dict[str, Any]) -> None:
     """A key that only one side has was added or removed by another version or recipe, and is not compared."""
-    if changed := [key for key in now if key in stored and _without_folders(key, stored[key]) != now[key]]:
-        changes = [
-            "the rows of `dataset` differ" if key == "rows" else f"`{key}` was {stored[key]!r} and is {now[key]!r}"
-            for key in changed
-        ]
+    stored = _by_file_names(config, stored)
+    changes = [
+        "the rows of `dataset` differ" if key == "rows" else f"`{key}` was {stored[key]!r} and is {value!r}"
+        for key, value in now.items()
+        if key in stored and not _same(stored[key], value)
+    ]
+    if changes:
         raise ConfigError(
             f"{config.name}: {config.run.output_dir} holds checkpoints of another experiment: {'; '.join(changes)}. "
             "Undo the change to resume, or choose another `output_dir`."
         )
+
+
+def _same(stored: Any, now: Any) -> bool:
+    """Older records cut any text that looks like a plug-in's path, such as `system: /no_think Write a.py`."""
+    was_cut = re.search(r"\.py(:\w+)?$", str(now)) is not None
+    return stored == now or (was_cut and stored == _without_folders(now))

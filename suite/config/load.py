@@ -12,7 +12,7 @@ from suite.config.data import DataSettings
 from suite.config.document import Document, read_document
 from suite.config.entries import Entries, Entry, build, read_entries, show, suggest
 from suite.config.online import RECIPES
-from suite.config.placement import ROLES, Hardware, place
+from suite.config.placement import ROLES, Hardware, build_slurm, place
 from suite.config.recipes import RecipeSettings
 from suite.config.settings import Settings
 from suite.config.slurm import SlurmSettings
@@ -32,11 +32,6 @@ SHARED: dict[str, type[Settings]] = {
     "paging": sections.PagingSettings,
     "tracking": TrackingSettings,
 }
-ONLINE: dict[str, type[Settings]] = {
-    "sampling": sections.SamplingSettings,
-    "vllm": VllmSettings,
-    "rewards": sections.RewardSettings,
-}
 HARDWARE = ("gpus", "nnodes", "slurm")
 _ROLE_KEYS = {
     "rollout": ("sleep_level", *sections.SamplingSettings.model_fields, *VllmSettings.model_fields),
@@ -54,18 +49,22 @@ def from_document(document: Document) -> Config:
     top.pop("colocate_groups", None)
     train, rollout, teacher = (blocks.get(role, {}) for role in ROLES)
     recipe = _recipe(document, top | train)
-    kinds = _kinds(RECIPES[recipe])
     if "model" in teacher:
-        teacher["reward_model" if recipe == "ppo" else "teacher_model"] = teacher.pop("model")
+        teacher[RECIPES[recipe].teacher_block_model] = teacher.pop("model")
     notices = translate(document, top, blocks, recipe)
     if ignored := _check_names(document, top, blocks, recipe):
         notices.append(f"These keys tune ms-swift and have no effect here: {', '.join(ignored)}.")
 
     shared = {name: entry for name, entry in teacher.items() if name not in sections.TeacherSettings.model_fields}
     entries = _defaults(document, top | train) | top | train | rollout | shared | {"recipe": Entry((), recipe)}
+    kinds = sections_of(RECIPES[recipe])
     built: dict[str, Any] = {name: build(document, kind, entries) for name, kind in kinds.items()}
     algorithm: RecipeSettings = built["algorithm"]
-    roles = ["train", *["rollout"] * algorithm.samples, *["teacher"] * bool(algorithm.teachers)]
+    roles = ["train"]
+    if algorithm.samples:
+        roles.append("rollout")
+    if algorithm.teachers:
+        roles.append("teacher")
     if "teacher" in blocks and "teacher" not in roles:
         raise document.error(("teacher",), "the teacher block names no model. Add `model` to it, or remove it.")
     hardware = {role: build(document, Hardware, top | blocks.get(role, {})) for role in roles}
@@ -79,21 +78,32 @@ def from_document(document: Document) -> Config:
     return check_together(document, config, {name: entry.key for name, entry in entries.items()})
 
 
-def _kinds(recipe: type[RecipeSettings]) -> dict[str, type[Settings]]:
+def sections_of(recipe: type[RecipeSettings]) -> dict[str, type[Settings]]:
     """The groups of keys that a recipe takes, by their field in Config."""
-    taken = {"sampling": recipe.online, "vllm": recipe.online, "rewards": recipe.rewarded}
-    return SHARED | {"algorithm": recipe} | {name: kind for name, kind in ONLINE.items() if taken[name]}
+    taken = SHARED | {"algorithm": recipe}
+    if recipe.online:
+        taken |= {"sampling": sections.SamplingSettings, "vllm": VllmSettings}
+    if recipe.rewarded:
+        taken["rewards"] = sections.RewardSettings
+    return taken
+
+
+def _keys_of(recipe: str) -> set[str]:
+    return {key for kind in sections_of(RECIPES[recipe]).values() for key in kind.model_fields}
 
 
 def _check_names(document: Document, top: Entries, blocks: dict[str, Entries], recipe: str) -> list[str]:
     """Refuse blocks and keys that the recipe does not take. Return the keys that are accepted without effect."""
-    known = {key for kind in _kinds(RECIPES[recipe]).values() for key in kind.model_fields} | set(HARDWARE)
-    for role in blocks.keys() - {"train"} if not RECIPES[recipe].online else ():
-        raise document.error((role,), f"recipe {recipe} has no {role} role. Set `recipe`, or remove the block.")
+    known = _keys_of(recipe) | set(HARDWARE)
+    for role in blocks:
+        if role != "train" and not RECIPES[recipe].online:
+            raise document.error((role,), f"recipe {recipe} has no {role} role. Set `recipe`, or remove the block.")
     ignored = {name for block in (top, *blocks.values()) for name in _foreign(document, block, known, recipe)}
     for role, own in _ROLE_KEYS.items():
-        for name in (blocks.get(role, {}).keys() & known) - {*HARDWARE, *own}:
-            raise document.error((role, name), f"`{name}` is not the {role} role's to set. Move it to the top level.")
+        for name in blocks.get(role, {}):
+            if name in known and name not in (*HARDWARE, *own):
+                problem = f"`{name}` is not the {role} role's to set"
+                raise document.error((role, name), f"{problem}. Move it to the top level.")
     return sorted(ignored)
 
 
@@ -120,11 +130,7 @@ def _foreign(document: Document, entries: Entries, known: set[str], recipe: str)
         if name in known:
             continue
         shown = HIDDEN if name.lower() == "env" or holds_secret(f"{name}=1") else show(value)
-        users = [
-            other
-            for other, kind in RECIPES.items()
-            if any(name in group.model_fields for group in _kinds(kind).values())
-        ]
+        users = [other for other in RECIPES if name in _keys_of(other)]
         if name in swift.WITHOUT_EFFECT:
             yield name
         elif name in swift.UNSUPPORTED:
@@ -140,7 +146,7 @@ def _foreign(document: Document, entries: Entries, known: set[str], recipe: str)
             fix = f"The roles are {', '.join(ROLES)}. {suggest(name, ROLES)}"
             raise document.error(key, f"unknown role `{'.'.join(key)}`. {fix}".strip())
         else:
-            fix = suggest(name, {*known, *ROLES, "colocate_groups"}) or "docs/configuration.md lists the keys."
+            fix = suggest(name, {*known, *ROLES, "colocate_groups"}) or "docs/keys.md lists the keys."
             raise document.error(key, f"unknown key `{'.'.join(key)}` (value {shown}). {fix}")
 
 
@@ -149,7 +155,4 @@ def _slurm(document: Document, *layers: Entries) -> SlurmSettings:
     for layer in layers:
         if "slurm" in layer:
             entries |= read_entries(document, *layer["slurm"])
-    for name in entries.keys() - SlurmSettings.model_fields:
-        fix = suggest(name, SlurmSettings.model_fields) or f"The keys are {', '.join(SlurmSettings.model_fields)}."
-        raise document.error(entries[name].key, f"unknown key `{'.'.join(entries[name].key)}`. {fix}")
-    return build(document, SlurmSettings, entries)
+    return build_slurm(document, entries)

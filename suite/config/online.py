@@ -1,13 +1,15 @@
 """The settings of the recipes that train on samples, and the table of all recipes."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
 from suite.batch.groups import RowKind
 from suite.config import recipes
-from suite.config.recipes import Critic, RecipeSettings, ReferenceSettings
-from suite.config.sections import ModelSource
+from suite.config.data import DataSettings
+from suite.config.recipes import Conflict, Critic, RecipeSettings, ReferenceSettings
+from suite.config.sections import ModelSource, SamplingSettings
 from suite.config.settings import Count, NonNegative, Positive
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
@@ -23,9 +25,11 @@ class RewardedSettings(ReferenceSettings):
     best_metric = "reward"
 
     num_generations: Count
-    reward_model: ModelSource | None = None
+    reward_model: ModelSource | None = None  # A model from `recipe: rm`, whose score is a further reward.
     rollout_importance_sampling_mode: Correction | None = None
-    rollout_importance_sampling_threshold: Positive = 2.0
+    """Weights the loss by the trainer's probability over the sampler's. Unset: `token_truncate` with vLLM or `max_lag`,
+    unless `top_p` or `top_k` is set."""
+    rollout_importance_sampling_threshold: Positive = 2.0  # Above it, that weight is capped, or masked to 0.
 
     @property
     def samples_per_row(self) -> int:
@@ -35,25 +39,39 @@ class RewardedSettings(ReferenceSettings):
     def teachers(self) -> dict[str, str]:
         return {"reward": self.reward_model} if self.reward_model else {}
 
+    def correction(self, needed: bool) -> str | None:
+        mode = self.rollout_importance_sampling_mode or ("token_truncate" if needed else "none")
+        return None if mode == "none" else mode
+
 
 class GrpoSettings(RewardedSettings):
-    recipe: Literal["grpo"] = "grpo"
+    recipe: Literal["grpo"] = "grpo"  # Samples a group of completions per prompt, and moves towards the better ones.
+    takes_generation_batch = True
 
-    num_generations: Count = 8
-    beta: NonNegative = 0.04
+    num_generations: Count = 8  # Completions per prompt. At least 2, unless a teacher alone guides the run.
+    beta: NonNegative = 0.04  # The weight of the KL penalty. With 0 no reference is loaded.
     kl_in_reward: bool = False
+    """Takes that penalty from the reward instead of adding it to the loss. On by default for `rloo` and
+    `reinforce_plus_plus`."""
     loss_type: Literal["grpo", "bnpo", "dr_grpo", "dapo", "cispo"] = "grpo"
-    epsilon: Positive = 0.2
-    epsilon_high: Positive | None = None
+    """How the tokens' losses are averaged. `cispo` also caps the ratio instead of clipping."""
+    epsilon: Positive = 0.2  # How far the probability ratio may move from 1 before it is clipped.
+    epsilon_high: Positive | None = None  # The same upwards; for `cispo`, the ratio's cap. Unset: `epsilon`.
     importance_sampling_level: Literal["token", "sequence"] = "token"
+    """`sequence` gives each token the geometric mean of its completion's ratios (GSPO)."""
     advantage_estimator: Literal["grpo", "rloo", "reinforce_plus_plus"] = "grpo"
+    """`rloo` subtracts the mean reward of the group's other completions; the others, of the whole group."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    steps_per_generation: Count = 1
-    dynamic_sample: bool = False
-    max_resample_times: Count = 3
-    overlong_filter: bool = False
+    """Whose standard deviation divides the advantages. By default `none` for `rloo`, and `batch` for
+    `reinforce_plus_plus`."""
+    steps_per_generation: Count = 1  # Samples the batches of this many steps at once.
+    dynamic_sample: bool = False  # Replaces groups whose rewards are all equal with those of new prompts.
+    max_resample_times: Count = 3  # How often per batch it may do so.
+    overlong_filter: bool = False  # Leaves completions that were cut off out of the loss.
     teacher_model: ModelSource | None = None
+    """A model to distil from, on the policy's samples. Rewards are then optional."""
     teacher_kl_coef: NonNegative = 1.0
+    """A token's advantage gains this times the teacher's log-probability less the policy's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -83,20 +101,27 @@ class GrpoSettings(RewardedSettings):
     def teachers(self) -> dict[str, str]:
         return super().teachers | ({"teacher": self.teacher_model} if self.teacher_model else {})
 
+    def conflict(self, data: DataSettings, sampling: SamplingSettings | None, reward_count: int) -> Conflict | None:
+        if reward_count and self.num_generations < 2:
+            problem = "`num_generations: 1` cannot be used: GRPO compares the rewards of 2 or more completions"
+            return Conflict("num_generations", f"{problem}. 8 is usual.")
+        return None
+
 
 class PpoSettings(RewardedSettings):
-    recipe: Literal["ppo"] = "ppo"
+    recipe: Literal["ppo"] = "ppo"  # Proximal policy optimization, with a critic that learns each token's value.
+    teacher_block_model = "reward_model"
 
-    num_generations: Count = 1
-    num_ppo_epochs: Count = 4
-    kl_coef: NonNegative = 0.05
-    cliprange: Positive = 0.2
-    cliprange_value: Positive = 0.2
-    vf_coef: Positive = 0.1
-    gamma: Proportion = 1.0
-    lam: Proportion = 0.95
-    critic_model: ModelSource | None = None
-    critic_lr: NonNegative | None = None
+    num_generations: Count = 1  # Completions per prompt.
+    num_ppo_epochs: Count = 4  # Updates on each batch.
+    kl_coef: NonNegative = 0.05  # The weight of the KL penalty in the reward. With 0 no reference is loaded.
+    cliprange: Positive = 0.2  # How far the probability ratio may move from 1 before it is clipped.
+    cliprange_value: Positive = 0.2  # How far a value may move from the old one.
+    vf_coef: Positive = 0.1  # The weight of the value loss.
+    gamma: Proportion = 1.0  # The discount of later rewards.
+    lam: Proportion = 0.95  # The decay of generalized advantage estimation (GAE).
+    critic_model: ModelSource | None = None  # What the critic starts from. Unset: `model`.
+    critic_lr: NonNegative | None = None  # The critic's highest learning rate. Unset: `lr`.
 
     @property
     def uses_reference(self) -> bool:
@@ -108,18 +133,20 @@ class PpoSettings(RewardedSettings):
 
 
 class GkdSettings(RecipeSettings):
-    recipe: Literal["gkd"] = "gkd"
+    recipe: Literal["gkd"] = "gkd"  # Generalized knowledge distillation: matches a teacher's distribution.
     online = True
     needs_teacher_states = True
+    takes_generation_batch = True
     best_metric = "divergence"
 
-    teacher_model: ModelSource
-    beta: Proportion = 0.5
-    lmbda: Proportion = 0.5
-    sft_alpha: NonNegative = 0.0
-    seq_kd: bool = False
+    teacher_model: ModelSource  # The model to learn from. It must have the same tokenizer.
+    beta: Proportion = 0.5  # 0 is KL(teacher, student), 1 is KL(student, teacher), and between them Jensen-Shannon.
+    lmbda: Proportion = 0.5  # The chance that a step trains on the student's own samples. With 0 no sampler starts.
+    sft_alpha: NonNegative = 0.0  # The weight of an added SFT loss on the other steps.
+    seq_kd: bool = False  # The other steps train on the teacher's samples instead of the rows' answers.
     gkd_logits_topk: Annotated[int, Field(ge=2)] | None = None
-    num_generations: Literal[1] = 1
+    """Compares only the teacher's k likeliest tokens. It saves no time or memory."""
+    num_generations: Literal[1] = 1  # Any value is read as 1.
 
     @field_validator("num_generations", mode="before")
     @classmethod
@@ -143,6 +170,21 @@ class GkdSettings(RecipeSettings):
     @property
     def teacher_samples(self) -> bool:
         return self.seq_kd
+
+    def conflict(self, data: DataSettings, sampling: SamplingSettings | None, reward_count: int) -> Conflict | None:
+        if sampling and sampling.multi_turn and self.rows != "prompt":
+            key = "tools" if sampling.tools else "environment"
+            problem = f"`{key}` needs every step to be sampled, but some would train on the rows' answers"
+            return Conflict(key, f"{problem}. Set `lmbda: 1`, or `seq_kd: true`.")
+        if self.samples and data.loss_scale == "all":
+            problem = "`loss_scale: all` leaves a row no prompt for the student to answer"
+            return Conflict("loss_scale", f"{problem}. Remove it, or set `lmbda: 0`.")
+        return None
+
+    def notices(self, blocks: Collection[str]) -> list[str]:
+        if not self.samples and "rollout" in blocks:
+            return ["With `lmbda: 0` no sampler starts, so the rollout block's hardware is not used."]
+        return []
 
 
 Algorithm = recipes.Offline | GrpoSettings | PpoSettings | GkdSettings

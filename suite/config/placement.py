@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from suite.config.document import Document
-from suite.config.entries import build, read_entries
+from suite.config.entries import Entries, build, read_entries, suggest
 from suite.config.settings import Count, Natural, Settings
 from suite.config.slurm import JOB_KEYS, SlurmSettings, seconds
 
@@ -14,8 +14,8 @@ ROLES = ("train", "rollout", "teacher")
 class Hardware(Settings):
     """What one role asks for."""
 
-    gpus: Natural | None = None
-    nnodes: Count | None = None
+    gpus: Natural | None = None  # A role's GPUs over all its nodes. Unset: 1.
+    nnodes: Count | None = None  # The nodes that they are spread over evenly. Unset: the fewest that fit.
 
 
 class Pool(Settings):
@@ -35,6 +35,15 @@ def shared_variables(pools: Sequence[Pool]) -> dict[str, str]:
     """The part of `slurm.env` on which all pools agree. The controller gets it too."""
     first = pools[0].slurm.env
     return {name: value for name, value in first.items() if all(pool.slurm.env.get(name) == value for pool in pools)}
+
+
+def build_slurm(document: Document, entries: Entries) -> SlurmSettings:
+    known = SlurmSettings.model_fields
+    for name, entry in entries.items():
+        if name not in known:
+            fix = suggest(name, known) or f"The keys are {', '.join(known)}."
+            raise document.error(entry.key, f"unknown key `{'.'.join(entry.key)}`. {fix}")
+    return build(document, SlurmSettings, entries)
 
 
 def place(document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[str, SlurmSettings]) -> tuple[Pool, ...]:

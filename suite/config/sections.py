@@ -1,4 +1,4 @@
-"""The groups of keys that every recipe shares. docs/configuration.md explains each key."""
+"""The groups of keys that every recipe shares."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,6 +9,9 @@ from suite.config.settings import (
     Count,
     Fraction,
     Location,
+    Mark,
+    MayChange,
+    NamesCode,
     Natural,
     NonNegative,
     OneOrMore,
@@ -25,22 +28,28 @@ PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 
 
 class RunSettings(Settings):
-    output_dir: Location
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
-    train_iters: Count | None = None
-    num_train_epochs: Positive | None = None
-    logging_steps: Count = 5
-    log_completions: bool = False
-    save_strategy: Literal["steps", "epoch"] = "steps"
-    save_steps: Count = 500
-    save_minutes: NonNegative = 30
-    save_total_limit: Count | None = None
-    no_save_optim: bool = False
-    async_save: bool = True
-    eval_steps: Count | None = None
-    eval_iters: Annotated[int, Field(ge=-1)] = -1
+    output_dir: MayChange[Location]  # The run folder. Running again with the same one resumes.
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42  # For data order, samples, new weights and dropout.
+    train_iters: MayChange[Count | None] = None  # The number of steps to train for.
+    num_train_epochs: MayChange[Positive | None] = None
+    """Passes over the data. The first limit reached ends the run. With neither, one."""
+    logging_steps: MayChange[Count] = 5  # Steps between logged rows. The first and each saved step are logged too.
+    log_completions: MayChange[bool] = False  # Writes the samples and their rewards to `completions.jsonl`.
+    save_strategy: MayChange[Literal["steps", "epoch"]] = "steps"  # Save every `save_steps`, or after each epoch.
+    save_steps: MayChange[Count] = 500  # Steps between checkpoints. The last step is always saved.
+    save_minutes: MayChange[NonNegative] = 30  # The longest time between checkpoints. 0 sets no limit.
+    save_total_limit: MayChange[Count | None] = None  # Checkpoints to keep. The last and the best always stay.
+    no_save_optim: MayChange[bool] = False
+    """Saves without the optimizer's state, so a resumed run starts it afresh. Saves by the clock or before a stop keep
+    it."""
+    async_save: MayChange[bool] = True  # Lets training go on while a checkpoint is written.
+    eval_steps: MayChange[Count | None] = None
+    """Steps between validations. One also runs before the first step and at every save."""
+    eval_iters: MayChange[Annotated[int, Field(ge=-1)]] = -1  # Batches per validation: -1 for all rows, 0 for none.
     metric_for_best_model: str | None = None
+    """The validation metric that picks the best checkpoint, with or without `eval_`. Unset: the recipe's own."""
     greater_is_better: bool | None = None
+    """Unset: true, except for `loss`, `kl`, `teacher_kl`, `divergence` and `truncated_share`."""
 
     @field_validator("metric_for_best_model")
     @classmethod
@@ -53,14 +62,19 @@ class RunSettings(Settings):
 
 
 class RuntimeSettings(Settings):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    transport: Literal["auto", "gloo"] = "auto"
-    startup_timeout: Positive = 1800
-    stall_timeout: Positive = 600
-    save_timeout: Positive = 3600
-    max_restarts: Natural = 2
-    debug_worker: Annotated[str, Field(pattern=r"^(train|rollout|teacher)-\d+$")] | None = None
-    weight_bucket_mb: Positive = 256
+    device: MayChange[Literal["auto", "cpu", "cuda"]] = "auto"
+    """On a CPU, `gpus: N` means N processes. Under Slurm, `auto` takes the CPU only with `slurm.gpu_type: none`."""
+    transport: MayChange[Literal["auto", "gloo"]] = "auto"
+    """How tensors travel between pools. `auto` is NCCL on GPUs. `gloo` goes through host memory, for pools with
+    different networks or NCCL versions."""
+    startup_timeout: MayChange[Positive] = 1800  # Seconds without progress allowed while starting and loading.
+    stall_timeout: MayChange[Positive] = 600  # Seconds allowed for a microbatch, decoding step or weight bucket.
+    save_timeout: MayChange[Positive] = 3600  # Seconds without progress allowed while saving.
+    max_restarts: MayChange[Natural] = 2  # How often a failed run restarts within one allocation.
+    debug_worker: MayChange[Annotated[str, Field(pattern=r"^(train|rollout|teacher)-\d+$")] | None] = None
+    """A worker, such as `train-0`, that waits for a debugger."""
+    weight_bucket_mb: MayChange[Positive] = 256
+    """Weights are sent and saved in buckets of this size. A device holds at most two."""
 
     @property
     def weight_bucket_bytes(self) -> int:
@@ -79,29 +93,41 @@ ModelSource = Annotated[str, AfterValidator(_model_source)]
 
 
 class ModelSettings(Settings):
-    model: ModelSource
-    torch_dtype: Literal["bfloat16", "float32"] | None = None
-    trust_remote_code: bool = False
-    moe_aux_loss_coeff: NonNegative = 0.0
-    moe_router_dtype: Literal["fp32"] | None = None
+    model: ModelSource  # A Hugging Face name or a folder, with safetensors weights.
+    torch_dtype: Annotated[Literal["bfloat16", "float32"] | None, Mark.COMPARED_WHEN_KNOWN] = None
+    """The precision of weights and activations. Unset: bfloat16 on a GPU, float32 on a CPU."""
+    trust_remote_code: MayChange[bool] = False  # Lets the model's repository run its own tokenizer code.
+    moe_aux_loss_coeff: NonNegative = 0.0  # The weight of a mixture of experts' load-balancing loss.
+    moe_router_dtype: MayChange[Literal["fp32"] | None] = None
+    """`fp32` computes the routers' product in float32, in the trainer and the built-in sampler. Unset: in
+    `torch_dtype`."""
 
 
 class Layout(Settings):
     """How one model is spread over its pool."""
 
-    tensor_model_parallel_size: Count = 1
-    pipeline_model_parallel_size: Count = 1
-    virtual_pipeline_model_parallel_size: Count = 1
-    context_parallel_size: Count = 1
-    expert_model_parallel_size: Count = 1
-    sequence_parallel: bool = False
-    decoder_first_pipeline_num_layers: Count | None = None
-    decoder_last_pipeline_num_layers: Count | None = None
-    overlap_grad_reduce: bool = False
-    overlap_param_gather: bool = False
-    recompute_granularity: Literal["selective", "full", "none"] = "selective"
-    recompute_method: Literal["uniform", "block"] = "uniform"
-    recompute_num_layers: Count = 1
+    tensor_model_parallel_size: MayChange[Count] = 1
+    """GPUs that split each layer (TP). It must divide the attention heads, the MLP width and a node's GPUs."""
+    pipeline_model_parallel_size: MayChange[Count] = 1  # Stages that the layers are dealt out to (PP).
+    virtual_pipeline_model_parallel_size: MayChange[Count] = 1  # Chunks per stage, for the interleaved schedule.
+    context_parallel_size: MayChange[Count] = 1
+    """GPUs that split each sequence (CP). TP x CP must divide the attention heads."""
+    expert_model_parallel_size: MayChange[Count] = 1
+    """GPUs that the experts are dealt out to (EP). It must divide the experts, and `gpus` / PP."""
+    sequence_parallel: MayChange[bool] = False
+    """With TP above 1, also splits the activations between layers. A mixture of experts always does."""
+    decoder_first_pipeline_num_layers: MayChange[Count | None] = None  # Layers on the first pipeline stage.
+    decoder_last_pipeline_num_layers: MayChange[Count | None] = None  # Layers on the last pipeline stage.
+    overlap_grad_reduce: MayChange[bool] = False  # Reduces gradients during the backward pass.
+    overlap_param_gather: MayChange[bool] = False
+    """Gathers updated weights during the forward pass. It turns `overlap_grad_reduce` on."""
+    recompute_granularity: MayChange[Literal["selective", "full", "none"]] = "selective"
+    """What the backward pass computes again, to save memory. `selective`: the copies of a shared prefix's keys and
+    values. `full`: whole layers."""
+    recompute_method: MayChange[Literal["uniform", "block"]] = "uniform"
+    """For `full`. `uniform` recomputes all layers, in runs of `recompute_num_layers`. `block` recomputes only that many
+    per stage."""
+    recompute_num_layers: MayChange[Count] = 1  # See `recompute_method`.
 
     @property
     def tp(self) -> int:
@@ -135,31 +161,38 @@ class Layout(Settings):
 class TeacherSettings(Layout):
     """What the teacher block can set for the role's models. They split their layers evenly."""
 
-    max_tokens_per_inference_batch: Count | None = None
+    max_tokens_per_inference_batch: MayChange[Count | None] = None  # The token budget of one pass of the teacher.
 
 
 class BatchSettings(Settings):
     global_batch_size: Count = 16
-    micro_batch_size: Count | None = None
-    max_tokens_per_microbatch: Count = 8192
-    max_tokens_per_inference_batch: Count | None = None
+    """Rows per step; for `grpo` and `ppo`, completions. It must divide by the data-parallel size."""
+    micro_batch_size: MayChange[Count | None] = None
+    """A cap on the sequences per microbatch, or on rows where the loss compares a row's sequences."""
+    max_tokens_per_microbatch: MayChange[Count] = 8192
+    """The token budget of one forward and backward pass. A longer sequence gets a microbatch to itself."""
+    max_tokens_per_inference_batch: MayChange[Count | None] = None
+    """The budget of passes without gradients, where it also lifts `micro_batch_size`. Unset: as for training."""
 
 
 class OptimizerSettings(Settings):
-    lr: NonNegative = 1e-5
-    min_lr: NonNegative = 0.0
+    lr: NonNegative = 1e-5  # The highest learning rate. With `tuner_type: lora` the default is 1e-4.
+    min_lr: NonNegative = 0.0  # The rate at the end of the schedule.
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "cosine"
-    lr_decay_iters: Count | None = None
-    lr_warmup_iters: Natural = 0
-    lr_warmup_fraction: Fraction | None = None
-    lr_warmup_init: NonNegative = 0.0
-    lr_wsd_decay_iters: Count | None = None
+    """The schedule's shape."""
+    lr_decay_iters: MayChange[Count | None] = None
+    """The schedule's length, after which the rate stays at `min_lr`. Unset: the run's steps."""
+    lr_warmup_iters: Natural = 0  # Steps of linear warm-up.
+    lr_warmup_fraction: Fraction | None = None  # The warm-up as a share of the schedule, instead.
+    lr_warmup_init: NonNegative = 0.0  # The rate of the warm-up's first step.
+    lr_wsd_decay_iters: Count | None = None  # The length of the final decay of `WSD`, which needs it.
     lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
-    weight_decay: NonNegative = 0.1
-    clip_grad: NonNegative = 1.0
-    adam_beta1: Fraction = 0.9
-    adam_beta2: Fraction = 0.95
-    adam_eps: Positive = 1e-8
+    """The shape of that decay."""
+    weight_decay: NonNegative = 0.1  # AdamW's weight decay. Norm weights and biases get none.
+    clip_grad: NonNegative = 1.0  # The largest gradient norm. 0 turns clipping off.
+    adam_beta1: Fraction = 0.9  # The decay of Adam's mean gradient.
+    adam_beta2: Fraction = 0.95  # The decay of Adam's mean squared gradient.
+    adam_eps: Positive = 1e-8  # Added to Adam's denominator.
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -182,12 +215,14 @@ class OptimizerSettings(Settings):
 
 
 class LoraSettings(Settings):
-    tuner_type: Literal["full", "lora"] = "full"
-    lora_rank: Count = 8
-    lora_alpha: Positive = 32
-    lora_dropout: Fraction = 0.0
+    tuner_type: Literal["full", "lora"] = "full"  # Train all weights, or low-rank adapters.
+    lora_rank: Count = 8  # The adapters' rank.
+    lora_alpha: Positive = 32  # An adapter's output is scaled by this over the rank.
+    lora_dropout: Fraction = 0.0  # Dropout on an adapter's input.
     target_modules: OneOrMore[str] = ("all-linear",)
-    merge_lora: bool = True
+    """`all-linear`, or some of `q_proj`, `k_proj`, `v_proj`, `o_proj`, `gate_proj`, `up_proj`, `down_proj`. Megatron's
+    `linear_qkv`, `linear_proj`, `linear_fc1` and `linear_fc2` work too."""
+    merge_lora: MayChange[bool] = True  # Each save also writes a plain model, `checkpoint-STEP-merged`.
 
     @field_validator("target_modules")
     @classmethod
@@ -209,13 +244,15 @@ class LoraSettings(Settings):
 
 
 class PagingSettings(Settings):
-    """None means: on for colocated roles on a GPU, and off otherwise."""
+    """An `offload_*` switch that is unset is on for colocated roles on a GPU, and off otherwise."""
 
-    offload_model: bool | None = None
-    offload_optimizer: bool | None = None
-    offload_teacher_model: bool | None = None
-    sleep_level: Annotated[int, Field(ge=0, le=2)] | None = None
-    offload_bucket_mb: Positive = 256
+    offload_model: MayChange[bool | None] = None  # Moves the idle policy, critic and reference to host memory.
+    offload_optimizer: MayChange[bool | None] = None  # Keeps the optimizer's state there between updates.
+    offload_teacher_model: MayChange[bool | None] = None  # Moves the teacher role's idle models there.
+    sleep_level: MayChange[Annotated[int, Field(ge=0, le=2)] | None] = None
+    """What a colocated sampler gives up while idle. 1 frees its KV cache and moves its weights to the host. 2 drops the
+    weights too. Unset: 1 on a GPU, else 0."""
+    offload_bucket_mb: MayChange[Positive] = 256  # The size of a pinned host buffer, rounded down to a power of two.
 
     def resolve(self, colocated: bool, gpu: bool) -> Self:
         """With the defaults filled in. A sampler that has its own GPUs never sleeps."""
@@ -236,19 +273,24 @@ Plugin = Annotated[str, AfterValidator(_plugin)]
 
 
 class SamplingSettings(Settings):
-    temperature: float = 0.9
+    temperature: float = 0.9  # Above 0; with vLLM, from 0.01 to 2. The trainer scores at the same one.
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Nucleus sampling. Below 1 it biases the gradient, as the trainer scores all tokens."""
     top_k: Annotated[int, Field(ge=-1)] = -1
-    max_completion_length: Count = 512
-    max_cache_tokens: Count | None = None
-    moe_routing_replay: bool = True
-    max_lag: Natural = 0
+    """Samples among this many likeliest tokens, with the same bias. -1 for all."""
+    max_completion_length: Count = 512  # Tokens in a completion, or in a whole episode with its replies.
+    max_cache_tokens: MayChange[Count | None] = None
+    """The KV cache of one replica. Unset: what fits half the free memory, or vLLM's share."""
+    moe_routing_replay: bool = True  # Training reuses the experts that the built-in sampler chose for each token.
+    max_lag: MayChange[Natural] = 0  # Above 0, sampling overlaps training, with weights up to this many steps old.
 
-    tools: OneOrMore[Plugin] = ()
-    environment: Plugin | None = None
-    max_turns: Count | None = None
-    tool_timeout: Annotated[float, Field(gt=0, le=86_400)] = 30
-    tool_workers: Count = 8
+    tools: Annotated[OneOrMore[Plugin], NamesCode("tool")] = ()
+    """Functions that the model may call, each as `file.py:name` or `module:name`. They replace a row's own `tools`."""
+    environment: Annotated[Plugin | None, NamesCode("environment")] = None
+    """A class that answers the model's turns, as `file.py:Name` or `module:Name`."""
+    max_turns: Count | None = None  # The model's turns in an episode. Calls in the last are not made.
+    tool_timeout: MayChange[Annotated[float, Field(gt=0, le=86_400)]] = 30  # Seconds for one call, `reset` or `step`.
+    tool_workers: MayChange[Count] = 8  # How many calls run at once. Raise it for tools that mostly wait.
 
     @field_validator("temperature")
     @classmethod
@@ -267,20 +309,23 @@ class SamplingSettings(Settings):
 
 
 class RewardSettings(Settings):
-    reward_funcs: OneOrMore[str] = ()
+    reward_funcs: Annotated[OneOrMore[str], NamesCode("reward")] = ()
+    """Each is a built-in reward's name, `file.py:name` or `module:name`."""
     reward_weights: OneOrMore[float] | None = None
-    reward_workers: Natural | None = None
-    reward_timeout: Positive = 300
+    """One for each function, then the environment, then the reward model. Unset: 1 each."""
+    reward_workers: MayChange[Natural | None] = None
+    """Processes that compute rewards. Unset: one per function. 0 runs them in the controller, with no time limit."""
+    reward_timeout: MayChange[Positive] = 300  # Seconds for one step's rewards.
 
-    repetition_n_grams: Count = 3
-    repetition_max_penalty: Annotated[float, Field(le=0)] = -1.0
-    soft_max_length: Count | None = None
-    soft_cache_length: Count | None = None
-    cosine_max_len: Count | None = None
-    cosine_min_len_value_wrong: float = -0.5
-    cosine_max_len_value_wrong: float = 0.0
-    cosine_min_len_value_correct: float = 1.0
-    cosine_max_len_value_correct: float = 0.5
+    repetition_n_grams: Count = 3  # For the reward `repetition`: the words in an n-gram.
+    repetition_max_penalty: Annotated[float, Field(le=0)] = -1.0  # Its value when every n-gram repeats.
+    soft_max_length: Count | None = None  # Where `soft_overlong` reaches -1. Unset: `max_completion_length`.
+    soft_cache_length: Count | None = None  # Over how many tokens it falls from 0. Unset: a fifth of that.
+    cosine_max_len: Count | None = None  # The longest length for `cosine`. Unset: `max_completion_length`.
+    cosine_min_len_value_wrong: float = -0.5  # Its value for a wrong answer of length 0.
+    cosine_max_len_value_wrong: float = 0.0  # Its value for a wrong answer of the longest length.
+    cosine_min_len_value_correct: float = 1.0  # Its value for a right answer of length 0.
+    cosine_max_len_value_correct: float = 0.5  # Its value for a right answer of the longest length.
 
     @field_validator("reward_funcs")
     @classmethod

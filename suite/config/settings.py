@@ -1,11 +1,34 @@
-"""The common behaviour of every group of settings."""
+"""The common behaviour of every group of settings, and the marks that a key's field can carry.
 
+The comment beside a field, or the docstring under it, describes the key to users: tools/keys writes docs/keys.md
+from them.
+"""
+
+from enum import Enum, auto
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 T = TypeVar("T")
+
+
+class Mark(Enum):
+    """A key without marks must stay the same when a run resumes. If it is a data key, changing it tokenises anew."""
+
+    MAY_CHANGE = auto()  # when a run resumes
+    COMPARED_WHEN_KNOWN = auto()  # on resuming, what it leads to must stay the same: the rows, or the precision
+    NOT_IN_CACHE_KEY = auto()  # it changes no row's tokens, or reaches the token cache's key in a resolved form
+    NAMES_FILE = auto()  # `submit` copies the file, and on resuming only its name counts
+
+
+class NamesCode(NamedTuple):
+    """The mark of a key that names users' code. Like a file, that is copied, with its imports. It is also tried out."""
+
+    kind: Literal["reward", "tool", "environment"]
+
+
+MayChange = Annotated[T, Mark.MAY_CHANGE]
 
 
 def absolute(path: Path) -> Path:
@@ -45,6 +68,17 @@ class Settings(BaseModel):
         protected_namespaces=(),
         defer_build=True,
     )
+
+    @classmethod
+    def keys_marked(cls, *marks: Mark) -> set[str]:
+        """The keys that carry any of these marks."""
+        return {key for key, field in cls.model_fields.items() if any(mark in field.metadata for mark in marks)}
+
+    @classmethod
+    def code_keys(cls) -> dict[str, str]:
+        """The keys that name users' code, each with the kind of that code."""
+        fields = cls.model_fields.items()
+        return {key: mark.kind for key, field in fields for mark in field.metadata if isinstance(mark, NamesCode)}
 
     @field_validator("*", mode="before")
     @classmethod

@@ -8,7 +8,7 @@ from suite.common.errors import ConfigError
 from suite.config.document import Document, Key, read_document
 from suite.config.entries import Entries, build, read_entries, suggest
 from suite.config.load import from_document
-from suite.config.placement import ROLES
+from suite.config.placement import ROLES, build_slurm
 from suite.config.sections import RuntimeSettings
 from suite.config.settings import absolute
 from suite.config.slurm import JOB_KEYS, SlurmSettings
@@ -74,10 +74,7 @@ def _written(values: Any, key: Key) -> bool:
 def _slurm_block(profile: Document, block: Entries) -> Entries:
     """Take it out of `block`, checked."""
     entries = read_entries(profile, *block.pop("slurm")) if "slurm" in block else {}
-    for name in entries.keys() - SlurmSettings.model_fields:
-        fix = suggest(name, SlurmSettings.model_fields) or f"The keys are {', '.join(SlurmSettings.model_fields)}."
-        raise profile.error(entries[name].key, f"unknown key `{'.'.join(entries[name].key)}`. {fix}")
-    build(profile, SlurmSettings, entries)
+    build_slurm(profile, entries)
     return entries
 
 

@@ -96,35 +96,42 @@ def megabytes(size: str) -> int:
 
 
 class SlurmSettings(Settings):
-    account: Name | None = None
-    partition: Name | None = None
-    qos: Name | None = None
-    reservation: Name | None = None
-    constraint: Name | None = None
-    job_name: Name | None = None
-    time: str | None = None
-    gpu_type: Name | None = None
-    gpus_per_node: Count | None = None
-    gpu_memory_gb: Count | None = None  # as the maker states it; only `plan` reads it
-    cpus_per_gpu: Count | None = None
+    account: Name | None = None  # As for sbatch. Unset: `SBATCH_ACCOUNT`, or the site's.
+    partition: Name | None = None  # As for sbatch. Unset: `SBATCH_PARTITION`, or the site's.
+    qos: Name | None = None  # As for sbatch. Unset: `SBATCH_QOS`, or the site's.
+    reservation: Name | None = None  # As for sbatch. Unset: `SBATCH_RESERVATION`.
+    constraint: Name | None = None  # Features that the nodes must have, as for sbatch.
+    job_name: Name | None = None  # Unset: the recipe and the role.
+    time: str | None = None  # The time limit, as `90` (minutes), `12:00:00` or `2-00:00:00`. Unset: the partition's.
+    gpu_type: Name | None = None  # Such as `h100`. `none` asks for no GPUs. Unset: any.
+    gpus_per_node: Count | None = None  # The most that a pool takes on a node. Unset: the partition's, or 8.
+    gpu_memory_gb: Count | None = None  # A GPU's memory as its maker states it, for `plan`. Unset: by `gpu_type`.
+    cpus_per_gpu: Count | None = None  # Unset: a node's CPUs over its GPUs, at most 16; 4 if unknown.
     mem: str | None = None
+    """Per node, such as `256G`. `0` is all, and `none` leaves out `--mem`. Unset: `plan`'s estimate."""
     gpu_request: Literal["gres", "gpus-per-node", "constraint", "exclusive"] = "gres"
+    """How the site wants GPUs asked for."""
     sbatch_options: Annotated[tuple[Annotated[Option, AfterValidator(_one_line)], ...], BeforeValidator(_words)] = ()
-    srun_options: Annotated[tuple[Option, ...], BeforeValidator(_words)] = ()
+    """Further options in their long form, such as `--exclude=n7`."""
+    srun_options: Annotated[tuple[Option, ...], BeforeValidator(_words)] = ()  # The same for the workers' job steps.
 
-    modules: Annotated[tuple[Public, ...], BeforeValidator(_words)] = ()
+    modules: Annotated[tuple[Public, ...], BeforeValidator(_words)] = ()  # Names for `module load`.
     env: dict[str, str] = Field(default_factory=dict, repr=False)
-    setup: OneOrMore[Public] = ()
+    """Environment variables, as plain text: nothing is expanded."""
+    setup: OneOrMore[Public] = ()  # Lines of bash to run before each worker. One that fails stops it.
     prefix: Annotated[tuple[Public, ...], BeforeValidator(_words)] = ()
-    python: Public | None = None
-    interface: Annotated[str, AfterValidator(_interface)] | None = None
+    """A command that wraps each worker, such as `apptainer exec --nv image.sif`."""
+    python: Public | None = None  # The workers' Python, or its environment's folder. Unset: the controller's.
+    interface: Annotated[str, AfterValidator(_interface)] | None = None  # The network for NCCL and gloo, such as `ib0`.
 
-    requeue: bool = True
-    signal_lead: Annotated[int, Field(ge=1, le=65535)] | None = None  # seconds; Slurm takes no more
-    pack: bool = False
-    check: bool = True
-    offline: bool = True
-    shell_on_node: bool = False
+    requeue: bool = True  # Whether Slurm may requeue the job. If not, the run submits a successor.
+    signal_lead: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """Seconds before the time limit at which the run is told to save. Unset: a quarter of the limit, at most 600; 120
+    if that is unknown."""
+    pack: bool = False  # Asks for one ordinary job instead of a heterogeneous one.
+    check: bool = True  # Before queueing, checks the request against the cluster and tries the plug-ins.
+    offline: bool = True  # Runs the job with `HF_HUB_OFFLINE=1`.
+    shell_on_node: bool = False  # `hetsuite shell` opens on the job's first node.
 
     @property
     def counts_gpus(self) -> bool:

@@ -5,17 +5,17 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from suite.config.settings import Count, Natural, NonNegative, OneOrMore, Settings
+from suite.config.settings import Count, MayChange, Natural, NonNegative, OneOrMore, Settings
 
 
 class TrackingSettings(Settings):
-    report_to: OneOrMore[Literal["wandb", "tensorboard", "none"]] = ()
-    wandb_project: str | None = None
-    wandb_entity: str | None = None
-    wandb_exp_name: str | None = None
-    telemetry_seconds: NonNegative = 2
-    profile_steps: OneOrMore[Count] = ()
-    profile_ranks: OneOrMore[Natural] = (0,)
+    report_to: MayChange[OneOrMore[Literal["wandb", "tensorboard", "none"]]] = ()  # Where else metrics are logged.
+    wandb_project: MayChange[str | None] = None  # Unset: `WANDB_PROJECT`, or `hetsuite`.
+    wandb_entity: MayChange[str | None] = None  # Unset: `WANDB_ENTITY`, or your default team.
+    wandb_exp_name: MayChange[str | None] = None  # Unset: `WANDB_NAME`, or the run folder's name.
+    telemetry_seconds: MayChange[NonNegative] = 2  # Between samples of each GPU and machine. 0 takes none.
+    profile_steps: MayChange[OneOrMore[Count]] = ()  # The steps to run under torch's profiler.
+    profile_ranks: MayChange[OneOrMore[Natural]] = (0,)  # The ranks of each pool that are profiled.
 
     @field_validator("wandb_project")
     @classmethod

@@ -16,18 +16,22 @@ _MAX_PROMPT_BYTES = 1 << 20
 
 def translate(document: Document, top: Entries, blocks: dict[str, Entries], recipe: str) -> list[str]:
     """Change the entries in place. Return notices."""
+    kind = RECIPES[recipe]
     notices = _vllm_teacher(blocks.get("teacher", {})) + _router_dtype(top, blocks)
     size = (top | blocks.get("train", {})).get("global_batch_size", Entry((), BatchSettings().global_batch_size))
     for entries in (top, *blocks.values()):
         _json_blocks(entries)
         _system_file(document, entries)
-        _respell(document, entries, RECIPES[recipe].online)
-        if recipe in ("grpo", "gkd") and "generation_batch_size" in entries:
+        _respell(document, entries, kind.online)
+        if not kind.takes_generation_batch:
+            continue
+        if "generation_batch_size" in entries:
             _generation_batch(document, entries, size.value)
-        if recipe == "gkd" and entries.pop("steps_per_generation", Entry((), 1)).value != 1:
-            notices.append(
-                "gkd samples for each step, so `steps_per_generation` and `generation_batch_size` are unused."
-            )
+        if "steps_per_generation" not in kind.model_fields:
+            steps = entries.pop("steps_per_generation", None)
+            if steps and steps.value != 1:
+                unused = "`steps_per_generation` and `generation_batch_size` are unused"
+                notices.append(f"{recipe} samples for each step, so {unused}.")
     return notices
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field, field_validator
 
 from suite.common.errors import ConfigError
-from suite.config.settings import Count, Settings
+from suite.config.settings import Count, MayChange, Settings
 from suite.models.architecture import Architecture
 
 if TYPE_CHECKING:
@@ -30,18 +30,23 @@ _RESERVED = frozenset(
 class VllmSettings(Settings):
     """Each `vllm_NAME` is vLLM's engine argument NAME."""
 
-    use_vllm: bool = False
-    vllm_tensor_parallel_size: Count = 1
-    vllm_enable_expert_parallel: bool = False
-    vllm_gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
-    vllm_max_model_len: Annotated[int, Field(ge=2)] | None = None
-    vllm_max_num_seqs: Count | None = None
-    vllm_max_num_batched_tokens: Count | None = None
-    vllm_enable_prefix_caching: bool = True
-    vllm_enforce_eager: bool = False
-    vllm_disable_cascade_attn: bool | None = None
-    vllm_disable_custom_all_reduce: bool = True  # its CUDA IPC cannot share the trainer's expandable segments
-    vllm_engine_kwargs: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies defaults
+    use_vllm: MayChange[bool] = False  # Samples with vLLM instead of the built-in sampler.
+    vllm_tensor_parallel_size: MayChange[Count] = 1  # GPUs per replica, whatever the trainer's layout.
+    vllm_enable_expert_parallel: MayChange[bool] = False  # Deals out whole experts instead of slicing each.
+    vllm_gpu_memory_utilization: MayChange[Annotated[float, Field(gt=0, le=1)] | None] = None
+    """vLLM's share of a GPU's memory. Unset: chosen to fit beside the other roles."""
+    vllm_max_model_len: MayChange[Annotated[int, Field(ge=2)] | None] = None
+    """Tokens of prompt and completion together. Unset: the model's positions."""
+    vllm_max_num_seqs: MayChange[Count | None] = None  # Sequences in one engine step.
+    vllm_max_num_batched_tokens: MayChange[Count | None] = None  # Tokens in one engine step.
+    vllm_enable_prefix_caching: MayChange[bool] = True  # Lets a prompt's samples share its computation.
+    vllm_enforce_eager: MayChange[bool] = False  # No compilation or CUDA graphs: quicker to start, slower to decode.
+    vllm_disable_cascade_attn: MayChange[bool | None] = None  # Turns vLLM's cascade attention off.
+    vllm_disable_custom_all_reduce: MayChange[bool] = True
+    """That kernel needs CUDA IPC, which the workers' `expandable_segments` allocator rules out. To use it, also set
+    `PYTORCH_CUDA_ALLOC_CONF` in `slurm.env`."""
+    vllm_engine_kwargs: MayChange[dict[str, Any]] = {}  # noqa: RUF012 - pydantic copies defaults
+    """Further engine arguments. Those that hetsuite depends on are refused."""
 
     @field_validator("vllm_engine_kwargs", mode="before")
     @classmethod
