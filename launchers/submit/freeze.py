@@ -36,7 +36,8 @@ def frozen(config: Config) -> Iterator[str]:
         text = json.dumps({"format_version": FORMAT_VERSION, "modules": modules, "config": fields}, indent=1)
         (snapshot.folder / "config.json").write_text(text)
         with exported({POOL_VARIABLES: json.dumps({pool.name: pool.slurm.env for pool in config.pools})}):
-            slurm, sources = config.pools[0].slurm, (*config.data.dataset, *config.data.val_dataset)
+            slurm = config.pools[0].slurm
+            sources = (*config.data.dataset, *config.data.val_dataset)
             if slurm.check and plugins(config):
                 _dry_run(config, snapshot, "plugins", {})
             if slurm.check and slurm.offline and not all(Spec.parse(source).is_local for source in sources):
@@ -48,7 +49,8 @@ def frozen(config: Config) -> Iterator[str]:
 
 
 def thaw(text: str) -> Config:
-    stored, variables = json.loads(text), json.loads(os.environ.get(POOL_VARIABLES, "{}"))
+    stored = json.loads(text)
+    variables = json.loads(os.environ.get(POOL_VARIABLES, "{}"))
     if stored["format_version"] != FORMAT_VERSION:
         raise ConfigError("another version of hetsuite queued this job. Submit it again.")
     fields = stored["config"]
@@ -107,7 +109,8 @@ def _copy_code(spec: Any, snapshot: Snapshot) -> Any:
 def _dry_run(config: Config, snapshot: Snapshot, what: str, variables: dict[str, str]) -> None:
     """Load in a process of its own what the job will load, so that it fails now and not after the wait."""
     command = [sys.executable, "-P", "-m", "launchers.submit.dry_run", what, str(snapshot.folder / "config.json")]
-    environment, limit = os.environ | shared_variables(config.pools) | variables, config.runtime.startup_timeout
+    environment = os.environ | shared_variables(config.pools) | variables
+    limit = config.runtime.startup_timeout
     try:
         done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=limit)
     except subprocess.TimeoutExpired:

@@ -90,8 +90,9 @@ def _imported(path: Path, nodes: Iterable[ast.AST], texts: set[str], levels: lis
             found = {".".join(filter(None, [node.module, alias.name])) for alias in node.names}
             if not node.level:
                 names |= found
-            for name in found if 0 < node.level < len(path.parents) else ():
-                yield from _module_files(path.parents[node.level - 1], name)
+            elif node.level < len(path.parents):  # a relative import
+                for name in found:
+                    yield from _module_files(path.parents[node.level - 1], name)
     for base in bases:
         for name in names:
             yield from _module_files(base, name)

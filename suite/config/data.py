@@ -27,7 +27,8 @@ class Spec(NamedTuple):
     def parse(cls, text: str) -> Self:
         if not text.strip() or "\0" in text or len(text) > 4000:
             raise ValueError("it must be a file, a folder or a hub data set")
-        name, subset, sample = text, None, None
+        name = text
+        subset = sample = None
         if not _exists(name) and (match := re.fullmatch(r"(.+)#([^/#]*)", name)):
             name = match[1]
             if not re.fullmatch(r"[1-9][0-9]{0,8}", match[2]):
@@ -45,7 +46,8 @@ class Spec(NamedTuple):
 
     def __str__(self) -> str:
         subset = f":{self.subset}" if self.subset else ""
-        return self.name + subset + (f"#{self.sample}" if self.sample else "")
+        sample = f"#{self.sample}" if self.sample else ""
+        return self.name + subset + sample
 
 
 def _absolute(name: str) -> str:
@@ -63,7 +65,7 @@ def _is_hub_name(name: str) -> bool:
     """`data/train` is a misspelt path, not a hub name, where there is a folder `data`."""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or _exists(name.partition("/")[0]):
         return False
-    return not name.lower().endswith((*ENDINGS, ".gz", ".xlsx"))
+    return not name.lower().endswith((*ENDINGS, ".gz", ".zst", ".xlsx"))
 
 
 class DataSettings(Settings):

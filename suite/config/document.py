@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import ReaderError
 
 from suite.common.errors import ConfigError
 from suite.common.secrets import redact
@@ -19,7 +20,11 @@ Key = tuple[str, ...]
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars. PyYAML follows 1.1, where `1e-5` is text and `12:00:00` is 43200."""
+    """PyYAML with fewer kinds of plain scalars: null, true, false and decimal numbers. All else is text.
+
+    PyYAML's own are YAML 1.1's, where `1e-5` is text, `12:00:00` is 43200 and `no` is false. ruamel.yaml has 1.2's, but
+    would change what files mean: an account `0123` becomes 123, a name `0x1F` becomes 31, and `2025-01-31` a date.
+    """
 
 
 _Loader.yaml_implicit_resolvers = {}
@@ -65,7 +70,7 @@ class Document:
 
 def read_document(path: Path, overrides: Sequence[str] = ()) -> Document:
     origins: dict[Key, str] = {}
-    values = _parse(_read_text(path), str(path), origins)
+    values = _parse(_read(path), str(path), origins)
     if not isinstance(values, dict):
         found = "is empty" if values is None else "is not a list of `key: value` lines"
         raise ConfigError(f"{path} {found}. `hetsuite init` lists examples to start from.")
@@ -79,7 +84,7 @@ def read_document(path: Path, overrides: Sequence[str] = ()) -> Document:
     return document
 
 
-def _read_text(path: Path) -> str:
+def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -87,32 +92,40 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"cannot read {path}: {error.strerror}. `hetsuite init` lists example configs.") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB. Give the YAML config here, and data under `dataset`.")
-    try:
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    return raw
 
 
-def _parse(text: str, name: str, origins: dict[Key, str]) -> Any:
+def _parse(source: bytes | str, name: str, origins: dict[Key, str]) -> Any:
     try:
-        loader = _Loader(text)
+        loader = _Loader(source)
+        if loader.prefix(2) == "\ufeff\ufeff":  # YAML allows several byte order marks, and PyYAML skips only one
+            loader.forward(2)
         node = loader.get_single_node()
         if node is None:
             return None
         _survey(node, name, origins)
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{name}{line}: not valid YAML: {error.problem}. {_likely_fix(text)}") from None
+        mark = error.problem_mark
+        place = f"{name}:{mark.line + 1}" if mark else name
+        raise ConfigError(f"{place}: not valid YAML: {error.problem}. {_likely_fix(loader.buffer)}") from None
+    except ReaderError as error:
+        raise _unreadable(error, source, name) from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{name}: not valid YAML: {error}") from None
     except RecursionError:
         raise ConfigError(f"{name} nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
 
 
+def _unreadable(error: ReaderError, source: bytes | str, name: str) -> ConfigError:
+    if isinstance(source, str) or error.encoding == "unicode":  # it is text, but holds a control character
+        return ConfigError(f"{name}: not valid YAML: {error}")
+    line = source.count(b"\n", 0, error.position) + 1
+    return ConfigError(f"{name}:{line}: this is not UTF-8 text. Save the file as UTF-8.")
+
+
 def _likely_fix(text: str) -> str:
-    if text.lstrip().startswith("```"):
+    if text.lstrip("\ufeff").lstrip().startswith("```"):
         return "Remove the lines of the Markdown fence (```)."
     if ":\xa0" in text:
         return "A no-break space (U+00A0) follows a colon. Type a plain space there."
@@ -132,7 +145,8 @@ def _survey(root: yaml.Node, name: str, origins: dict[Key, str]) -> None:
             stack += [(item, (*key, str(index))) for index, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
             for label, value in node.value:
-                inner, place = (*key, str(label.value)), f"{name}:{label.start_mark.line + 1}"
+                inner = (*key, str(label.value))
+                place = f"{name}:{label.start_mark.line + 1}"
                 if inner in origins:
                     raise ConfigError(f"{place}: `{'.'.join(inner)}` is also set at {origins[inner]}. Keep one.")
                 origins[inner] = place

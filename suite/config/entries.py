@@ -29,7 +29,8 @@ def read_entries(document: Document, block: Key, values: Any) -> Entries:
         raise document.error(block, f"`{'.'.join(block)}: {show(values)}` must be a block of keys, such as {example}.")
     entries: Entries = {}
     for written, value in values.items():
-        name, key = swift.ALIASES.get(written, str(written)), (*block, str(written))
+        name = swift.ALIASES.get(written, str(written))
+        key = (*block, str(written))
         if value is None or (written, value) == ("task_type", "causal_lm"):
             continue
         if name in entries and entries[name].value != value:
@@ -54,9 +55,8 @@ def _explain(document: Document, error: Mapping[str, Any], entries: Entries) -> 
     if name not in entries:
         return document.error((), f"`{name}` is missing. Add it; `hetsuite init` lists examples.")
     key, value = entries[name]
-    return document.error(
-        key, f"`{'.'.join(key)}: {HIDDEN if name == 'env' else show(value)}` cannot be used: {reason}."
-    )
+    shown = HIDDEN if name == "env" else show(value)
+    return document.error(key, f"`{'.'.join(key)}: {shown}` cannot be used: {reason}.")
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

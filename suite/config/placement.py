@@ -48,7 +48,8 @@ def build_slurm(document: Document, entries: Entries) -> SlurmSettings:
 
 def place(document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[str, SlurmSettings]) -> tuple[Pool, ...]:
     """The pools of the roles in `hardware`, the train pool first."""
-    groups = [kept for group in _colocate_groups(document) if (kept := [role for role in group if role in hardware])]
+    groups = [[role for role in group if role in hardware] for group in _colocate_groups(document)]
+    groups = [group for group in groups if group]
     grouped = {role for group in groups for role in group}
     groups += [[role] for role in hardware if role not in grouped]
     train = next(group for group in groups if "train" in group)
@@ -120,15 +121,14 @@ def _pool(
     for role in roles:
         if hardware[role].gpus == 0:
             raise document.error((role, "gpus"), f"`gpus: 0` leaves the {role} role no device. Give it 1 or more.")
-    gpus, nnodes = (
-        agreed((key,), {role: getattr(hardware[role], key) for role in roles}) for key in ("gpus", "nnodes")
-    )
+    gpus = agreed(("gpus",), {role: hardware[role].gpus for role in roles}) or 1
+    nnodes = agreed(("nnodes",), {role: hardware[role].nnodes for role in roles})
     request = {
         key: agreed(("slurm", key), {role: getattr(slurm[role], key) for role in roles})
         for key in SlurmSettings.model_fields.keys() - {"env"}
     }
     request["env"] = _variables(document, roles, slurm)
-    gpus, most = gpus or 1, request["gpus_per_node"]
+    most = request["gpus_per_node"]
     if nnodes and gpus % nnodes:
         problem = f"{gpus} `gpus` of {roles[0]} do not divide over `nnodes: {nnodes}`. Use a multiple of {nnodes}."
         raise document.error((roles[0], "gpus"), problem)
@@ -141,7 +141,9 @@ def _pool(
 def _variables(document: Document, roles: list[str], slurm: Mapping[str, SlurmSettings]) -> dict[str, str]:
     """A role's `env` adds to the top level's, variable by variable."""
     own: dict[str, str] = {}
-    for role in (role for role in roles if _is_set(document.values, (role, "slurm", "env"))):
+    for role in roles:
+        if not _is_set(document.values, (role, "slurm", "env")):
+            continue
         for name, value in slurm[role].env.items():
             if own.setdefault(name, value) != value:
                 problem = f"{' and '.join(roles)} give {name} different values, but colocated roles share one process"

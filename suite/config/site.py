@@ -6,7 +6,7 @@ from typing import Any
 
 from suite.common.errors import ConfigError
 from suite.config.document import Document, Key, read_document
-from suite.config.entries import Entries, build, read_entries, suggest
+from suite.config.entries import Entries, Entry, build, read_entries, suggest
 from suite.config.load import from_document
 from suite.config.placement import ROLES, build_slurm
 from suite.config.sections import RuntimeSettings
@@ -24,8 +24,10 @@ def find_site(site: str | None) -> Path | None:
     own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "hetsuite" / "sites"
     known = {path.stem: path for folder in (SHIPPED, own) for end in _ENDINGS for path in folder.glob(f"*{end}")}
     name = site or os.environ.get(SITE_VARIABLE)
-    if not name or name == "none":
-        return None if name else known.get("default")
+    if not name:
+        return known.get("default")
+    if name == "none":
+        return None
     if name in known:
         return known[name]
     if (path := absolute(Path(name))).is_file():
@@ -42,28 +44,29 @@ def lay_under(document: Document, path: Path) -> None:
     shared = _slurm_block(profile, top)
     blocks = {role: read_entries(profile, (role,), top.pop(role).value) for role in ROLES if role in top}
     own = {role: _slurm_block(profile, block) for role, block in blocks.items()}
-    for name, entry in (item for block in (top, *blocks.values()) for item in block.items()):
-        if len(entry.key) > 1 or name not in RuntimeSettings.model_fields:
-            raise profile.error(entry.key, _misplaced(name, entry.key))
+    for block in (top, *blocks.values()):
+        for name, entry in block.items():
+            if len(entry.key) > 1 or name not in RuntimeSettings.model_fields:
+                raise profile.error(entry.key, _misplaced(name, entry.key))
     build(profile, RuntimeSettings, top)
 
-    def users(*key: str, roles: tuple[str, ...]) -> bool:
-        return any(_written(document.values, (*block, *key)) for block in ((), *zip(roles)))
+    def set_by_user(*key: str, roles: tuple[str, ...]) -> bool:
+        return _written(document.values, key) or any(_written(document.values, (role, *key)) for role in roles)
 
-    added: list[tuple[Key, Key, Any]] = []  # where it goes, where it is from, and the value
+    added: list[tuple[Key, Entry]] = []  # where it goes, and the profile's entry
     for pool in from_document(document).pools:
-        layers = shared, own.get(pool.name, {})
-        for name, (key, value) in (item for layer in layers for item in layer.items()):
+        for name, entry in (*shared.items(), *own.get(pool.name, {}).items()):
             target: Key = (pool.name, "slurm", name)
             if name == "env":
-                unset = [variable for variable in value if not users("slurm", name, variable, roles=pool.roles)]
-                added += [((*target, variable), (*key, variable), value[variable]) for variable in unset]
-            elif not users("slurm", name, roles=ROLES if name in JOB_KEYS else pool.roles):
-                added.append((target, key, value))
-    added += [(key, key, value) for key, value in top.values() if not users(*key, roles=("train",))]
-    for target, key, value in added:
-        document.override(target, value)
-        document.origins[target] = profile.where(key)
+                for variable, value in entry.value.items():
+                    if not set_by_user("slurm", "env", variable, roles=pool.roles):
+                        added.append(((*target, variable), Entry((*entry.key, variable), value)))
+            elif not set_by_user("slurm", name, roles=ROLES if name in JOB_KEYS else pool.roles):
+                added.append((target, entry))
+    added += [(entry.key, entry) for entry in top.values() if not set_by_user(*entry.key, roles=("train",))]
+    for target, entry in added:
+        document.override(target, entry.value)
+        document.origins[target] = profile.where(entry.key)
 
 
 def _written(values: Any, key: Key) -> bool:

@@ -1,5 +1,6 @@
 """What a role asks of Slurm, and the environment of its workers. Values that reach an #SBATCH line are safe there."""
 
+import math
 import re
 import shlex
 from pathlib import Path
@@ -92,7 +93,8 @@ def clock(total: int) -> str:
 
 def megabytes(size: str) -> int:
     """Of a size such as 64G."""
-    return -(-int(size[:-1]) * 1024 ** "KMGT".index(size[-1]) // 1024)
+    kilobytes = int(size[:-1]) * 1024 ** "KMGT".index(size[-1])
+    return math.ceil(kilobytes / 1024)
 
 
 class SlurmSettings(Settings):
@@ -149,13 +151,13 @@ class SlurmSettings(Settings):
 
     @field_validator("mem")
     @classmethod
-    def _with_unit(cls, size: str | None) -> Any:
-        if size == "none":
+    def _with_unit(cls, size: str | None) -> str | None:
+        if size is None or size == "none":
             return size
-        match = re.fullmatch(r"(\d+) ?(?:([KMGT])I?B?)?", (size or "").strip().upper(), re.ASCII)
-        if size is not None and not match:
+        match = re.fullmatch(r"(\d+) ?(?:([KMGT])I?B?)?", size.strip().upper(), re.ASCII)
+        if not match:
             raise ValueError("write the memory per node as a whole number and a unit, such as 64G or 500M")
-        return match and match[1] + (match[2] or "M")
+        return match[1] + (match[2] or "M")
 
     @field_validator("python")
     @classmethod
@@ -166,9 +168,9 @@ class SlurmSettings(Settings):
         if not name.strip():
             raise ValueError("it must be a Python program, or the folder of an environment")
         path = absolute(Path(name))
-        return (
-            str(path / "bin" / "python") if (path / "bin" / "python").exists() else str(path) if "/" in name else name
-        )
+        if (path / "bin" / "python").exists():
+            return str(path / "bin" / "python")
+        return str(path) if "/" in name else name
 
     @field_validator("env", mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """The settings of vLLM as the sampler."""
 
 import json
+import math
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any
@@ -75,8 +76,7 @@ def check_vllm(config: "Config", model: Architecture) -> None:
     """Refuse what vLLM would refuse only after the job has queued."""
     if not config.uses_vllm:
         return
-    assert config.vllm
-    assert config.sampling
+    assert config.vllm and config.sampling
     odd_heads = model.family == "Qwen2" and model.heads * model.head_dim != model.hidden
     if odd_heads or len(set(model.windows)) > 1:
         cause = "ignores a Qwen2 model's `head_dim`" if odd_heads else "gives all its layers the same sliding window"
@@ -85,7 +85,9 @@ def check_vllm(config: "Config", model: Architecture) -> None:
         sizes = [size for size in range(1, config.pool("rollout").gpus + 1) if not _split_problem(config, model, size)]
         key = f"`vllm_tensor_parallel_size: {config.replica_size}`"
         raise ConfigError(f"{key} {problem}. Valid sizes here: {', '.join(map(str, sizes))}.")
-    longest, temperature, rank = config.vllm.vllm_max_model_len, config.sampling.temperature, config.lora.lora_rank
+    longest = config.vllm.vllm_max_model_len
+    temperature = config.sampling.temperature
+    rank = config.lora.lora_rank
     if longest and longest > model.max_positions:
         raise ConfigError(f"`vllm_max_model_len: {longest}` is beyond the model's {model.max_positions}. Lower it.")
     if config.vllm.vllm_enable_expert_parallel and not model.experts:
@@ -110,7 +112,8 @@ def vllm_notices(config: "Config", model: Architecture) -> Iterator[str]:
 
 def _split_problem(config: "Config", model: Architecture, size: int) -> str | None:
     assert config.vllm
-    pool, by_expert = config.pool("rollout"), config.vllm.vllm_enable_expert_parallel and model.experts
+    pool = config.pool("rollout")
+    by_expert = config.vllm.vllm_enable_expert_parallel and model.experts
     per_node = pool.gpus // pool.nnodes if pool.nnodes else pool.slurm.gpus_per_node or pool.gpus
     rules = [
         (pool.gpus % size, f"does not divide the {pool.gpus} `gpus` that sample"),
@@ -121,6 +124,6 @@ def _split_problem(config: "Config", model: Architecture, size: int) -> str | No
             f"is neither a divisor nor a multiple of the model's {model.kv_heads} key-value heads",
         ),
         (not by_expert and model.ffn % size, f"does not divide the model's MLP width, {model.ffn}"),
-        (-(-model.vocab // 64) * 64 % size, "does not divide the vocabulary, which vLLM pads to a multiple of 64"),
+        (math.ceil(model.vocab / 64) * 64 % size, "does not divide the vocabulary, which vLLM pads to a multiple of 64"),
     ]
     return next((problem for broken, problem in rules if broken), None)

@@ -43,6 +43,19 @@ def test_a_time_means_what_it_means_to_slurm(load, text, limit):
         assert config.pools[0].slurm.time == limit
 
 
+@pytest.mark.parametrize("text", ["0123", "0x1F", "0o7", "1:30:00", "no", "on", "2025-01-31", ".inf", "="])
+def test_what_only_looks_like_a_number_flag_or_date_stays_text(load, text):
+    assert load(f"{SFT}system: {text}").data.system == load(SFT, f"system={text}").data.system == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("marks", ["\ufeff", "\ufeff\ufeff"])
+def test_byte_order_marks_are_skipped(load, encoding, marks):
+    assert load(f"{marks}{SFT}".encode(encoding)) == load(SFT)
+    with pytest.raises(ConfigError, match=r"run.yaml:3: `lr: fast`"):
+        load(f"{marks}{SFT}lr: fast".encode(encoding))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_from_windows_reads_the_same(load, encoding):
     text = f"\n{GRPO}system: Sei höflich\n\n"
