@@ -124,6 +124,9 @@ def _split_problem(config: "Config", model: Architecture, size: int) -> str | No
             f"is neither a divisor nor a multiple of the model's {model.kv_heads} key-value heads",
         ),
         (not by_expert and model.ffn % size, f"does not divide the model's MLP width, {model.ffn}"),
-        (math.ceil(model.vocab / 64) * 64 % size, "does not divide the vocabulary, which vLLM pads to a multiple of 64"),
+        (
+            math.ceil(model.vocab / 64) * 64 % size,
+            "does not divide the vocabulary, which vLLM pads to a multiple of 64",
+        ),
     ]
     return next((problem for broken, problem in rules if broken), None)

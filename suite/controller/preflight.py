@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -65,27 +66,37 @@ def _preflight(config: Config) -> dict[str, Architecture]:
         if name != "reward":
             check_same_tokenizer(folders["policy"], folders[name], name)
     check_vllm(config, models["policy"])
+    _check_vocabularies(config, models)
+    return models
+
+
+def _check_vocabularies(config: Config, models: dict[str, Architecture]) -> None:
     if "reference" in models and models["reference"].vocab != models["policy"].vocab:
         sizes = f"`ref_model` has {models['reference'].vocab} tokens and `model` has {models['policy'].vocab}"
         raise ConfigError(f"{sizes}. Choose a reference with the same vocabulary.")
-    shared = min(models[name].vocab for name in ("policy", "teacher") if name in models)
-    for name, role in (("policy", "train"), ("teacher", "teacher")):
-        if name in models and -(-models[name].vocab // (tp := config.layout_of(role).tp)) * (tp - 1) >= shared:
-            raise ConfigError(
-                f"a {role} rank would hold none of the {shared} tokens. Lower `tensor_model_parallel_size`."
-            )
-    return models
+    vocabs = {"train": models["policy"].vocab}
+    if "teacher" in models:
+        vocabs["teacher"] = models["teacher"].vocab
+    shared = min(vocabs.values())
+    for role, vocab in vocabs.items():
+        tp = config.layout_of(role).tp
+        last_rank_start = math.ceil(vocab / tp) * (tp - 1)
+        if last_rank_start >= shared:
+            problem = f"a {role} rank would hold none of the {shared} tokens"
+            raise ConfigError(f"{problem}. Lower `tensor_model_parallel_size`.")
 
 
 def _check_model(config: Config, name: str, model: Architecture) -> None:
     role = "teacher" if name in config.algorithm.teachers else "train"
-    pool, layout = config.pool(role), config.layout_of(role)
+    pool = config.pool(role)
+    layout = config.layout_of(role)
+    per_node = pool.gpus // nodes_for(pool, together=1)[0]
     if name in ("policy", "critic"):
         choose_adapters(config.lora, model)
     if name == "policy":
-        return check_layout(layout, model, pool.gpus, pool.gpus // nodes_for(pool, 1)[0])
+        return check_layout(layout, model, pool.gpus, per_node)
     try:
-        check_layout(layout.for_another(model.experts > 0), model, pool.gpus, pool.gpus // nodes_for(pool, 1)[0])
+        check_layout(layout.for_another(has_experts=model.experts > 0), model, pool.gpus, per_node)
     except ConfigError as error:
         whose = "has the trainer's layout" if pool.name == "train" else "takes its layout from the teacher block"
         raise ConfigError(f"`{_KEYS[name]}` {whose}, where {error}") from None
@@ -109,11 +120,10 @@ def _tokens(file: Path) -> dict[int, str]:
     try:
         fields = json.loads(file.read_bytes())
         vocab = fields["model"]["vocab"]
-        texts = (
-            {id_: text for text, id_ in vocab.items()}
-            if isinstance(vocab, dict)
-            else {i: e[0] for i, e in enumerate(vocab)}
-        )
+        if isinstance(vocab, dict):
+            texts = {id_: text for text, id_ in vocab.items()}
+        else:  # a Unigram model's pairs of text and score
+            texts = {id_: entry[0] for id_, entry in enumerate(vocab)}
         return texts | {token["id"]: token["content"] for token in fields.get("added_tokens", ())}
     except (ValueError, KeyError, TypeError) as error:
         raise ConfigError(f"{file} is damaged ({error!r}). Download the model again.") from None
