@@ -13,8 +13,9 @@ from suite.config.layouts import stage_layers
 from suite.config.sections import Layout
 from suite.config.slurm import SlurmSettings
 from suite.data.check import count_rows
-from suite.memory.fit import advice
-from suite.memory.gpus import GIB, needed, sizes_of
+from suite.memory.communicators import communicators
+from suite.memory.fit import advice, cache_warning
+from suite.memory.gpus import GIB, MARGIN, sizes_of
 from suite.memory.host_memory import host_needs
 from suite.memory.rank import device_peaks, ranks
 from suite.memory.workload import Workload
@@ -72,15 +73,25 @@ def _memory(config: Config, models: dict[str, Architecture], component: Componen
     pool, workers = component.pool, ranks(config, models, component.pool)
     peaks, host = device_peaks(workers), host_needs(config, models, pool, component.nodes)
     fullest = max(workers, key=lambda worker: worker.peak)
-    sizes, peak = sizes_of(pool.slurm), max(peaks.values())
     warning, overrides = advice(config, models, pool, component.gpus_per_node) or (None, [])
     return {
         "gib_per_gpu": {name: _gib(part.size) for name, part in fullest.parts.items()},
         "memory": {
             "phases_gib": {phase: _gib(size) for phase, size in peaks.items()},
-            "peak_gib": _gib(peak),
-            "needed_gib": _gib(needed(peak)) if fullest.gpu else None,
-            "gpu_gib": _gib(sizes[-1]) if sizes and fullest.gpu else None,
+            "peak_gib": _gib(fullest.peak),
+            "needed_gib": _gib(fullest.needed(fullest.peak)) if fullest.gpu else None,
+            "gpu_gib": _gib(fullest.size) if sizes_of(pool.slurm) and fullest.gpu else None,
+            "overhead_gib": _gib(fullest.overhead) if fullest.gpu else None,
+            "communicators": communicators(config, models, pool) if fullest.gpu else [],
+            "margin": MARGIN,
+            "kv_cache": {
+                name: {
+                    "sequences": sampler.sequences,
+                    "wanted": sampler.wanted,
+                    "warning": cache_warning(config, fullest, name),
+                }
+                for name, sampler in fullest.samplers.items()
+            },
             "host_gib": _gib(sum(host.values())),
             "host_parts_gib": {name: _gib(size) for name, size in host.items()},
             "warning": warning,
@@ -121,10 +132,15 @@ def describe(plan: dict[str, Any]) -> str:
             lines.append(f"  layers per stage: {plan['layers_per_stage']}")
     assumed = plan["memory_assumes"]
     lines += ["", f"Memory is estimated for sequences of {assumed['longest_sequence']} tokens."]
-    lines[-1] += " That is a guess: `max_length` makes it a bound." * assumed["guessed"]
+    if assumed["guessed"]:
+        lines[-1] += " That is a guess: `max_length` makes it a bound."
+    if checked := [pool["memory"] for pool in plan["pools"] if pool["memory"]["gpu_gib"]]:
+        margin = checked[0]["margin"]
+        lines.append(f"A pool fits if it leaves a margin of {margin:.0%} of each GPU, which only vLLM's cache may use.")
     lines += ["", "Batches", *_indented(_describe_batch(plan["batch"])), "", f"Run folder: {plan['output_dir']}"]
     lines += [f"Note: {notice}" for notice in plan["notices"]]
-    lines += [f"Warning: {warning}" for pool in plan["pools"] if (warning := pool["memory"]["warning"])]
+    for memory in (pool["memory"] for pool in plan["pools"]):
+        lines += [f"Warning: {part['warning']}" for part in (memory, *memory["kv_cache"].values()) if part["warning"]]
     return "\n".join([*lines, "", "Batch script of `hetsuite submit`", plan["batch_script"] or "none"])
 
 
@@ -136,13 +152,17 @@ def _describe_pool(pool: dict[str, Any]) -> Iterator[str]:
     yield ", ".join(f"{key} {pool[key]}" for key in ("gpus", "nnodes", "partition", "gpu_type") if pool[key])
     if layout := pool["layout"]:
         sizes = " x ".join(f"{name.upper()} {layout[name]}" for name in ("tp", "pp", "cp", "dp"))
-        yield sizes + f", experts over {layout['ep']} GPUs" * (layout["ep"] > 1)
+        yield f"{sizes}, experts over {layout['ep']} GPUs" if layout["ep"] > 1 else sizes
     memory = pool["memory"]
     yield f"GiB per GPU, by part: {_listed(pool['gib_per_gpu'])}"
     yield f"GiB per GPU, by phase: {_listed(memory['phases_gib'])}"
     if memory["needed_gib"]:
+        count = len(memory["communicators"])
+        yield f"GiB per GPU for CUDA's own: {memory['overhead_gib']:.1f} (NCCL communicators: {count})"
         has = f"of {memory['gpu_gib']:.1f}" if memory["gpu_gib"] else "(`slurm.gpu_memory_gb` would have it checked)"
         yield f"GiB per GPU, at the peak and with CUDA's own: {memory['needed_gib']:.1f} {has}"
+    for name, cache in memory["kv_cache"].items():
+        yield f"KV cache of each {name}: {cache['sequences']} longest sequences at once, of {cache['wanted']} to do"
     yield f"GiB of host memory per node: {memory['host_gib']:.1f} ({_listed(memory['host_parts_gib'])})"
 
 
@@ -160,7 +180,7 @@ def _describe_batch(batch: dict[str, Any]) -> Iterator[str]:
         yield f"at most {batch['steps']} steps" if batch["steps"] else "`hetsuite data` counts the rows"
         return
     yield f"data: {batch['rows']} training rows and {batch['validation_rows']} validation rows, before any is dropped"
-    total = f"{batch['total_rows']} " + (
-        f"prompts, {batch['total_completions']} completions" if completions else "rows"
-    )
+    total = f"{batch['total_rows']} rows"
+    if completions:
+        total = f"{batch['total_rows']} prompts, {batch['total_completions']} completions"
     yield f"in all: {batch['steps']} steps, {total}, {batch['epochs']:g} epochs"

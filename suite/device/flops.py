@@ -1,22 +1,16 @@
 """The arithmetic that a pass needs, and what a GPU can do."""
 
 import math
-import re
 
 from suite.batch.microbatch import Microbatch
+from suite.device.gpu_models import find_model
 from suite.models.architecture import Architecture
-
-# Dense bfloat16 TFLOP/s, as NVIDIA's data sheets give them. The first pattern that matches counts.
-_PEAKS = {
-    "GB200": 2500, "B200": 2250, "H100 PCIe": 756, "H[12]00 NVL": 835, "H800 PCIe": 756, "G?H[128]00": 989,
-    "A[18]00": 312, "L40S": 362, "L40": 181, "L4": 121, "A40": 150, "A30": 165, "A10": 125,
-}  # fmt: skip
 
 
 def peak_flops(device: str | None) -> float | None:
-    if device and "MIG" not in device:
-        return next((peak * 1e12 for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", device)), None)
-    return None
+    """Of a whole GPU of a known model."""
+    model = find_model(device) if device and "MIG" not in device else None
+    return model.teraflops * 1e12 if model and model.teraflops else None
 
 
 def pass_flops(model: Architecture, batch: Microbatch, vocabulary: bool, backward: bool, lora: bool) -> float:

@@ -10,13 +10,15 @@ from suite.config.config import Config
 from suite.config.layouts import ENDS, SIZES, layout_problem
 from suite.config.placement import Pool
 from suite.config.sections import Layout
-from suite.memory.gpus import GIB, needed, sizes_of
-from suite.memory.rank import Models, RankEstimate, device_peaks, on_gpus, ranks
+from suite.memory.communicators import Models
+from suite.memory.gpus import GIB, MARGIN, sizes_of
+from suite.memory.rank import RankEstimate, on_gpus, ranks
 from suite.memory.workload import Workload
 
 Changes = dict[str, Any]  # keys and their new values; `gpus` is the pool's
 
 _GPUS_PER_NODE = 8
+_FEW_SEQUENCES = 32  # with fewer, a decoding step mostly reads weights
 _PAGED = {
     "offload_model": "train",
     "offload_optimizer": "train",
@@ -28,14 +30,15 @@ _PAGED = {
 def advice(config: Config, models: Models, pool: Pool, gpus_per_node: int) -> tuple[str, list[str]] | None:
     """A warning and the overrides that answer it, unless the pool fits or the size of its GPUs is unknown."""
     sizes = sizes_of(pool.slurm) if on_gpus(config, pool) else ()
-    small = [size for size in sizes if not _fits(config, models, pool, {}, size)]
-    if not small:
+    if not sizes or _fits(config, models, pool, {}, sizes[0]):
         return None
-    problem = _problem(config, models, pool, small[-1])
-    if len(small) < len(sizes):
-        larger = sizes[-1] // 10**9
-        return f"{problem}. Its larger kind fits: if that is yours, set `slurm.gpu_memory_gb: {larger}`.", []
-    changes = _cheapest(config, models, pool, gpus_per_node, sizes[-1])
+    problem = _problem(config, models, pool)
+    if len(sizes) > 1:
+        larger = f"set `slurm.gpu_memory_gb: {sizes[-1] // 10**9}`"
+        if _fits(config, models, pool, {}, sizes[-1]):
+            return f"{problem}. Its larger kind fits: if that is yours, {larger}.", []
+        problem += f". If yours is the larger kind, {larger}"
+    changes = _cheapest(config, models, pool, gpus_per_node, sizes[0])
     if changes is None:
         fix = "Lower `max_length` or `max_completion_length`, or choose larger GPUs"
         return f"{problem}. No layout on up to 16 times the GPUs fits. {fix}.", []
@@ -43,14 +46,38 @@ def advice(config: Config, models: Models, pool: Pool, gpus_per_node: int) -> tu
     return f"{problem}. This fits: {shlex.join(overrides)}", overrides
 
 
-def _problem(config: Config, models: Models, pool: Pool, size: int) -> str:
-    workers, name = ranks(config, models, pool, size), pool.slurm.gpu_type or "its GPU"
-    phase, peak = max(device_peaks(workers).items(), key=lambda item: item[1])
-    has = f"{name} has {size / GIB:.1f} GiB"
-    if needed(peak) > size + 1:
-        return f"The {pool.name} pool needs {needed(peak) / GIB:.1f} GiB per GPU in its {phase} phase, but {has}"
-    problem = f"vLLM needs {workers[0].overfill:.0%} of its share of the GPU for its weights and one longest sequence"
-    return f"{problem}, where {has}"
+def cache_warning(config: Config, worker: RankEstimate, name: str) -> str | None:
+    """For a sampler whose KV cache keeps most of its sequences waiting."""
+    sampler = worker.samplers[name]
+    if not worker.gpu or sampler.sequences >= min(sampler.wanted, _FEW_SEQUENCES):
+        return None
+    assert config.sampling
+    if config.sampling.max_cache_tokens:
+        fix = "Raise `max_cache_tokens`"
+    elif name != "sampler":
+        fix = "Set `max_cache_tokens` above the default of half the free memory"
+    elif not config.uses_vllm:
+        fix = "Set `use_vllm: true`, which takes cache only as completions grow"
+    elif len(config.pool("rollout").roles) > 1 and config.paging.sleep_level == 0:
+        fix = "Set `sleep_level: 1`"
+    else:
+        fix = "Raise `vllm_tensor_parallel_size` or `vllm_gpu_memory_utilization`"
+    holds = f"holds {sampler.sequences} of the {sampler.wanted} longest sequences that each replica gets"
+    return f"The {name}'s KV cache {holds}, so sampling may be slow. {fix}, or lower `max_completion_length`."
+
+
+def _problem(config: Config, models: Models, pool: Pool) -> str:
+    worker = max(ranks(config, models, pool), key=lambda worker: max(worker.excess.values()))
+    phase, excess = max(worker.excess.items(), key=lambda item: item[1])
+    has = f"{pool.slurm.gpu_type or 'its GPU'} has {worker.size / GIB:.1f} GiB"
+    if excess <= 1:
+        problem = f"vLLM needs {worker.overfill:.0%} of its share of the GPU for its weights and one longest sequence"
+        return f"{problem}, where {has}"
+    needed = worker.needed(worker.phases[phase])
+    problem = f"The {pool.name} pool needs {needed / GIB:.1f} GiB per GPU in its {phase} phase"
+    if needed > worker.size:
+        return f"{problem}, but {has}"
+    return f"{problem}, and {has}: that leaves less than the margin of {MARGIN:.0%}"
 
 
 def _cheapest(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> Changes | None:
@@ -149,7 +176,7 @@ def _fits(config: Config, models: Models, pool: Pool, changes: Changes, size: in
     config = config.model_copy(update=update | {"pools": pools})
     layout = config.pool_layout(pool)
     workers = (RankEstimate(config, models, pool, stage, size) for stage in range(layout.pp if layout else 1))
-    return all(needed(rank.peak) <= size + 1 and rank.overfill <= 1 for rank in workers)
+    return all(rank.fits for rank in workers)
 
 
 def _overrides(config: Config, pool: Pool, changes: Changes) -> Iterator[str]:

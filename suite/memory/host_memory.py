@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from suite.config.config import Config
 from suite.config.placement import Pool
+from suite.memory.communicators import Models, links
 from suite.memory.gpus import GIB
-from suite.memory.rank import Models, RankEstimate, ranks
+from suite.memory.pinned import pinned
+from suite.memory.rank import RankEstimate, ranks
 from suite.models.families import read_architecture
 from suite.models.hub import config_folder
 
@@ -14,10 +16,11 @@ _WORKER, _VLLM, _CONTROLLER = (1, 6), (1, 2), (1, 4)
 _REWARD, _TOOL = (0.5, 1), (0.125, 0.5)
 
 
-def host_bytes(config: Config, pool: Pool, nodes: int) -> int:
-    """What each of the pool's nodes needs."""
+def host_bytes(config: Config, pool: Pool, nodes: int, pinning: bool = True) -> int:
+    """What each of the pool's nodes needs: with or without what pinned buffers add."""
     models = {name: read_architecture(config_folder(source)) for name, source in config.models.items()}
-    return round(sum(host_needs(config, models, pool, nodes).values()))
+    needs = host_needs(config, models, pool, nodes)
+    return round(sum(size for name, size in needs.items() if pinning or name != "pinning"))
 
 
 def host_needs(config: Config, models: Models, pool: Pool, nodes: int) -> dict[str, float]:
@@ -36,16 +39,24 @@ def _node_needs(config: Config, pool: Pool, workers: list[RankEstimate], first: 
     yield "workers", len(workers) * (_WORKER[gpu] + _VLLM[gpu] * vllm) * GIB
     yield "tensors", 0 if gpu else sum(worker.peak for worker in workers)
     yield "paging", sum(worker.paged for worker in workers)
+    if gpu:
+        rounding = sum(worker.pinned - worker.paged for worker in workers)
+        yield "pinning", max(0, rounding) + len(workers) * _staging(config, pool)
     yield "saving", sum(worker.staged for worker in workers) + first * workers[0].gathered
     yield "teacher states", sum(worker.states for worker in workers)
     if first and pool.name == "train":
         yield "controller", _CONTROLLER[gpu] * GIB
         yield "rewards", _reward_processes(config) * _REWARD[gpu] * GIB
         if sampling := config.sampling:
-            yield (
-                "tools",
-                sampling.tool_workers * (bool(sampling.tools) + bool(sampling.environment)) * _TOOL[gpu] * GIB,
-            )
+            processes = sampling.tool_workers * (bool(sampling.tools) + bool(sampling.environment))
+            yield "tools", processes * _TOOL[gpu] * GIB
+
+
+def _staging(config: Config, pool: Pool) -> float:
+    """A link over gloo has a pinned buffer that grows to a bucket, and torch keeps the ones that it outgrew."""
+    if config.runtime.transport != "gloo":
+        return 0
+    return len(list(links(config, pool))) * 2 * pinned(config.runtime.weight_bucket_bytes)
 
 
 def _reward_processes(config: Config) -> int:

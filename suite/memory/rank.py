@@ -1,7 +1,6 @@
 """One worker's parts, and which of them each phase needs on the device. It mirrors the roles and the pager."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from suite.config.config import Config
@@ -9,13 +8,13 @@ from suite.config.placement import Pool
 from suite.config.sections import Layout
 from suite.config.sharing import both_whole, packed_shapes, shares_weights
 from suite.memory import sampling
+from suite.memory.communicators import Models, allowance
 from suite.memory.footprint import Footprint
-from suite.memory.gpus import GIB, OVERHEAD, sizes_of
+from suite.memory.gpus import GIB, MARGIN, USABLE, sizes_of
+from suite.memory.pinned import in_buckets, sleeping_vllm
 from suite.memory.workload import Workload
-from suite.models.architecture import Architecture, Head
+from suite.models.architecture import Head
 from suite.weights.adapters import choose_adapters
-
-Models = Mapping[str, Architecture]
 
 _ASSUMED_GPU = 80 * 10**9  # bounds the KV cache where the type is unknown
 _WEIGHTS_FILE = 2 * GIB
@@ -28,6 +27,7 @@ class PartEstimate:
     size: float
     paged: bool
     kept: bool = True  # on the host, while it is off the device
+    pinned: float | None = None  # what it then takes there, unless that follows from the pager's buckets
 
 
 class RankEstimate:
@@ -35,12 +35,14 @@ class RankEstimate:
 
     def __init__(self, config: Config, models: Models, pool: Pool, stage: int, size: int) -> None:
         """`size` is the GPU's."""
-        self._config, self._models, self._pool, self._stage, self._size = config, models, pool, stage, size
+        self._config, self._models, self._pool, self._stage, self.size = config, models, pool, stage, size
         self.gpu = on_gpus(config, pool)
+        self.overhead = allowance(config, models, pool)
         self.width = {"float32": 4, "bfloat16": 2, None: 2 if self.gpu else 4}[config.model.torch_dtype]
         self._paging = config.paging.resolve(colocated=len(pool.roles) > 1, gpu=self.gpu)
         self._work = Workload.of(config, models["policy"])
         self.parts: dict[str, PartEstimate] = {}
+        self.samplers: dict[str, sampling.Sampling] = {}
         self.staged = self.gathered = 0.0  # of a checkpoint, in host memory: on every rank, and further on rank 0
         self.overfill = self._loading = 0.0
         self._needs: list[tuple[str, tuple[str, ...], float]] = []  # a phase, its parts, and its further bytes
@@ -49,7 +51,7 @@ class RankEstimate:
                 self._frozen(name, "teacher", self._paging.offload_teacher_model)
         if "train" in pool.roles:
             self._train_role()
-        if "teacher" in pool.roles and getattr(config.algorithm, "seq_kd", False):
+        if "teacher" in pool.roles and config.algorithm.teacher_samples:
             self._sampler("teacher sampler", "teacher", bool(self._paging.offload_teacher_model), kept=True)
         if "rollout" in pool.roles:
             self._sampler("sampler", "policy", bool(self._paging.sleep_level), kept=self._paging.sleep_level == 1)
@@ -63,13 +65,48 @@ class RankEstimate:
             peaks[phase] = max(peaks.get(phase, 0), self._resident(*parts) + further)
         return peaks
 
+    def working(self, phase: str) -> float:
+        """A phase's own tensors, beside the parts."""
+        return max(further for name, _, further in self._needs if name == phase)
+
     @property
     def peak(self) -> float:
         return max(self.phases.values())
 
+    def needed(self, tensors: float) -> float:
+        """The GPU memory that tensors of this size call for."""
+        return tensors / USABLE + self.overhead
+
+    def limit(self, phase: str) -> float:
+        """The most that a phase may need. vLLM fills its share with cache, after measuring what else it needs."""
+        config = self._config
+        vllm_runs = "rollout" in self._pool.roles and (phase == "generate" or len(self._pool.roles) == 1)
+        if vllm_runs and config.uses_vllm and config.sampling and not config.sampling.max_cache_tokens:
+            return self.size
+        return (1 - MARGIN) * self.size
+
+    @property
+    def excess(self) -> dict[str, float]:
+        """By how much each phase needs more than its limit."""
+        return {phase: self.needed(peak) - self.limit(phase) for phase, peak in self.phases.items()}
+
+    @property
+    def fits(self) -> bool:
+        return max(self.excess.values()) <= 1 and self.overfill <= 1
+
     @property
     def paged(self) -> float:
-        return sum(part.size for part in self.parts.values() if part.paged and part.kept)
+        return sum(part.size for part in self._on_host)
+
+    @property
+    def pinned(self) -> float:
+        """What the paged parts take in pinned buffers."""
+        bucket = self._paging.offload_bucket_mb * 2**20
+        return sum(part.pinned or in_buckets(part.size, bucket) for part in self._on_host)
+
+    @property
+    def _on_host(self) -> list[PartEstimate]:
+        return [part for part in self.parts.values() if part.paged and part.kept]
 
     @property
     def states(self) -> float:
@@ -112,8 +149,8 @@ class RankEstimate:
             self._frozen("reference", "train", paging.offload_model)
         if "critic" in self._models:
             self._learner("critic", "score", "score")
-        distils, labels = config.algorithm.needs_teacher_states, config.algorithm.rows != "generative_reranker"
-        reading = "divergence" if distils else "logprobs" if config.algorithm.head == "lm" and labels else "score"
+        distils = config.algorithm.needs_teacher_states
+        reading = "divergence" if distils else "logprobs" if config.algorithm.reads_vocabulary else "score"
         policy = self._learner("policy", config.algorithm.head, reading)
         if distils and policy.last:
             size = self.width * policy.words * self._models["teacher"].hidden
@@ -124,12 +161,20 @@ class RankEstimate:
         model = self._footprint(name, "train", head, trained=True)
         gradients, optimizer = f"{name} gradients", f"{name} optimizer"
         state = (8 if width == 4 else 12) * model.optimized(self._pool.gpus)
+        moments = 8 * model.optimized(self._pool.gpus)
+        frozen = width * (model.parameters - model.trained)
+
+        def in_two(size: float, first: float, paged: bool | None) -> PartEstimate:
+            """The pager holds it as two parts."""
+            pinned = sum(in_buckets(each, paging.offload_bucket_mb * 2**20) for each in (first, size - first))
+            return PartEstimate(size, bool(paged), pinned=pinned)
+
         parts = {
-            name: PartEstimate(width * model.parameters, bool(paging.offload_model)),
+            name: in_two(width * model.parameters, frozen, paging.offload_model),
             gradients: PartEstimate(
                 4 * model.trained, bool(paging.offload_model or paging.offload_optimizer), kept=False
             ),
-            optimizer: PartEstimate(state, bool(paging.offload_optimizer)),
+            optimizer: in_two(state, moments, paging.offload_optimizer),
         }
         self._load(parts, least=width * model.parameters + (4 + width) * model.trained)  # DDP copies the weights
         phase = "train" if name == "policy" else name
@@ -161,11 +206,13 @@ class RankEstimate:
         borrowed = ["policy"] if source == "policy" and shares_weights(config) else []
         weights, resident = 0 if borrowed else self.width * model.parameters, self._resident(*borrowed)
         if with_vllm:
-            found = sampling.vllm(config, model, self._size, resident, self._resident(*self.parts))
+            others = self._resident(*self.parts)
+            found = sampling.vllm(config, self._work, model, self.size, self.overhead, resident, others)
         else:
-            free = self._size - OVERHEAD - resident - weights
+            free = self.size - self.overhead - resident - weights
             found = sampling.built_in(config, self._work, model, self._pool.gpus, free)
-        self._load({name: PartEstimate(weights, paged, kept)})
+        self._load({name: PartEstimate(weights, paged, kept, sleeping_vllm(model) if with_vllm else None)})
+        self.samplers[name] = found
         self.parts[f"{name} cache"] = PartEstimate(found.cache, paged or not with_vllm, kept=False)
         self._needs.append(("generate", (name, f"{name} cache", *borrowed), found.working))
         self.overfill = found.overfill
@@ -190,7 +237,7 @@ def on_gpus(config: Config, pool: Pool) -> bool:
 
 def ranks(config: Config, models: Models, pool: Pool, size: int | None = None) -> list[RankEstimate]:
     """One worker of each pipeline stage, on GPUs of `size` or else of the pool's type."""
-    layout, size = config.pool_layout(pool), size or max(sizes_of(pool.slurm), default=_ASSUMED_GPU)
+    layout, size = config.pool_layout(pool), size or min(sizes_of(pool.slurm), default=_ASSUMED_GPU)
     return [RankEstimate(config, models, pool, stage, size) for stage in range(layout.pp if layout else 1)]
 
 

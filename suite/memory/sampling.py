@@ -5,7 +5,7 @@ from typing import NamedTuple
 from suite.config.config import Config
 from suite.config.sampler_sizes import DRAW_ROWS, PAGE, PREFILL_TOKENS
 from suite.memory.footprint import Footprint
-from suite.memory.gpus import OVERHEAD, room
+from suite.memory.gpus import USABLE
 from suite.memory.workload import Workload
 
 _CPU_CACHE, _VLLM_CPU_CACHE = 4 << 30, 1 << 30
@@ -15,14 +15,17 @@ _VLLM_SEQUENCES = 1024
 class Sampling(NamedTuple):
     cache: float
     working: float
+    sequences: int  # of the greatest length, that the cache holds at once
+    wanted: int  # the sequences that a batch gives each replica
     overfill: float = 0  # what vLLM needs to start, over what its share of the GPU gives it
 
 
 def built_in(config: Config, work: Workload, model: Footprint, replicas: int, free: float) -> Sampling:
     """The cache takes what this replica's requests claim, up to half of what is `free` on a GPU."""
     assert config.sampling
-    group, shape = config.algorithm.samples_per_row, model.model
-    samples = -(-work.sequences * config.algorithm.steps_per_batch // replicas)
+    shape = model.model
+    group = config.algorithm.samples_per_row
+    samples = _samples(config, work, replicas)
     prompts = -(-samples // group)
     prompt, completion = (-(-tokens // PAGE) * PAGE for tokens in (work.prompt, work.completion))
     wanted = prompts * prompt + samples * completion
@@ -36,34 +39,51 @@ def built_in(config: Config, work: Workload, model: Footprint, replicas: int, fr
     attention = reads * (8 * PAGE + (4 + model.width) * shape.head_dim)
     if not model.gpu and model.width == 2:
         attention += tokens * model.cached_token / shape.layers  # one layer's keys, in float32
-    return Sampling(tokens * model.cached_token, max(prefill, masks + max(attention, _draw(model, running, DRAW_ROWS))))
+    working = max(prefill, masks + max(attention, _draw(model, running, DRAW_ROWS)))
+    groups, rest = divmod(tokens, prompt + group * completion)  # a group shares its prompt's pages
+    sequences = groups * group + max(0, rest - prompt) // completion
+    return Sampling(tokens * model.cached_token, working, int(sequences), samples)
 
 
-def vllm(config: Config, model: Footprint, size: float, resident: float, others: float) -> Sampling:
+def vllm(
+    config: Config, work: Workload, model: Footprint, size: float, overhead: float, resident: float, others: float
+) -> Sampling:
     """It takes its share of a GPU of `size`, and fills what the weights leave with cache.
 
     The pool's other parts take `others`, of which `resident` stay on the GPU while it samples.
     """
     assert config.sampling
     assert config.vllm
-    settings, weights = config.vllm, model.width * model.parameters
+    settings, pool = config.vllm, config.pool("rollout")
+    weights = model.width * model.parameters
     longest = settings.vllm_max_model_len or model.model.max_positions
     rows = settings.vllm_max_num_seqs or _VLLM_SEQUENCES
     working = max(model.inference(PREFILL_TOKENS, "hidden"), _draw(model, rows, rows))
     least = max(longest, config.sampling.max_cache_tokens or 0) * model.cached_token
+    wanted = _samples(config, work, max(1, pool.gpus // config.replica_size))
+
+    def holding(cache: float, working: float, overfill: float = 0) -> Sampling:
+        sequences = cache // (model.cached_token * min(work.longest, longest))
+        return Sampling(cache, working, int(sequences), wanted, overfill)
+
     if not model.gpu:
-        return Sampling(max(least, _VLLM_CPU_CACHE), 0)
+        return holding(max(least, _VLLM_CPU_CACHE), 0)
     if config.sampling.max_cache_tokens:
-        return Sampling(least, working)
+        return holding(least, working)
+    free = size - overhead
     if settings.vllm_gpu_memory_utilization:
-        taken = min(settings.vllm_gpu_memory_utilization * size, room(size))
-    elif len(config.pool("rollout").roles) == 1:
-        taken = 0.9 * (size - OVERHEAD)
+        taken = min(settings.vllm_gpu_memory_utilization * size, USABLE * free)
+    elif len(pool.roles) == 1:
+        taken = 0.9 * free
     elif config.paging.sleep_level == 0:
-        taken = 0.5 * (size - OVERHEAD - others)
+        taken = 0.5 * (free - others)
     else:
-        taken = 0.85 * (size - OVERHEAD - resident)
-    return Sampling(max(least, taken - weights - working), working, (weights + working + least) / max(taken, 1))
+        taken = 0.85 * (free - resident)
+    return holding(max(least, taken - weights - working), working, (weights + working + least) / max(taken, 1))
+
+
+def _samples(config: Config, work: Workload, replicas: int) -> int:
+    return -(-work.sequences * config.algorithm.steps_per_batch // replicas)
 
 
 def _draw(model: Footprint, rows: float, at_once: int) -> float:

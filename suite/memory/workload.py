@@ -24,14 +24,12 @@ class Workload:
         documents = data.max_positive_samples + data.max_negative_samples
         per_row = {"pair": 2, "reward_pair": 2, "reranker": documents, "generative_reranker": documents}
         per_row["embedding"] = 2 + (7 if data.infonce_hard_negatives is None else data.infonce_hard_negatives)
-        count, loss = per_row.get(algorithm.rows, 1), getattr(algorithm, "loss_type", None)
-        together = 2 if count == 2 or loss in ("cosine_similarity", "contrastive") else 1
-        if loss == "listwise_reranker":
-            together = documents
+        count = per_row.get(algorithm.rows, 1)
+        together = {"nothing": 1, "pair": 2, "row": count}[algorithm.compares]
         assumed = ASSUMED_PROMPT if completion else max(1, config.batch.max_tokens_per_microbatch // together)
         prompt = data.max_length or min(assumed, policy.max_positions)
         shared = algorithm.samples_per_row > 1 or (count > 1 and algorithm.rows != "embedding")
-        scored = 0.0 if algorithm.head != "lm" or algorithm.rows == "generative_reranker" else 1.0
+        scored = 1.0 if algorithm.reads_vocabulary else 0.0
         if algorithm.rows == "prompt":
             scored = 1 - prompt / (prompt + algorithm.samples_per_row * completion)
         return cls(prompt, completion, config.batch.global_batch_size * count, together, shared, scored)

@@ -12,9 +12,11 @@ from launchers.submit.plan import describe
 from suite.config.sections import Layout, LoraSettings
 from suite.config.slurm import SlurmSettings
 from suite.controller.preflight import load_checked
+from suite.device.flops import peak_flops
 from suite.memory.footprint import Footprint
 from suite.memory.gpus import sizes_of
 from suite.memory.host_memory import host_bytes
+from suite.memory.pinned import in_buckets, sleeping_vllm
 from suite.models.families import read_architecture
 from suite.weights.adapters import choose_adapters
 from tests.support import real_size
@@ -89,7 +91,72 @@ def test_the_suggestion_fits(plan, text, expected):
     assert expected in estimate["warning"]
     assert f"Warning: {estimate['warning']}" in describe(before)
     for pool in plan(text, *estimate["suggestion"])["pools"]:
-        assert pool["memory"]["warning"] is None and pool["memory"]["needed_gib"] <= pool["memory"]["gpu_gib"]
+        memory = pool["memory"]
+        assert memory["warning"] is None and memory["needed_gib"] <= memory["gpu_gib"]
+        for phase in memory["phases_gib"].keys() - {"generate"} if memory["phases_gib"].get("train") else ():
+            assert memory["phases_gib"][phase] / 0.95 + memory["overhead_gib"] <= 0.9 * memory["gpu_gib"] + 0.02
+
+
+def test_a_layout_inside_the_margin_is_warned_about(plan):
+    text = SFT + "gpus: 8\ntensor_model_parallel_size: 2\nsequence_parallel: true"
+    needed = plan(text)["pools"][0]["memory"]["needed_gib"] * GIB / 1e9
+
+    def memory(gigabytes):
+        return plan(text, f"slurm.gpu_memory_gb={math.ceil(gigabytes)}")["pools"][0]["memory"]
+
+    assert "less than the margin of 10%" in memory(needed)["warning"] and memory(needed)["suggestion"]
+    assert memory(needed / 0.9)["warning"] is None
+    assert "margin of 10%" in describe(plan(text))
+
+
+def test_the_allowance_grows_with_the_communicators(plan):
+    alone, split = (
+        plan(SFT + text)["pools"][0]["memory"] for text in ("gpus: 1", "gpus: 8\ntensor_model_parallel_size: 2")
+    )
+    assert (alone["communicators"], alone["overhead_gib"]) == ([], 2)
+    assert (sorted(split["communicators"]), split["overhead_gib"]) == (["dp_cp", "mp", "tp", "world"], 2 + 4 * 0.625)
+    assert split["needed_gib"] == pytest.approx(split["peak_gib"] / 0.95 + 4.5, abs=0.02)
+
+
+APART = GRPO + "train: {gpus: 8, tensor_model_parallel_size: 8}\nrollout: {gpus: 1}\n"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "sequences", "fix"),
+    [
+        # A token takes 144 KiB. Half of what the weights and CUDA leave is 206,000 tokens; 8 samples share a prompt.
+        ("max_completion_length=4096", 6 * 8 + 1, None),
+        ("max_completion_length=16384", 8 + 4, "`use_vllm: true`"),
+        ("max_completion_length=512 max_cache_tokens=10000", 2 * 8, "Raise `max_cache_tokens`"),
+        ("max_completion_length=16384 global_batch_size=8", 8, None),  # all that it gets
+        # vLLM's cache is 46.5 GiB, or 339,000 tokens.
+        ("max_completion_length=4096 use_vllm=true", 339_000 // (512 + 4096), None),
+        ("max_completion_length=16384 use_vllm=true", 339_000 // (512 + 16_384), "`vllm_tensor_parallel_size`"),
+    ],
+)
+def test_the_cache_is_shown_in_sequences(plan, overrides, sequences, fix):
+    made = plan(APART, "max_length=512", *overrides.split())
+    cache = made["pools"][1]["memory"]["kv_cache"]["sampler"]
+    assert cache["sequences"] == sequences and f"{sequences} longest sequences" in describe(made)
+    if fix:
+        assert fix in cache["warning"] and f"Warning: {cache['warning']}" in describe(made)
+    else:
+        assert cache["warning"] is None
+
+
+def test_pinned_buffers_count_as_powers_of_two(plan):
+    model = Footprint(read_architecture(Path("Qwen/Qwen3-8B")), 2, True, Layout())
+    # In MiB, a layer's 48, 32, 192 and 96 become 64, 32, 256 and 128, and each table's 1187 becomes 2048.
+    assert sleeping_vllm(model) == (36 * 480 + 2 * 2048) * 2**20
+    assert [in_buckets(size, 300) for size in (0, 256, 512 + 3, 512 + 129)] == [0, 256, 512 + 4, 512 + 256]
+
+    def pinning(text, *overrides):
+        return plan(text, *overrides)["pools"][0]["memory"]["host_parts_gib"].get("pinning", 0)
+
+    colocated = GRPO + "gpus: 8\nuse_vllm: true\n"
+    assert pinning(colocated) - pinning(colocated, "sleep_level=2") == pytest.approx(8 * (20.875 - 15.256), abs=0.02)
+    assert pinning(colocated, "device=cpu") == pinning(APART) == 0
+    assert pinning(APART, "transport=gloo", "weight_bucket_mb=300") == 8 * 2 * 0.5
 
 
 def test_what_cannot_be_suggested_is_said(plan):
@@ -108,10 +175,30 @@ def test_what_cannot_be_suggested_is_said(plan):
         ("H100", [80]), ("nvidia_h100_nvl", [94]), ("nvidia_a100-sxm4-40gb", [40]), ("a100_80g", [80]),
         ("a100", [40, 80]), ("a100_3g.20gb", [20]), ("nvidia_h100_80gb_hbm3", [80]), ("rtx4090", [24]),
         ("a10g", [24]), ("rtx_a6000", [48]), ("gh200", [96, 144]), ("v100-32gb", [32]), ("gpu", []), (None, []),
+        ("h20", [96]), ("h20-3e", [141]), ("b300", [288]), ("gb300", [288]), ("gb200", [186]),
+        ("nvidia_gh200_480gb", [96, 144]), ("gh200_144g_hbm3e", [144]),
     ],
 )  # fmt: skip
 def test_a_gpus_memory_follows_from_its_name(name, sizes):
     assert [size / 1e9 for size in sizes_of(SlurmSettings(gpu_type=name))] == sizes
+
+
+def test_a_name_of_two_sizes_is_planned_with_the_smaller_throughout(plan):
+    text = SFT.replace("h100", "a100") + "gpus: 2"
+    first = plan(text)["pools"][0]["memory"]
+    assert first["gpu_gib"] == 37.25 and "a100 has 37.3 GiB" in first["warning"]
+    assert plan(text, *first["suggestion"])["pools"][0]["memory"]["warning"] is None
+
+
+@pytest.mark.parametrize(
+    ("name", "teraflops"),
+    [
+        ("H20", 148), ("H20-3e", 148), ("H200", 989), ("H200 NVL", 835), ("B300 SXM6 AC", 2250), ("GB300", 2500),
+        ("GB200", 2500), ("GH200 480GB", 989), ("A100 80GB PCIe", 312), ("H800 PCIe", 756), ("L4", 121),
+    ],
+)  # fmt: skip
+def test_the_drivers_name_gives_the_peak(name, teraflops):
+    assert peak_flops(f"NVIDIA {name}") == teraflops * 1e12
 
 
 def test_host_memory_covers_paging_saving_and_the_processes(plan):

@@ -8,6 +8,9 @@ _QWEN3 = dict(
     model_type="qwen3", vocab_size=151_936, head_dim=128, num_key_value_heads=8, max_position_embeddings=40_960
 )
 SHAPES = {
+    "Qwen/Qwen3-0.6B": _QWEN3 | dict(
+        hidden_size=1024, intermediate_size=3072, num_attention_heads=16, num_hidden_layers=28, tie_word_embeddings=True
+    ),
     "Qwen/Qwen3-8B": _QWEN3 | dict(
         hidden_size=4096, intermediate_size=12_288, num_attention_heads=32, num_hidden_layers=36
     ),
@@ -17,6 +20,10 @@ SHAPES = {
     "Qwen/Qwen3-30B-A3B": _QWEN3 | dict(
         model_type="qwen3_moe", hidden_size=2048, num_attention_heads=32, num_key_value_heads=4, num_hidden_layers=48,
         num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768,
+    ),
+    "Qwen/Qwen3-235B-A22B": _QWEN3 | dict(
+        model_type="qwen3_moe", hidden_size=4096, num_attention_heads=64, num_key_value_heads=4, num_hidden_layers=94,
+        num_experts=128, num_experts_per_tok=8, moe_intermediate_size=1536,
     ),
 }  # fmt: skip
 EXAMPLES = [name for name in examples.examples() if name.startswith("qwen3_")]
