@@ -37,7 +37,7 @@ def template_source(name: str, tokenizer: Any, adds_bos: bool) -> str | None:
     if name == "chatml" and not {"<|im_start|>", "<|im_end|>"} <= set(tokenizer.get_added_vocab()):
         raise ConfigError("chat_template: chatml needs the tokens <|im_start|> and <|im_end|>. Use plain.")
     if name in _BUILT_IN:
-        return "{{ bos_token }}" * adds_bos + _BUILT_IN[name]
+        return "{{ bos_token }}" + _BUILT_IN[name] if adds_bos else _BUILT_IN[name]
     try:
         return Path(name).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:

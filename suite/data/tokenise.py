@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from suite.common.errors import ConfigError
+from suite.config.settings import Mark
 from suite.data import token_cache
 from suite.data.check import refuse_dropped, refuse_empty
 from suite.data.examples import ExampleMaker
@@ -21,8 +22,6 @@ from suite.data.sources import Source, SourceRow, ending
 from suite.data.token_cache import Chunk, TokenCache
 
 _CHUNK_CHARACTERS = 2**17
-# These choose sources and rows, or reach the key through the tokenizer and the resolved length.
-_NOT_IN_KEY = {"dataset", "val_dataset", "split_dataset_ratio", "dataset_shuffle", "chat_template", "max_length"}
 
 
 def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[TokenCache, str]:
@@ -52,7 +51,7 @@ def _key(source: Source, maker: ExampleMaker, seed: int | None) -> str:
                 files.append((ending(path), hashlib.file_digest(file, "sha256").hexdigest()))
         except OSError as error:
             raise ConfigError(f"{name} cannot be read: {error.strerror}.") from None
-    settings = maker.settings.model_dump(exclude=_NOT_IN_KEY | maker.settings.harmless)
+    settings = maker.settings.model_dump(exclude=maker.settings.keys_marked(Mark.NOT_IN_CACHE_KEY))
     sample = source.spec.sample and (source.spec.sample, seed)
     raw = maker.settings.chat_template == "none"
     parts = [files, sample, settings, raw, maker.kind, maker.loss, maker.max_length, maker.tokenizer.fingerprint]

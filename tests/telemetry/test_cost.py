@@ -95,8 +95,8 @@ def test_telemetry_costs_under_a_hundredth_of_a_quick_start_step(tmp_path, drive
         far.close()
     print(f"{cost * 1000:.1f} ms a step: {cost / QUICK_START_STEP:.2%} of {QUICK_START_STEP} s")
     assert "power_watts" in (config.run.output_dir / "telemetry.jsonl").read_text()
-    # Both Forward commands count their arithmetic, but only that of the one that trains is a step's.
-    assert read_usage(config.run.output_dir).steps.flops == STEPS * pass_flops(MODEL, batch, True, True, False)
+    # This tiny model's MFU rounds to 0, so check its numerator: two passes of the policy in each step.
+    assert read_usage(config.run.output_dir).steps.flops == STEPS * 2 * pass_flops(MODEL, batch, True, True, False)
     assert cost < QUICK_START_STEP / 100
 
 
