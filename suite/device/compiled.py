@@ -8,6 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from suite.common.notices import notify
 from suite.device.device import has_fast_kernels, simulation
 
 log = logging.getLogger(__name__)
@@ -18,11 +19,12 @@ R = TypeVar("R")
 class compiled(Generic[P, R]):
     """For a function whose first argument is a tensor, and which autograd does not go through.
 
-    One kernel serves all sizes. If the compiler fails, as it does without Python's headers, the run goes on without it.
+    One kernel serves all sizes. If the compiler fails, the run goes on without it.
     """
 
     def __init__(self, function: Callable[P, R]) -> None:
-        self.plain, self.failed = function, False
+        self.plain = function
+        self.failed = False
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if not self.failed and isinstance(args[0], Tensor) and has_fast_kernels(args[0]):
@@ -31,7 +33,8 @@ class compiled(Generic[P, R]):
                 return fused(*(x.detach() if isinstance(x, Tensor) else x for x in args), **kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.failed = True
-                log.warning("%s could not be compiled, and runs slower without: %s", self.plain.__name__, error)
+                log.warning("%s could not be compiled: %s", self.plain.__name__, error)
+                notify("A GPU kernel could not be compiled, so the run will be slower. The workers' logs say why.")
         return self.plain(*args, **kwargs)
 
 

@@ -2,16 +2,16 @@
 
 import contextlib
 import ctypes
-import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from suite.batch.groups import Array
+from suite.common.notices import notify
+from suite.device.toolchain import compiler_problem
 
 
 class Simulation:
@@ -34,17 +34,26 @@ def versions(gpu: bool) -> dict[str, str]:
     return {"torch": str(torch.__version__)} | nccl
 
 
+@dataclass
+class _PeakMemory:
+    earlier: int = 0  # the peak before `unmapped` last changed
+    unmapped: int = 0
+
+
 @dataclass(frozen=True)
 class Device:
     handle: torch.device
     gpu: bool  # whether to call CUDA and NCCL
+    _peak: _PeakMemory = field(default_factory=_PeakMemory, compare=False, repr=False)
 
     @classmethod
     def select(cls, gpu_index: int | None) -> "Device":
         """Call once per process, before any other CUDA call. None selects the CPU."""
-        compiles = gpu_index is not None or simulation.gpu_branches
-        if not compiles or not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        if gpu_index is None and not simulation.gpu_branches:
             torch.compiler.set_stance("force_eager")  # Megatron decorates some functions with torch.compile
+        elif problem := compiler_problem():
+            torch.compiler.set_stance("force_eager")
+            notify(f"The GPU's kernels cannot be compiled, so the run will be slower. {problem}")
         if gpu_index is None:
             _keep_freed_memory()
             return cls(simulation.handle, gpu=False)
@@ -127,9 +136,15 @@ class Device:
         """The most bytes that tensors held on the GPU since the last call; 0 on a CPU."""
         if not self.gpu:
             return 0
-        peak = torch.cuda.max_memory_allocated()
+        peak = max(self._peak.earlier, torch.cuda.max_memory_allocated() - self._peak.unmapped)
+        self._peak.earlier = 0
         torch.cuda.reset_peak_memory_stats()
         return peak
+
+    def set_unmapped(self, size: int) -> None:
+        """From now on, torch counts `size` bytes as allocated whose memory a sleeping vLLM has given back."""
+        self._peak.earlier = self.take_peak_memory()
+        self._peak.unmapped = size
 
 
 def on_gpu(tensor: torch.Tensor) -> bool:

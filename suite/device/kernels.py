@@ -11,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 
 from suite.batch.groups import Branch, Group
 from suite.batch.microbatch import Microbatch, lay_out
 from suite.common.errors import RunError
-from suite.device.device import Device, has_fast_kernels
+from suite.device.compiled import compiled
+from suite.device.device import Device, has_fast_kernels, on_gpu
 from suite.models.architecture import Architecture
 
 _QUERY_BLOCK = 512  # bounds the plain kernel's masks
@@ -33,7 +35,7 @@ class Segments:
     key_lengths: list[int]
     longest_query: int
     longest_key: int
-    _bands: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict)
+    _bands: dict[tuple[int, int, torch.dtype], Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, batch: Microbatch, device: Device) -> "Segments":
@@ -43,15 +45,25 @@ class Segments:
         return cls(*bounds, index, queries, keys, max(queries), max(keys))
 
     def mask(self, queries: Tensor, first: int, keys: range, window: int) -> Tensor:
-        """For a block of queries from position `first` on. All masks are views of one, or memory would be quadratic."""
-        if (kind := (window, queries.dtype)) not in self._bands:
-            rows = torch.arange(min(self.longest_query, _QUERY_BLOCK), device=queries.device)[:, None]
-            behind = rows + self.longest_key - torch.arange(self.longest_key + len(rows), device=queries.device)
-            self._bands[kind] = queries.new_zeros(behind.shape).masked_fill_(
-                (behind < 0) | (behind >= window), -torch.inf
-            )
-        shift = self.longest_key - first
-        return self._bands[kind][: queries.size(2), keys.start + shift : keys.stop + shift]
+        """For a block of queries from position `first` on. Masks are views of a few, or memory would be quadratic.
+
+        A GPU's kernel reads a mask in aligned vectors, so there each of a view's rows starts at a multiple of 16.
+        """
+        alignment = 16 if on_gpu(queries) else 1
+        start = _round_up(self.longest_key - first + keys.start, alignment)
+        diagonal = start + first - keys.start  # the column in which the band's first row sees itself
+        kind = window, diagonal, queries.dtype
+        if kind not in self._bands:
+            rows = torch.arange(min(self.longest_query, _QUERY_BLOCK), device=queries.device)
+            columns = torch.arange(_round_up(diagonal + len(rows), alignment), device=queries.device)
+            behind = rows[:, None] + diagonal - columns
+            hidden = (behind < 0) | (behind >= window)
+            self._bands[kind] = queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        return self._bands[kind][: queries.size(2), start : start + len(keys)]
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, keep: bool = True) -> Tensor:
@@ -59,19 +71,23 @@ def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int |
 
     Each segment gets a copy of the keys and values of its prefix. Unless told to `keep` them, backward copies again.
     """
-    kernel, index = flash_attention if has_fast_kernels(q) else plain_attention, segments.key_index
+    kernel = flash_attention if has_fast_kernels(q) else plain_attention
+    index = segments.key_index
     if index is None:
         return kernel(q, k, v, segments, window)
-    keys, values = _Copies.apply(k, index), _Copies.apply(v, index)
+    keys, values = copy_rows(k, index), copy_rows(v, index)
     out = kernel(q, keys, values, segments, window)
     if out.requires_grad and not keep:
         _free_until_backward(out, [(keys.data, k.detach()), (values.data, v.detach())], index)
     return out
 
 
-class _Copies(torch.autograd.Function):
-    """index_select, whose own backward on CUDA would round a 16-bit sum after each of a row's copies."""
+def copy_rows(x: Tensor, index: Tensor) -> Tensor:
+    """index_select for an index with repeats. On CUDA, its own backward rounds a 16-bit sum after each of them."""
+    return _Copies.apply(x, index)
 
+
+class _Copies(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
         ctx.shape, ctx.index = x.shape, index
@@ -112,6 +128,8 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window:
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    if on_gpu(q):  # given grouped heads in float32, torch would fall back to a kernel that keeps every score
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     parts = (q.split(segments.query_lengths, 2), k.split(segments.key_lengths, 2), v.split(segments.key_lengths, 2))
     outs = [_attend(a, b, c, segments, window or segments.longest_key) for a, b, c in zip(*parts, strict=True)]
@@ -176,16 +194,31 @@ def expert_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
 
 def grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
     ends = torch.from_numpy(np.cumsum(counts, dtype=np.int32)).to(x.device, non_blocking=True)
-    return F.grouped_mm(x.contiguous(), weights.transpose(1, 2), offs=ends)
+    transposed = weights.transpose(1, 2)
+    if transposed.requires_grad and 0 in counts:
+        # On a B200 the kernel leaves an unused expert's gradient unwritten: pytorch issue 172439.
+        unused = torch.from_numpy(np.flatnonzero(np.equal(counts, 0))).to(x.device, non_blocking=True)
+        transposed.register_hook(lambda gradient: gradient.index_fill_(0, unused, 0))
+    return F.grouped_mm(x.contiguous(), transposed, offs=ends)
 
 
 def plain_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
     return torch.cat([F.linear(part, weight) for part, weight in zip(x.split(counts), weights.unbind(), strict=True)])
 
 
+@compiled
 def swiglu(gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    return F.silu(gate).mul_(up)
+
+
+def router_probabilities(x: Tensor, weight: Tensor, model: Architecture) -> Tensor:
+    """[tokens, experts], in float32. The product before the softmax is in float32 too if the model says so."""
+    if model.float32_router:  # recomputed, or each layer would keep a float32 copy of its input
+        logits = checkpoint(plain_product, x, weight.T, use_reentrant=False, preserve_rng_state=False)
+    else:
+        logits = F.linear(x, weight)
+    return logits.softmax(-1, dtype=torch.float32)
 
 
 def choose_experts(probabilities: Tensor, model: Architecture, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -206,12 +239,10 @@ class Rotary:
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         self.cos, self.sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """`x` is [tokens, heads, dim]."""
-        return rotated(x, self.cos, self.sin, 1)
 
-
+@compiled
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    """`x` is [tokens, heads, dim], and `cos` and `sin` are a Rotary's. Direction -1 undoes direction 1."""
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin, value=direction)
 
 

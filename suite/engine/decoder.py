@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from suite.config.layouts import stage_layers
 from suite.config.sections import Layout
 from suite.device.device import Device
+from suite.engine import megatron_fixes
 from suite.engine.attention import Attention
 from suite.engine.experts import Experts, Router
 from suite.engine.gradients import Lookup
@@ -32,6 +33,7 @@ from suite.models.architecture import Architecture, Head
 
 def initialize(layout: Layout, timeout: timedelta) -> None:
     """Form Megatron's groups within this pool. They are global, so all its models share one layout."""
+    megatron_fixes.install()
     mpu.initialize_model_parallel(
         **_sizes(layout), distributed_timeout_minutes=max(1, round(timeout.total_seconds() / 60))
     )

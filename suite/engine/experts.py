@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from suite.device import kernels
@@ -34,7 +33,7 @@ class Router(nn.Module):
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """For each token and expert: its weight, and whether it was chosen."""
         row = self.row
-        probabilities = F.linear(hidden.flatten(0, 1), self.weight).softmax(-1, dtype=torch.float32)
+        probabilities = kernels.router_probabilities(hidden.flatten(0, 1), self.weight, self.model)
         replayed = None if row.experts is None else row.experts[:, self.layer].long()
         chosen, weights = kernels.choose_experts(probabilities, self.model, replayed)
         routed = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, chosen, True)

@@ -6,6 +6,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from suite.device.kernels import copy_rows
 from suite.engine.row import PackedRow
 from suite.engine.vocabulary import DistillTarget, Divergence, LogProbs, VocabShard
 from suite.losses.loss import HeadSpec
@@ -24,7 +25,8 @@ class OutputHead(nn.Module):
         """[outputs, width], the same on all tensor- and context-parallel ranks."""
         if self.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.tp)
-        values = self._read(hidden.squeeze(1).index_select(0, row.reads), weight, row, head_spec)
+        # The last token of a shared prefix is read once for each of its branches.
+        values = self._read(copy_rows(hidden.squeeze(1), row.reads), weight, row, head_spec)
         if self.cp.size() == 1:
             return values
         spread = values.new_zeros(row.output_count, values.size(1)).index_copy(0, row.outputs, values)

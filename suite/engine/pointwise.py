@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from suite.device.compiled import compiled
-from suite.device.kernels import Rotary, rotated
+from suite.device.kernels import Rotary, rotated, swiglu
 
 
 class RMSNorm(nn.Module):
@@ -63,17 +63,11 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_and_up)
-        return _gate(gate_and_up)
+        return swiglu(gate_and_up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return _gate_backward(gradient, *ctx.saved_tensors)
-
-
-@compiled
-def _gate(gate_and_up: Tensor) -> Tensor:
-    gate, up = gate_and_up.chunk(2, dim=-1)
-    return F.silu(gate).mul_(up)
 
 
 @compiled
@@ -90,11 +84,8 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rotary: Rotary) -> Tensor:
         ctx.rotary = rotary
-        return _rotated(x, rotary.cos, rotary.sin, 1)
+        return rotated(x, rotary.cos, rotary.sin, 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _rotated(gradient, ctx.rotary.cos, ctx.rotary.sin, -1), None
-
-
-_rotated = compiled(rotated)
+        return rotated(gradient, ctx.rotary.cos, ctx.rotary.sin, -1), None

@@ -11,8 +11,8 @@ from megatron.core import parallel_state as mpu
 from suite.config.config import Config
 from suite.config.sections import Layout, OptimizerSettings, PagingSettings
 from suite.device.device import Device
-from suite.device.kernels import check_kernels
 from suite.device.pager import Pager
+from suite.engine.kernel_check import check_kernels
 from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs
 from suite.engine.resident import Frozen, Learner
@@ -33,6 +33,7 @@ class _Role:
 
     def _build(self, name: str, head: Head, layout: Layout, trained: bool) -> Model:
         architecture = read_architecture(Path(self._load.models[name]))
+        architecture = architecture.with_router_dtype(self._config.model.moe_router_dtype)
         check_kernels(self._device, self._dtype, architecture)
         adapters = choose_adapters(self._config.lora, architecture) if trained else None
         layout = layout if name == "policy" else layout.for_another(architecture.experts > 0)

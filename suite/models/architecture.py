@@ -1,7 +1,7 @@
 """The shape of a decoder, and the Hugging Face name and shape of each of its weights."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 # What reads the last hidden states: the vocabulary, one learned score, or nothing.
@@ -44,6 +44,10 @@ class Architecture:
     top_k: int = 0
     normalize_top_k: bool = True
     moe_names: MoeNames = MoeNames()
+    float32_router: bool = False  # the run's choice, not the file's
+
+    def with_router_dtype(self, name: str | None) -> "Architecture":
+        return replace(self, float32_router=name == "fp32")
 
     def expert_names(self, layer: int, expert: int) -> tuple[str, str, str]:
         """The gate, up and down projections."""

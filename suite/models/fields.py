@@ -52,7 +52,10 @@ def same_window(fields: Fields) -> tuple[int | None, ...]:
 
 
 def _rope_frequencies(fields: Fields, head_dim: int) -> tuple[float, ...]:
-    """transformers 5 writes `rope_parameters`; earlier files have `rope_theta` and `rope_scaling`."""
+    """transformers 5 writes `rope_parameters`; earlier files have `rope_theta` and `rope_scaling`.
+
+    transformers' own functions need torch, which `plan` must not import, so the scaling is written out here.
+    """
     rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
     require(fields, partial_rotary_factor=1.0)
     require(rope, partial_rotary_factor=1.0, full_attention=None)

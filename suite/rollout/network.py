@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from suite.device import kernels
-from suite.device.compiled import compiled
 from suite.device.device import Device, has_fast_kernels
 from suite.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD, Architecture
 from suite.weights.adapters import Adapters, adapter_names
@@ -18,7 +17,6 @@ from suite.weights.pieces import Piece, Pieces, matrix_shape
 # From a layer's number and its q, k and v as [tokens, heads, dim], to what the queries read.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
-_rotated, _swiglu = compiled(kernels.rotated), compiled(kernels.swiglu)
 _TILE, _FEW = 16, range(9, 65)  # few rows are filled up to whole tiles of a matrix product
 
 
@@ -102,7 +100,7 @@ class Network:
             x += layer.out(read)
             normed = self._norm(x, layer.mlp_norm)
             if layer.dense:
-                x += layer.dense[1](_swiglu(layer.dense[0](normed)))
+                x += layer.dense[1](kernels.swiglu(layer.dense[0](normed)))
             else:
                 mixed, chosen = self._mix_experts(normed, *layer.sparse)
                 x += mixed
@@ -122,15 +120,15 @@ class Network:
         qk, v = heads.split([model.heads + model.kv_heads, model.kv_heads], dim=1)
         if layer.qk_norms:
             qk = torch.cat(list(map(self._norm, qk.split(widths, dim=1), layer.qk_norms)), dim=1)
-        q, k = _rotated(qk, rotary.cos, rotary.sin, 1).split(widths, dim=1)
+        q, k = kernels.rotated(qk, rotary.cos, rotary.sin, 1).split(widths, dim=1)
         return q[:rows], k[:rows], v[:rows]
 
     def _mix_experts(self, x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
-        chosen, weights = kernels.choose_experts(F.linear(x, router).softmax(-1, dtype=torch.float32), self.model)
+        chosen, weights = kernels.choose_experts(kernels.router_probabilities(x, router, self.model), self.model)
         experts, order = chosen.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(len(router), device=x.device), right=True, out_int32=True)
         linear = _by_expert(ends, gate_up)
-        inner = _swiglu(linear(x[order // self.model.top_k], gate_up))
+        inner = kernels.swiglu(linear(x[order // self.model.top_k], gate_up))
         out = linear(inner * weights.flatten()[order, None].to(x.dtype), down)
         return out[order.argsort()].unflatten(0, chosen.shape).sum(1), chosen
 

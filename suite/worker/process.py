@@ -19,7 +19,7 @@ from typing import Any, Literal, NoReturn
 import msgspec
 import psutil
 
-from suite.common import debugger, heartbeat
+from suite.common import debugger, heartbeat, notices
 from suite.common.errors import ConfigError
 from suite.common.scratch import node_cache
 from suite.common.secrets import redact
@@ -39,6 +39,7 @@ def main() -> NoReturn:
     else:
         rank = local_rank = ticket.rank
     _log_to(worker_log(Path(ticket.logs), ticket.pool, rank))
+    _set_environment()
 
     sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]  # Megatron would spend a second importing it
     gc.disable()  # until the libraries are in
@@ -48,12 +49,13 @@ def main() -> NoReturn:
 
     connection = socket.create_connection((ticket.address, ticket.port), timeout=60)
     address = connection.getsockname()[0]
-    _set_environment(address)
+    _choose_interface(address)
     commands = messages.Command | messages.Aside | messages.Forward[AnyLoss]
     channel = Channel(connection, bytes.fromhex(ticket.secret), accepting=False, receives=commands)
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     channel.send(messages.Hello(ticket.pool, rank, local_rank, node, os.getpid()))
     heartbeat.listen(lambda: channel.send(messages.Heartbeat()))
+    notices.listen(lambda text: channel.send(messages.Note(text)))
     signal.signal(signal.SIGTERM, lambda number, _: warnings.put(number))  # preemption, with time left to save
 
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -129,19 +131,25 @@ def _log_to(path: Path) -> None:
     logging.captureWarnings(True)
 
 
-def _set_environment(address: str) -> None:
-    """Defaults only: what the user or the site has set stays."""
+def _set_environment() -> None:
+    """Call before torch is imported, which reads some of these and sets others. What the user or the site set stays."""
     cache = node_cache()
-    defaults = {"TRITON_CACHE_DIR": str(cache / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "inductor"))
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # paging frees and takes huge blocks, which would fragment the cache
-        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    programs = str(Path(sys.executable).parent)
+    if programs not in os.get_exec_path():  # as if this Python were activated: vLLM builds kernels with its `ninja`
+        os.environ["PATH"] = os.pathsep.join([programs, *os.get_exec_path()])
+
+
+def _choose_interface(address: str) -> None:
+    """The one that reaches the controller, unless another was named. It is read when a group is formed."""
     for interface, addresses in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in addresses):
-            defaults["GLOO_SOCKET_IFNAME"] = interface
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             if address.startswith("127."):
-                defaults["NCCL_SOCKET_IFNAME"] = interface
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
 if __name__ == "__main__":

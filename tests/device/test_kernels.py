@@ -1,11 +1,15 @@
+import contextlib
+import math
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from suite.batch.microbatch import lay_out
-from suite.common.errors import RunError
 from suite.device import kernels
-from suite.device.device import Device
+from suite.device.device import Device, simulation
 from suite.models.families import read_architecture
+from tests.support import gpu_branches
 from tests.support.groups import make_groups
 
 CPU = Device(torch.device("cpu"), gpu=False)
@@ -56,17 +60,68 @@ def test_a_shared_prefix_gives_what_separate_sequences_give(monkeypatch, kernel,
     )
 
 
-def test_the_start_up_check_accepts_right_kernels_and_stops_wrong_ones(monkeypatch, tiny_model):
-    """The grouped product here is torch's real one, which has a CPU version."""
+def test_float32_attention_on_a_gpu_meets_the_needs_of_the_efficient_kernel(monkeypatch):
+    """Otherwise torch falls back to a kernel that keeps every score, or reads a mask at a misaligned address."""
+    original, masks = F.scaled_dot_product_attention, []
+
+    def efficient_only(q, k, v, mask=None, **options):
+        assert q.size(1) == k.size(1) == v.size(1)
+        if mask is not None:
+            assert mask.storage_offset() % 16 == 0 and mask.stride(0) % 16 == 0 and mask.stride(1) == 1
+            masks.append(mask)
+        return original(q, k, v, mask, **options)
+
+    monkeypatch.setattr(kernels, "_QUERY_BLOCK", 4)
+    batch = lay_out(make_groups([(37, [3, 1, 41]), (0, [5]), (2, [4])]), "last")
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(len(batch.tokens), heads, 8) for heads in (4, 2, 2))
+    for window in (None, 6):
+        want = kernels.attention(q, k, v, kernels.Segments.of(batch, CPU), window)
+        with gpu_branches.simulated(), monkeypatch.context() as patch:
+            patch.setattr(F, "scaled_dot_product_attention", efficient_only)
+            torch.testing.assert_close(kernels.attention(q, k, v, kernels.Segments.of(batch, CPU), window), want)
+    assert len(masks) > len({mask.untyped_storage().data_ptr() for mask in masks}) > 1
+
+
+def test_an_unused_expert_gets_a_gradient_of_zero():
+    x, weights = torch.ones(5, 8).bfloat16(), torch.ones(4, 16, 8).bfloat16().requires_grad_()
+    with gpu_branches.simulated() as ran:
+        kernels.expert_linear(x, weights, [0, 2, 0, 3]).backward(torch.ones(5, 16).bfloat16())
+    assert "_grouped_mm" in ran
+    assert torch.equal(weights.grad.float(), torch.tensor([0.0, 2, 0, 3])[:, None, None].expand(4, 16, 8))
+
+
+def test_the_gradients_of_a_rows_copies_are_rounded_once():
+    """In bfloat16, 256 + 1 is 256."""
+    index, upstream = torch.zeros(400, dtype=torch.long), torch.ones(400, 1).bfloat16()
+    x = torch.zeros(1, 1).bfloat16().requires_grad_()
+    with gpu_branches.simulated():
+        assert torch.autograd.grad(x.index_select(0, index), x, upstream)[0].item() == 256
+        assert torch.autograd.grad(kernels.copy_rows(x, index), x, upstream)[0].item() == 400
+
+
+def test_a_float32_router_tells_apart_what_bfloat16_rounds_together(tiny_model):
+    """The logits are 256 and 257."""
     model = read_architecture(tiny_model("mixtral"))
-    monkeypatch.setattr(kernels, "has_fast_kernels", lambda _: True)
-    monkeypatch.setattr(kernels, "varlen_attn", documented_varlen)
-    monkeypatch.setattr(torch, "bmm", lambda a, b, dtype: a.to(dtype) @ b.to(dtype))  # it has no CPU kernel
-    kernels.check_kernels(CPU, torch.bfloat16, model)
+    x = torch.ones(1, 2).bfloat16().requires_grad_()
+    weight = torch.tensor([[256, 0], [256, 1]]).bfloat16().requires_grad_()
+    assert kernels.router_probabilities(x, weight, model).tolist() == [[0.5, 0.5]]
 
-    def ignores_the_window(*arguments, window_size, **options):
-        return documented_varlen(*arguments, window_size=(-1, 0), **options)
+    second = kernels.router_probabilities(x, weight, model.with_router_dtype("fp32"))[0, 1]
+    want = 1 / (1 + math.exp(-1))
+    assert second.item() == pytest.approx(want)
+    second.backward()
+    slope = want * (1 - want)
+    assert weight.grad.flatten().tolist() == pytest.approx([-slope, -slope, slope, slope], rel=0.005)
 
-    monkeypatch.setattr(kernels, "varlen_attn", ignores_the_window)
-    with pytest.raises(RunError, match="flash_attention differs from its plain version"):
-        kernels.check_kernels(CPU, torch.bfloat16, model)
+
+def test_a_product_is_added_in_float32_whether_or_not_the_kernel_can(monkeypatch):
+    """torch has no CPU kernel that widens, so without the stand-ins this is the case of a GPU that refuses."""
+    monkeypatch.setattr(simulation, "gpu_branches", True)
+    a = torch.ones(2, 8, dtype=torch.bfloat16)
+    for context in (contextlib.nullcontext([]), gpu_branches.simulated()):
+        total = torch.full((2, 2), 1000.25)
+        with context as ran:
+            kernels.add_product(total, a, a.T)
+        assert total.tolist() == [[1008.25] * 2] * 2
+    assert ran == ["addmm.dtype_out"] * 2  # the trial, and the product

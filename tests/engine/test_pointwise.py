@@ -5,25 +5,36 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
+from suite.common import notices
 from suite.device import compiled, kernels
+from suite.device.device import simulation
 from suite.engine import pointwise, vocabulary
+from tests.support.gpu_branches import compiled_functions
 
 ALONE = types.SimpleNamespace(size=lambda: 1)
-FUNCTIONS = [f for module in (pointwise, vocabulary) for f in vars(module).values() if isinstance(f, compiled.compiled)]
+FUNCTIONS = compiled_functions()
 
 
 @pytest.fixture
 def compile_with(monkeypatch):
+    """In float32, so that the comparison with autograd stays tight."""
+
     def start(backend):
         monkeypatch.setattr(compiled, "has_fast_kernels", lambda _: True)
-        monkeypatch.setattr(compiled.simulation, "compiler", lambda f: torch.compile(f, dynamic=True, backend=backend))
+        monkeypatch.setattr(simulation, "compiler", lambda f: torch.compile(f, dynamic=True, backend=backend))
         for function in FUNCTIONS:
             monkeypatch.setattr(function, "failed", False)
 
     with torch.compiler.set_stance("default"):
         yield start
     torch.compiler.reset()
+
+
+def gated(gate_and_up):
+    return F.silu(gate_and_up[..., :6]) * gate_and_up[..., 6:]
 
 
 def assert_same(own, reference, *shapes):
@@ -43,9 +54,14 @@ def check_all(tokens):
         (tokens, 3, 8),
         (8,),
     )
-    assert_same(pointwise.SwiGLU(), kernels.swiglu, (tokens, 1, 12))
-    rotary = kernels.Rotary(torch.rand(4), torch.arange(tokens), torch.float32)
-    assert_same(lambda x: pointwise.rotate(x, rotary), rotary, (tokens, 3, 8))
+    assert_same(pointwise.SwiGLU(), gated, (tokens, 1, 12))
+    embedding = LlamaRotaryEmbedding(LlamaConfig(hidden_size=8, num_attention_heads=1))
+    positions = torch.arange(tokens) * 7
+    cos, sin = (x[0] for x in embedding(torch.zeros(0), positions[None]))
+    rotary = kernels.Rotary(embedding.inv_freq, positions, torch.float32)
+    assert_same(
+        lambda x: pointwise.rotate(x, rotary), lambda x: apply_rotary_pos_emb(x, x, cos, sin)[0], (tokens, 3, 8)
+    )
 
     weight, labels, shard = torch.randn(21, 8), torch.randint(20, (tokens,)), vocabulary.VocabShard(20, 0.7, 99, ALONE)
     assert_same(
@@ -75,18 +91,13 @@ def test_each_function_compiles_to_one_graph_for_all_lengths(compile_with):
     assert not any(function.failed for function in FUNCTIONS)
 
 
-def test_a_compiler_that_fails_costs_only_speed(compile_with, caplog):
+def test_a_compiler_that_fails_costs_only_speed_and_the_user_is_told(compile_with, monkeypatch, caplog):
     def backend(graph, inputs):
-        raise OSError("Python.h: No such file or directory")
+        raise OSError("ptxas is missing")
 
+    told = []
+    monkeypatch.setattr(notices, "_listeners", [told.append])
     compile_with(backend)
-    assert_same(pointwise.SwiGLU(), kernels.swiglu, (5, 1, 12))
-    assert pointwise._gate.failed and "could not be compiled" in caplog.text
-
-
-def test_a_product_is_added_in_float32_whether_or_not_the_kernel_can(monkeypatch):
-    """torch has no CPU kernel that widens, so this is the case of a GPU that refuses."""
-    monkeypatch.setattr(kernels, "has_fast_kernels", lambda _: True)
-    total, a = torch.full((2, 2), 1000.25), torch.ones(2, 8, dtype=torch.bfloat16)
-    kernels.add_product(total, a, a.T)
-    assert total.tolist() == [[1008.25] * 2] * 2
+    assert_same(pointwise.SwiGLU(), gated, (5, 1, 12))
+    assert kernels.swiglu.failed and "ptxas is missing" in caplog.text
+    assert "could not be compiled" in told[0]

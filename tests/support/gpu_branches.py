@@ -16,7 +16,11 @@ from unittest import mock
 
 import torch
 
+from suite.device import kernels
+from suite.device.compiled import compiled
 from suite.device.device import simulation
+from suite.engine import pointwise, vocabulary
+from suite.rollout import network
 
 _FOR_LIFE = contextlib.ExitStack()
 
@@ -34,6 +38,11 @@ def install(folder):
 def ran(folder):
     """Each worker's calls of stand-ins and of compiled functions, by name and in order."""
     return [path.read_text().splitlines() for path in sorted(folder.glob("kernels-*.txt"))]
+
+
+def compiled_functions():
+    modules = (kernels, network, pointwise, vocabulary)
+    return {each for module in modules for each in vars(module).values() if isinstance(each, compiled)}
 
 
 @contextlib.contextmanager
@@ -63,7 +72,11 @@ def simulated(note=None, backend="eager"):
                 library.impl(name, noted(name, stand_in), "CPU")
             for name, stand_in in _atomic_sums(note).items():
                 library.impl(name, stand_in, "CPU")
-        yield calls
+        try:
+            kernels._adds_widened.cache_clear()
+            yield calls
+        finally:
+            kernels._adds_widened.cache_clear()
 
 
 def _stand_ins():

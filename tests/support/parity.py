@@ -1,9 +1,11 @@
 """The same training in one process, with transformers, PEFT and torch.optim, one whole sequence at a time."""
 
 import copy
+import functools
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -38,6 +40,27 @@ def logprobs(model, groups, temperature=1.0):
         (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1).gather(1, ids[1:, None])[scored[1:], 0]
         for ids, scored in sequences(groups)
     ]
+
+
+def replay_experts(model, groups):
+    """Make transformers' routers choose, for each of these sequences, the experts that came with it."""
+    routings = [np.concatenate([group.experts, branch.experts]) for group in groups for branch in group.branches]
+    by_tokens = {tuple(ids.tolist()): routing for (ids, _), routing in zip(sequences(groups), routings, strict=True)}
+    current = []
+
+    def route(layer, module, inputs, output):
+        chosen = torch.from_numpy(current[-1][:, layer]).long()
+        chosen = torch.cat([chosen, chosen[-1:]])  # nothing reads the last token
+        weights = output[0].softmax(-1).gather(1, chosen)
+        if getattr(model.config, "norm_topk_prob", True):
+            weights = weights / weights.sum(-1, keepdim=True)
+        return output[0], weights, chosen
+
+    model.model.embed_tokens.register_forward_pre_hook(
+        lambda _, inputs: current.append(by_tokens[tuple(inputs[0][0].tolist())])
+    )
+    for number, layer in enumerate(model.model.layers):
+        layer.mlp.gate.register_forward_hook(functools.partial(route, number))
 
 
 def sft_loss(model, start, trace, step):

@@ -1,0 +1,91 @@
+"""Whole bfloat16 runs on the branches that a GPU takes, against transformers in float32."""
+
+import itertools
+
+import pytest
+import torch
+
+from tests.support import engine_faults, gpu_branches, parity
+from tests.support.harness import layout, train
+
+pytestmark = pytest.mark.slow
+thorough = pytest.mark.thorough
+
+SP = dict(sequence_parallel=True)
+LORA = dict(tuner_type="lora", lora_rank=4)
+ATTENTION = {"_flash_attention_forward", "_flash_attention_backward", "bmm.dtype"}
+COMPILED = {f"compiled {function.plain.__name__}" for function in gpu_branches.compiled_functions()}
+# Of the gradient's relative error, and of the mean gap between the sampler's and the trainer's log-probabilities.
+GRADIENT_BOUND, GAP_BOUND = 0.02, 0.01
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """By default, one step of GRPO."""
+
+    def start(model, fault=None, **settings):
+        probes = ["tests.support.gpu_branches"]
+        if fault:
+            monkeypatch.setenv(engine_faults.VARIABLE, fault)
+            probes.append("tests.support.engine_faults")
+        defaults = dict(recipe="grpo", torch_dtype="bfloat16", train_iters=1, stall_timeout=400)
+        return train(tmp_path, model, probes=probes, **defaults | settings)
+
+    return start
+
+
+def gradient_error(trace):
+    """transformers is given the experts that the sampler chose, so that a near tie does not swap them."""
+    model = parity.load(trace.config.model.model)
+    groups = trace.steps[0][0]
+    if groups[0].experts is not None:
+        parity.replay_experts(model, groups)
+    return parity.compare(trace, model=model)[0]["relative gradient"]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        pytest.param("mistral", layout(), id="one"),
+        pytest.param("qwen3", layout(tp=2, **SP), id="tp2-sp", marks=thorough),
+        pytest.param("llama", layout(pp=2), id="pp2", marks=thorough),
+        pytest.param("qwen2", layout(cp=2), id="cp2", marks=thorough),
+        pytest.param("qwen3_moe", layout(tp=2, ep=2, beta=0), id="tp2-ep2"),
+        pytest.param("mixtral", layout(dp=2, ep=2, beta=0, recompute_granularity="full"), id="ep2", marks=thorough),
+        pytest.param("qwen3", layout(tp=2, **LORA), id="lora-tp2", marks=thorough),
+    ],
+)
+def test_gradients_are_near_transformers(tmp_path, run, tiny_model, family, settings):
+    trace = run(tiny_model(family), **settings)
+    error, (gap,) = gradient_error(trace), trace.column("logprob_gap")
+    print(f"relative gradient error {error:.4f}, logprob_gap {gap:.4f}")
+    assert error < GRADIENT_BOUND and gap < GAP_BOUND
+
+    workers = gpu_branches.ran(tmp_path)
+    ran = set(itertools.chain(*workers))
+    assert len(workers) == settings["train"]["gpus"] and ran >= ATTENTION | COMPILED
+    assert all(calls.count("_flash_attention_backward") > 2 for calls in workers)  # the start-up check makes two
+    assert ("_grouped_mm" in ran) == (settings["expert_model_parallel_size"] > 1)
+    assert "colliding 16-bit atomics" not in ran
+    assert not [log for log in (tmp_path / "run" / "logs").glob("*.log") if "recompile_limit" in log.read_text()]
+
+
+def test_a_window_that_is_one_token_too_wide_is_caught(run, tiny_model):
+    assert gradient_error(run(tiny_model("mistral"), "wide window", recipe="sft")) > 5 * GRADIENT_BOUND
+
+
+@pytest.mark.parametrize("fault", [None, pytest.param("unfixed Megatron", marks=thorough)])
+def test_two_passes_of_an_moe_over_the_same_weights_are_bit_identical(run, tiny_model, fault):
+    """Both steps take all the rows, at a rate that moves no weight. A sum of only two experts would have no order."""
+    model = tiny_model("qwen3_moe", num_experts=16, num_experts_per_tok=4, num_hidden_layers=2)
+    trace = run(model, fault, recipe="sft", train_iters=2, global_batch_size=16, lr=1e-30)
+    first, second = (torch.cat([values.flatten() for *_, values in trace.gradients(step)]) for step in (1, 2))
+    assert first.isfinite().all() and first.any()
+    assert torch.equal(first, second) == (fault is None)
+    assert (len(set(trace.column("loss"))) == 1) == (fault is None)
+
+
+@thorough
+def test_a_float32_router_reaches_the_trainer_the_reference_and_the_sampler(run, tiny_model):
+    trace = run(tiny_model("mixtral"), "no 16-bit router", moe_router_dtype="fp32", beta=1e-9, sleep_level=1)
+    assert gradient_error(trace) < GRADIENT_BOUND
