@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import field_validator
 
@@ -69,8 +69,6 @@ def _is_hub_name(name: str) -> bool:
 
 
 class DataSettings(Settings):
-    harmless: ClassVar[frozenset[str]] = frozenset({"dataset_num_proc", "strict"})
-
     dataset: Annotated[OneOrMore[str], Mark.COMPARED_WHEN_KNOWN, Mark.NOT_IN_CACHE_KEY]
     """Files, folders or Hugging Face data sets to train on, each as `name[:subset][#rows]`."""
     val_dataset: Annotated[OneOrMore[str], Mark.MAY_CHANGE, Mark.NOT_IN_CACHE_KEY] = ()  # Those to validate on.
