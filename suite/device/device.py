@@ -141,6 +141,10 @@ class Device:
         torch.cuda.reset_peak_memory_stats()
         return peak
 
+    @property
+    def unmapped(self) -> int:
+        return self._peak.unmapped
+
     def set_unmapped(self, size: int) -> None:
         """From now on, torch counts `size` bytes as allocated whose memory a sleeping vLLM has given back."""
         self._peak.earlier = self.take_peak_memory()

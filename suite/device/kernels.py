@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +12,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
-from suite.batch.groups import Branch, Group
-from suite.batch.microbatch import Microbatch, lay_out
-from suite.common.errors import RunError
+from suite.batch.microbatch import Microbatch
 from suite.device.compiled import compiled
 from suite.device.device import Device, has_fast_kernels, on_gpu
 from suite.models.architecture import Architecture
@@ -244,45 +241,3 @@ class Rotary:
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     """`x` is [tokens, heads, dim], and `cos` and `sin` are a Rotary's. Direction -1 undoes direction 1."""
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin, value=direction)
-
-
-def check_kernels(device: Device, dtype: torch.dtype, model: Architecture) -> None:
-    """Compare the kernels that will be used with the plain ones in float32, forward and backward."""
-    if not has_fast_kernels(torch.empty(0, dtype=dtype, device=device.handle)):
-        return
-    tails = [Branch(np.zeros(size, np.int32), np.ones(size, bool)) for size in (6, 2, 19)]
-    segments = Segments.of(lay_out([Group(np.zeros(9, np.int32), tails)]), device)
-    queries, keys = ((sum(segments.query_lengths), 4, model.head_dim), (sum(segments.key_lengths), 2, model.head_dim))
-    for window in (None, 5):
-        _compare(flash_attention, plain_attention, [queries, keys, keys], (segments, window), device, dtype)
-    with torch.no_grad():
-        _compare(widening_product, plain_product, [(3, 2, 2, 16), (3, 2, 16, 5)], (), device, dtype)
-    if model.experts:
-        _compare(grouped_linear, plain_linear, [(21, 32), (4, 48, 32)], ([5, 0, 13, 3],), device, dtype)
-
-
-def _compare(
-    fast: Callable[..., Tensor],
-    plain: Callable[..., Tensor],
-    shapes: list[tuple[int, ...]],
-    arguments: tuple[object, ...],
-    device: Device,
-    dtype: torch.dtype,
-) -> None:
-    def run(kernel: Callable[..., Tensor], precision: torch.dtype) -> list[Tensor]:
-        random = torch.Generator().manual_seed(0)
-        inputs = [torch.randn(shape, generator=random).to(dtype) for shape in shapes]
-        inputs = [x.to(device.handle, precision).requires_grad_() for x in inputs]
-        out = kernel(*inputs, *arguments)
-        if not out.requires_grad:
-            return [out]
-        return [out, *torch.autograd.grad(out, inputs, torch.randn(out.shape, generator=random).to(out))]
-
-    fix = "Use `torch_dtype: float32`, or another torch version or GPU (Ampere or later is needed)"
-    try:
-        results = run(fast, dtype)
-    except RuntimeError as error:
-        raise RunError(f"{fast.__name__} does not run on this GPU: {error}. {fix}.") from error
-    for got, want in zip(results, run(plain, torch.float32), strict=True):
-        if not (gap := ((got.float() - want).norm() / want.norm()).item()) < 0.03:
-            raise RunError(f"{fast.__name__} differs from its plain version by {gap:.1%} on this GPU. {fix}.")

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from suite.config.config import Config
 from suite.config.sections import PagingSettings
 from suite.device.device import Device
-from suite.device.kernels import check_kernels
 from suite.device.pager import PagedPart, Pager
+from suite.engine.kernel_check import check_kernels
 from suite.models.architecture import Shapes
 from suite.models.families import read_architecture
 from suite.models.hub import weight_files
@@ -34,7 +34,9 @@ class RolloutRole:
 
     def __init__(self, config: Config, load: Load, device: Device, pager: Pager) -> None:
         self._device, self._pager, self._dtype = device, pager, device.dtype(config.model.torch_dtype)
-        self._model = model = read_architecture(Path(load.models["policy"]))
+        self._model = model = read_architecture(Path(load.models["policy"])).with_router_dtype(
+            config.model.moe_router_dtype
+        )
         self._adapters = choose_adapters(config.lora, model)
         self._trained_shapes = self._adapters.shapes() if self._adapters else model.shapes()
         self._shapes = model.shapes() | self._trained_shapes
@@ -135,7 +137,8 @@ class TeacherSampler:
     def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
         assert config.sampling
         folder, self._pager = Path(load.models["teacher"]), pager
-        network = Network(read_architecture(folder), None, device.dtype(config.model.torch_dtype), device, load.vocab)
+        model = read_architecture(folder).with_router_dtype(config.model.moe_router_dtype)
+        network = Network(model, None, device.dtype(config.model.torch_dtype), device, load.vocab)
         WeightFiles(weight_files(folder)).load(network.pieces)
         settings = config.sampling.model_copy(update={"moe_routing_replay": False})
         self._sampler = Sampler(network, settings, load.stop_tokens, config.run.seed)
