@@ -49,5 +49,16 @@ def branches(groups: Sequence[Group]) -> list[Branch]:
     return [branch for group in groups for branch in group.branches]
 
 
+def per_sequence(groups: Sequence[Group], values: Sequence[float]) -> list[float]:
+    """Repeat each group's value for its sequences."""
+    return [value for group, value in zip(groups, values, strict=True) for _ in group.branches]
+
+
+def text_numbers(groups: Sequence[Group]) -> Array:
+    """A number per sequence, which equal ones share. The groups have no prefixes."""
+    numbers: dict[bytes, int] = {}
+    return np.array([numbers.setdefault(branch.tokens.tobytes(), len(numbers)) for branch in branches(groups)])
+
+
 def scored_tokens(groups: Sequence[Group]) -> int:
     return sum(int(branch.scored.sum()) for branch in branches(groups))

@@ -66,7 +66,8 @@ def lay_out(
     trunks = [
         np.concatenate([g.prefix, *own]) if len(own) == 1 else g.prefix for g, own in zip(groups, fed, strict=True)
     ]
-    stems, laid = _stems(groups, trunks) if share_prefixes else [0] * len(groups), {b"": nothing}
+    stems = _stems(groups, trunks) if share_prefixes else [0] * len(groups)
+    laid = {b"": nothing}  # the places of each stem
     for group, tails, trunk, shared in zip(groups, fed, trunks, stems, strict=True):
         if (stem := trunk[:shared].tobytes()) not in laid:
             laid[stem] = row.add(trunk[:shared], nothing)

@@ -45,24 +45,27 @@ class EpisodeRunner:
     """Episodes go by their index in the batch, which with `stream` and the turn gives their random numbers."""
 
     def __init__(
-        self, setup: RolloutConfig, replicas: Replicas, examples: list[Example], stream: tuple[int, ...]
+        self, config: RolloutConfig, replicas: Replicas, examples: list[Example], stream: tuple[int, ...]
     ) -> None:
-        self._setup, self._settings, self._replicas, self._stream = setup, setup.settings, replicas, stream
-        self._rollouts = [Rollout(e, e.group.prefix, [Episode() for _ in range(setup.samples)]) for e in examples]
+        self._config = config
+        self._settings = config.settings
+        self._replicas = replicas
+        self._stream = stream
+        self._rollouts = [Rollout(e, e.group.prefix, [Episode() for _ in range(config.samples)]) for e in examples]
         self._episodes = episodes(self._rollouts)
-        self._budgets = [setup.settings.max_completion_length] * len(self._episodes)  # how long each may grow
+        self._budgets = [config.settings.max_completion_length] * len(self._episodes)  # how long each may grow
         self._environments: dict[int, int] = {}
         self._awaited: dict[Future[Observation], int] = {}
 
     def run(self, version: int) -> tuple[list[Rollout], Metrics]:
-        replicas, setup = self._replicas, self._setup
+        replicas, config = self._replicas, self._config
         replicas.begin(version)
         with phase("generate"):
             if self._settings.environment:
                 self._reset()
             self._submit_openings()
             while replicas.busy or self._awaited:
-                setup.check()
+                config.check()
                 for sampled in replicas.advance(more_to_come=self._settings.multi_turn) if replicas.busy else ():
                     self._take(sampled)
                 if self._awaited and not replicas.busy:
@@ -71,40 +74,43 @@ class EpisodeRunner:
                 for reply in list(filter(Future.done, self._awaited)):
                     self._answer(self._awaited.pop(reply), reply.result())
             if self._environments:
-                self._finish([setup.toolbox.release(number) for number in self._environments.values()])
+                self._finish([config.toolbox.release(number) for number in self._environments.values()])
             for episode in self._episodes:
                 tokens = episode.tokens.tolist()
-                episode.text = setup.tokenizer.spell(tokens) if setup.dialogue else setup.tokenizer.decode([tokens])[0]
+                episode.text = (
+                    config.tokenizer.spell(tokens) if config.dialogue else config.tokenizer.decode([tokens])[0]
+                )
         return self._rollouts, self._metrics()
 
     def _rollout(self, index: int) -> Rollout:
-        return self._rollouts[index // self._setup.samples]
+        return self._rollouts[index // self._config.samples]
 
     def _reset(self) -> None:
         """Start an environment for each episode. Those of one prompt get the same seed, to be comparable."""
-        setup, started = self._setup, []
+        config = self._config
+        started = []
         for index in range(len(self._episodes)):
             example = self._rollout(index).example
-            seed = np.random.SeedSequence([setup.seed, *self._stream, index // setup.samples]).generate_state(1)[0]
+            seed = np.random.SeedSequence([config.seed, *self._stream, index // config.samples]).generate_state(1)[0]
             row = {"seed": int(seed), **example.columns, "prompt": example.prompt}
-            self._environments[index], observation = setup.toolbox.reset(row, example.source)
+            self._environments[index], observation = config.toolbox.reset(row, example.source)
             started.append(observation)
         observations = self._finish(started)
-        for first, rollout in zip(itertools.count(0, setup.samples), self._rollouts):
-            seen = observations[first : first + setup.samples]
+        for first, rollout in zip(itertools.count(0, config.samples), self._rollouts):
+            seen = observations[first : first + config.samples]
             openings = {text: self._opening(rollout.example, text) for text in set(seen)}
             shared = min(shared_length(openings[seen[0]], opening) for opening in openings.values())
             rollout.prefix = np.array(openings[seen[0]][:shared], np.int32)
             for index, text in enumerate(seen, first):
                 self._episodes[index].add_observation(openings[text][shared:])
-                self._budgets[index] += min(len(openings[text]), setup.max_length) - shared
+                self._budgets[index] += min(len(openings[text]), config.max_length) - shared
 
     def _opening(self, example: Example, observation: str) -> list[int]:
-        assert self._setup.dialogue and isinstance(example.prompt, list)
+        assert self._config.dialogue and isinstance(example.prompt, list)
         if not observation:
             return example.group.prefix.tolist()
-        tokens = self._setup.dialogue.opening(example.prompt, observation)
-        if len(tokens) >= (most := self._setup.max_length + self._settings.max_completion_length):
+        tokens = self._config.dialogue.opening(example.prompt, observation)
+        if len(tokens) >= (most := self._config.max_length + self._settings.max_completion_length):
             problem = f"the row {example.source} has {len(tokens)} tokens with the environment's first observation"
             raise RunError(f"{problem}, and a whole episode may have {most}. Raise `max_length`.")
         return tokens
@@ -130,12 +136,12 @@ class EpisodeRunner:
             rollout.prefix_experts = routing[: len(rollout.prefix)]
         for index, completion in enumerate(sampled.completions, sampled.key):
             self._episodes[index].add_action(completion, None if routing is None else routing[len(rollout.prefix) :])
-            if self._setup.dialogue and (reply := self._ask(index, self._setup.dialogue, completion.tokens.tolist())):
+            if self._config.dialogue and (reply := self._ask(index, self._config.dialogue, completion.tokens.tolist())):
                 self._awaited[reply] = index
 
     def _ask(self, index: int, dialogue: Dialogue, tokens: list[int]) -> Future[Observation] | None:
         """A turn's calls go to the tools. Any other turn goes to the environment, or else ends the episode."""
-        episode, toolbox = self._episodes[index], self._setup.toolbox
+        episode, toolbox = self._episodes[index], self._config.toolbox
         message, calls = dialogue.read(tokens, episode.calls)
         episode.messages.append(message)
         if not calls:
@@ -165,13 +171,13 @@ class EpisodeRunner:
 
     def _fitting(self, index: int, reply: Observation) -> list[int] | None:
         """The reply's tokens, if they leave the model room to answer."""
-        assert self._setup.dialogue
-        most = min(self._budgets[index], self._setup.context - len(self._rollout(index).prefix))
+        assert self._config.dialogue
+        most = min(self._budgets[index], self._config.context - len(self._rollout(index).prefix))
         room = most - len(self._episodes[index].tokens)
-        if sum(len(message["content"]) for message in reply.messages) > room * self._setup.tokenizer.longest_token:
+        if sum(len(message["content"]) for message in reply.messages) > room * self._config.tokenizer.longest_token:
             return None  # saves tokenising megabytes
         try:
-            tokens = self._setup.dialogue.between(reply.messages)
+            tokens = self._config.dialogue.between(reply.messages)
         except RowError as error:
             source = self._rollout(index).example.source
             raise RunError(
@@ -182,7 +188,7 @@ class EpisodeRunner:
     @phase("tool")
     def _finish(self, calls: list[Future[Any]]) -> list[Any]:
         while futures.wait(calls, 0.1).not_done:
-            self._setup.check()
+            self._config.check()
             for call in filter(Future.done, calls):
                 call.result()
         return [call.result() for call in calls]

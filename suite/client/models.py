@@ -1,166 +1,177 @@
-"""What a recipe can ask of a model. Packing, ranks and placement end here."""
+"""What a recipe can ask of a model. Results have an entry per sequence, in the order of the groups."""
 
 import collections
-import dataclasses
+import copy
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 from msgspec.structs import replace
 
 from suite.batch.groups import Array, Group, branches, scored_tokens
-from suite.batch.packing import Bundle, Costs, Limits, pack, whole_bundles
+from suite.batch.packing import GroupSlice, TokenCosts, whole_slices
+from suite.client.ranks import ModelRanks, Packed, places_of
 from suite.common.metrics import Mean, Metrics, combine
 from suite.config.config import Config
-from suite.losses.loss import HeadSpec, Loss, NoTargets
-from suite.rpc.messages import Deliver, Forward, Forwarded, Message, MicrobatchInput, ModelName, Transfer, phase_of
-from suite.rpc.workers import Worker, Workers
+from suite.losses.loss import HeadSpec, Loss, NoTargets, Targets
+from suite.rpc.messages import Deliver, Forward, Forwarded, ModelName, Transfer
+from suite.rpc.workers import Workers
 
-Packed = list[list[list[Bundle]]]  # for each data-parallel rank, its microbatches
 _BATCH_NUMBERS = itertools.count()
 
 
 @dataclass(frozen=True)
 class TeacherStates:
-    """The teacher's last hidden states for a batch. They stay with the workers; this says which rank has each."""
+    """Stands for the teacher's last hidden states of a batch, which stay with the workers."""
 
-    holders: dict[int, int]
-    batch: int
-    delivered: threading.Event = dataclasses.field(default_factory=threading.Event)
+    _holders: dict[int, int]  # the rank that has each sequence's
+    _batch: int
+    _delivered: threading.Event = field(default_factory=threading.Event)
 
 
-@dataclass
-class Scorer:
-    """A model that is run without gradients."""
+class FrozenModel:
+    """A model that is run without gradients. The controller makes it."""
 
-    config: Config
-    workers: Workers
-    name: ModelName
-    costs: Costs = dataclasses.field(default=Costs(), kw_only=True)
+    def __init__(self, config: Config, workers: Workers, name: ModelName, costs: TokenCosts | None = None) -> None:
+        self.name = name
+        role = "teacher" if name in config.algorithm.teachers else "train"
+        self._ranks = ModelRanks(config, workers, role, costs or TokenCosts())
+
+    def logprobs(self, groups: Sequence[Group], *, temperature: float = 1.0) -> list[Array]:
+        """The log-probability of each scored token."""
+        return self.read(groups, HeadSpec(temperature=temperature))
+
+    def sequence_logprobs(self, groups: Sequence[Group]) -> Array:
+        """[sequences]: the sum of each one's `logprobs`."""
+        return np.array([values.sum(dtype=np.float64) for values in self.logprobs(groups)])
+
+    def values(self, groups: Sequence[Group]) -> list[Array]:
+        """A critic's value before each scored token."""
+        return self.read(groups, HeadSpec("values"))
+
+    def embeddings(self, groups: Sequence[Group]) -> Array:
+        """[sequences, hidden]: the unit hidden state at each one's last token."""
+        return np.concatenate(self.read(groups, HeadSpec("embedding")))
+
+    def states(self, groups: Sequence[Group]) -> TeacherStates:
+        """The teacher's targets for one `train_step` on the same groups, with a loss that reads the divergence."""
+        batch = next(_BATCH_NUMBERS)
+        holders: dict[int, int] = {}
+        for rank, microbatches, _ in self._infer(groups, HeadSpec("hidden"), batch):
+            holders |= dict.fromkeys(places_of(*microbatches), rank)
+        return TeacherStates(holders, batch)
 
     def read(self, groups: Sequence[Group], head_spec: HeadSpec) -> list[Array]:
-        """The head's outputs for each sequence."""
+        """Any output of the head, such as the one that a loss gets: `read(groups, loss.head_spec)`."""
         sizes = [int(branch.scored.sum()) if head_spec.readout == "scored" else 1 for branch in branches(groups)]
         outputs: dict[int, Array] = {}
         for _, microbatches, reply in self._infer(groups, head_spec):
-            for places, values in zip(microbatches, reply.outputs, strict=True):
+            for places, values in zip(map(places_of, microbatches), reply.outputs, strict=True):
                 ends = np.cumsum([sizes[place] for place in places], dtype=int)
                 outputs |= zip(places, np.split(values, ends), strict=False)
         return [outputs[place] for place in range(len(sizes))]
 
-    def logprobs(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Array]:
-        return self.read(groups, HeadSpec(temperature=temperature))
-
-    def sequence_logprobs(self, groups: Sequence[Group]) -> Array:
-        return np.array([values.sum(dtype=np.float64) for values in self.logprobs(groups)])
-
-    def states(self, groups: Sequence[Group]) -> TeacherStates:
-        """Targets for a loss that reads the divergence from this model."""
-        found = self._infer(groups, HeadSpec("hidden"), batch := next(_BATCH_NUMBERS))
-        holders = {place: rank for rank, batches, _ in found for places in batches for place in places}
-        return TeacherStates(holders, batch)
-
-    @property
-    def _role(self) -> str:
-        return "teacher" if self.name in ("teacher", "reward") else "train"
-
     def _infer(
         self, groups: Sequence[Group], head_spec: HeadSpec, batch: int = 0
-    ) -> Iterator[tuple[int, list[list[int]], Forwarded]]:
-        """For each data-parallel rank: the worker that has its results, its microbatches' sequences, and the reply."""
-        packed = self._pack(self._bundles(groups), training=False, whole_groups=False)
-        replies = self._forward(packed, Forward(self.name, [], head_spec, batch=batch), NoTargets())
-        for index, own in enumerate(packed):
-            rank = self._last_stage(index)[0]
-            yield rank, [_places(bundles) for bundles in own], replies[rank]
+    ) -> Iterator[tuple[int, list[list[GroupSlice]], Forwarded]]:
+        """For each data-parallel rank: the worker that has its results, its microbatches, and the reply."""
+        packed = self._ranks.pack(self._slices(groups), training=False)
+        replies = self._ranks.forward(packed, Forward(self.name, [], head_spec, batch=batch), NoTargets())
+        for dp_rank, microbatches in enumerate(packed):
+            rank = self._ranks.last_stage(dp_rank)[0]
+            yield rank, microbatches, replies[rank]
 
-    def _bundles(self, groups: Sequence[Group]) -> list[Bundle]:
+    def _slices(self, groups: Sequence[Group]) -> list[GroupSlice]:
         if self.name != "policy":  # the sampler's routing is the policy's alone
             groups = [Group(group.prefix, [replace(b, experts=None) for b in group.branches]) for group in groups]
-        return whole_bundles(groups)
-
-    def _pack(self, bundles: list[Bundle], training: bool, whole_groups: bool) -> Packed:
-        batch, layout = self.config.batch, self.config.layout_of(self._role)
-        budget = None if training else self.config.inference_budget(self._role)
-        limits = Limits(
-            tokens=budget or batch.max_tokens_per_microbatch,
-            sequences=None if budget else batch.micro_batch_size,
-            ranks=layout.dp(self.config.pool(self._role).gpus),
-            multiple=layout.pp,  # the interleaved schedule needs it, and fewer would leave stages idle
-            whole_groups=whole_groups,
-            costs=self.costs,
-        )
-        return pack(bundles, limits)
-
-    def _last_stage(self, index: int) -> range:
-        """The ranks that run the head for one data-parallel rank. Megatron orders ranks as tp, cp, dp, pp."""
-        layout, gpus = self.config.layout_of(self._role), self.config.pool(self._role).gpus
-        first = gpus - gpus // layout.pp + index * layout.tp * layout.cp
-        return range(first, first + layout.tp * layout.cp)
-
-    def _forward(self, packed: Packed, command: Forward[Any], targets: Any) -> list[Forwarded]:
-        commands = [replace(command, microbatches=[_share(bundles, targets) for bundles in own]) for own in packed]
-        width, workers = len(self._last_stage(0)), self.workers.of(self._role)
-        calls = [(worker, commands[worker.rank // width % len(commands)]) for worker in workers]
-        return self._call(calls, phase_of(command))
-
-    def _call(self, calls: Sequence[tuple[Worker, Message]], phase: str) -> list[Any]:
-        with self.workers.together():
-            replies = [self.workers.send(worker, command) for worker, command in calls]
-        return self.workers.wait(replies, phase, self.config.runtime.stall_timeout, "stall_timeout")
+        return whole_slices(groups)
 
 
-@dataclass
-class Policy(Scorer):
+class Policy(FrozenModel):
     """A model that is trained: the policy, or the critic."""
 
-    version: int = 0  # the steps taken
-    training: bool = True  # off, `train_step` only measures: validation is the same recipe on other rows
+    def __init__(
+        self, config: Config, workers: Workers, name: ModelName, costs: TokenCosts | None = None, version: int = 0
+    ) -> None:
+        super().__init__(config, workers, name, costs)
+        self.version = version  # the steps taken
+        self.training = True  # in validation it is False, and `train_step` only measures
+        self._has_aux_loss = bool(config.model.moe_aux_loss_coeff)
 
-    def train_step(self, groups: list[Group], loss: Loss, targets: Any = None, updates: int = 1) -> Metrics:
-        """One step: `updates` optimizer updates on all the groups, at one learning rate.
+    def train_step(
+        self, groups: list[Group], loss: Loss, targets: Targets | TeacherStates | None = None, *, updates: int = 1
+    ) -> Metrics:
+        """Take one step: `updates` optimizer updates on all the groups, at one learning rate.
 
-        Its metrics are those before the first update, except that the clipped share is the last one's.
+        Returns the loss's own metrics, `loss`, `tokens`, `grad_norm` and `lr`. They are those of the first update,
+        except that `clip_fraction` is the last one's.
         """
-        trained, flat = self._set_flat_aside(self._bundles(groups), loss, targets)
-        packed = self._pack(trained, self.training, loss.whole_groups)
-        measured = self._pack(flat, False, loss.whole_groups) if flat else []
+        with_gradient, without_gradient = self._split_by_gradient(self._slices(groups), loss, targets)
+        trained = self._ranks.pack(with_gradient, training=self.training, whole_groups=loss.whole_groups)
+        measured: Packed = []
+        if without_gradient:
+            measured = self._ranks.pack(without_gradient, training=False, whole_groups=loss.whole_groups)
         if isinstance(targets, TeacherStates):
-            self._deliver(targets, groups, packed)
-        if targets is None or isinstance(targets, TeacherStates):
+            self._deliver(targets, groups, trained)
+        if not isinstance(targets, Targets):
             targets = NoTargets()
-        tokens = sum(bundle.tokens for own in packed + measured for microbatch in own for bundle in microbatch)
-        fed = tokens - len(branches(groups)) * (loss.head_spec.readout == "scored")
-        step = self.version + 1 if self.training else None
-        command = Forward(self.name, [], loss.head_spec, loss, loss.denominator(groups), step, fed)
+
+        tokens = sum(each.tokens for own in trained + measured for microbatch in own for each in microbatch)
+        per_token = loss.head_spec.readout == "scored"  # a sequence's last token is then only a target
+        command = Forward(
+            model=self.name,
+            microbatches=[],
+            head_spec=loss.head_spec,
+            loss=loss,
+            denominator=loss.denominator(groups),
+            step=self.version + 1 if self.training else None,
+            step_tokens=tokens - len(branches(groups)) if per_token else tokens,
+        )
         results = []
         for _ in range(updates):
-            aside = self._forward(measured, replace(command, step=None), targets) if measured else []
-            results.append(_metrics(self._forward(packed, command, targets) + aside, command))
-        self.version += self.training
-        last = {name: value for name, value in results[-1].items() if name == "clip_fraction"}
-        return results[0] | last | {"tokens": scored_tokens(groups) if loss.head_spec.readout == "scored" else tokens}
+            replies = self._ranks.forward(measured, replace(command, step=None), targets) if measured else []
+            replies = self._ranks.forward(trained, command, targets) + replies
+            results.append(_metrics(replies, command))
+        if self.training:
+            self.version += 1
 
-    def _set_flat_aside(self, bundles: list[Bundle], loss: Loss, targets: Any) -> tuple[list[Bundle], list[Bundle]]:
+        metrics = results[0] | {"tokens": scored_tokens(groups) if per_token else tokens}
+        if "clip_fraction" in metrics:
+            metrics["clip_fraction"] = results[-1]["clip_fraction"]
+        return metrics
+
+    def _measuring(self) -> Self:
+        """A copy for validation. Batches that are under way for training still see the original."""
+        other = copy.copy(self)
+        other.training = False
+        return other
+
+    def _split_by_gradient(
+        self, slices: list[GroupSlice], loss: Loss, targets: Any
+    ) -> tuple[list[GroupSlice], list[GroupSlice]]:
         """Groups without a gradient, as when all advantages are 0, get only the forward pass that the metrics need."""
-        if not self.training or self.config.model.moe_aux_loss_coeff:
-            return bundles, []
-        flat = {bundle.first for bundle in bundles if loss.has_zero_gradient(targets, bundle.places)}
-        return [b for b in bundles if b.first not in flat], [b for b in bundles if b.first in flat]
+        if not self.training or self._has_aux_loss:
+            return slices, []
+        with_gradient: list[GroupSlice] = []
+        without_gradient: list[GroupSlice] = []
+        for each in slices:
+            (without_gradient if loss.has_zero_gradient(targets, each.places) else with_gradient).append(each)
+        return with_gradient, without_gradient
 
     def _deliver(self, states: TeacherStates, groups: list[Group], packed: Packed) -> None:
+        """Send each sequence's states from the teacher rank that has them to the ranks that train on it."""
         sizes = [int(branch.scored.sum()) for branch in branches(groups)]
         routes = collections.defaultdict(list)
-        for index, own in enumerate(packed):
-            for place, target in itertools.product(_places(list(itertools.chain(*own))), self._last_stage(index)):
-                routes[states.holders[place], target].append(place)
+        for dp_rank, microbatches in enumerate(packed):
+            for place, target in itertools.product(places_of(*microbatches), self._ranks.last_stage(dp_rank)):
+                routes[states._holders[place], target].append(place)
         transfers = [Transfer(*ends, places, [sizes[place] for place in places]) for ends, places in routes.items()]
-        command = Deliver(transfers, states.batch)
-        self._call([(worker, command) for worker in self.workers.of("train", "teacher")], "teacher")
-        states.delivered.set()
+        command = Deliver(transfers, states._batch)
+        self._ranks.call([(worker, command) for worker in self._ranks.workers.of("train", "teacher")], "teacher")
+        states._delivered.set()
 
 
 def _metrics(replies: list[Forwarded], command: Forward[Any]) -> Metrics:
@@ -171,17 +182,3 @@ def _metrics(replies: list[Forwarded], command: Forward[Any]) -> Metrics:
     if command.step:
         metrics |= {"grad_norm": replies[0].grad_norm, "lr": replies[0].lr}
     return metrics
-
-
-def _places(bundles: list[Bundle]) -> list[int]:
-    return [place for bundle in bundles for place in bundle.places]
-
-
-def _share(bundles: list[Bundle], targets: Any) -> MicrobatchInput:
-    places = _places(bundles)
-    arrays = {
-        field.name: np.concatenate([np.atleast_1d(entries[place]) for place in places]).astype(np.float32)
-        for field in dataclasses.fields(targets)
-        if places and (entries := getattr(targets, field.name)) is not None
-    }
-    return MicrobatchInput([bundle.group for bundle in bundles], places, arrays)

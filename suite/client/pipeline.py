@@ -1,4 +1,4 @@
-"""Batches on their way to the trainer: one thread samples them, and another judges them."""
+"""Batches on their way to the trainer: one thread samples them, and another scores them."""
 
 import collections
 import queue
@@ -22,33 +22,35 @@ class Pipeline:
     """The main thread starts every batch, between its steps. So the weights that sample it never depend on timing."""
 
     def __init__(self, workers: Workers, teacher_pool_samples: bool) -> None:
-        self._workers, self._one_pool = workers, teacher_pool_samples
+        self._workers = workers
+        self._teacher_pool_samples = teacher_pool_samples
         self._closed = False
-        self._sampling, self._judging = _Lane("sampling", self._prepare), _Lane("judging", self._prepare)
+        self._sampling = _DaemonExecutor("sampling", self._prepare)
+        self._scoring = _DaemonExecutor("scoring", self._prepare)
         self._samplers_free: Future[Any] | None = None
         # A teacher's next pass waits for this. Started earlier, it would hold up the states that the trainer needs.
         self.delivered: threading.Event | None = None
 
     def close(self) -> None:
         self._closed = True
-        for lane in (self._sampling, self._judging):
-            lane.close()
+        self._sampling.close()
+        self._scoring.close()
 
     def check(self) -> None:
         self._check_open()
         self._workers.check()
 
-    def run(self, samplings: Iterable[Callable[[], A]], judge: Callable[[A], B], ahead: int) -> Iterator[B]:
-        """Each of `samplings` is taken once the samplers are free, while `ahead` earlier ones are yet to be yielded."""
+    def run(self, jobs: Iterable[Callable[[], A]], score: Callable[[A], B], ahead: int) -> Iterator[B]:
+        """Each job samples a batch. It starts once the samplers are free, at most `ahead` before its turn."""
         under_way: collections.deque[Future[B]] = collections.deque()
         self._wait(self._samplers_free)
-        for sampling in samplings:
+        for sampling in jobs:
             if not ahead:
-                yield judge(sampling())
+                yield score(sampling())
                 continue
             sampled = self._sampling.submit(partial(self._sample, sampling))
-            under_way.append(self._judging.submit(partial(self._judge, judge, sampled)))
-            self._samplers_free = under_way[-1] if self._one_pool else sampled
+            under_way.append(self._scoring.submit(partial(self._score, score, sampled)))
+            self._samplers_free = under_way[-1] if self._teacher_pool_samples else sampled
             if len(under_way) > ahead:
                 yield self._wait(under_way.popleft())
             self._wait(self._samplers_free)
@@ -56,14 +58,14 @@ class Pipeline:
             yield self._wait(under_way.popleft())
 
     def _sample(self, sampling: Callable[[], A]) -> A:
-        if self._one_pool:
+        if self._teacher_pool_samples:
             self._await_delivery()
         return sampling()
 
-    def _judge(self, judge: Callable[[A], B], sampled: Future[A]) -> B:
+    def _score(self, score: Callable[[A], B], sampled: Future[A]) -> B:
         samples = sampled.result()
         self._await_delivery()
-        return judge(samples)
+        return score(samples)
 
     def _await_delivery(self) -> None:
         self._check_open()
@@ -86,8 +88,8 @@ class Pipeline:
             raise RunError("the run has ended.")
 
 
-class _Lane:
-    """One thread that works in order. Unlike an executor's, it cannot keep the process alive with a hung reward."""
+class _DaemonExecutor:
+    """One thread that works in order. Unlike a ThreadPoolExecutor, it lets the process end despite a hung reward."""
 
     def __init__(self, name: str, prepare: Callable[[], None]) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()

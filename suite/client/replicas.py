@@ -15,11 +15,13 @@ class Replicas:
     """They work in rounds that end together, so that who samples what does not depend on who was faster."""
 
     def __init__(self, config: Config, workers: Workers, model: Literal["policy", "teacher"] = "policy") -> None:
-        self._workers, self._limit = workers, (config.runtime.stall_timeout, "stall_timeout")
-        self._model, role = model, "rollout" if model == "policy" else "teacher"
-        ranks, width = workers.of(role), config.replica_size if model == "policy" else 1
+        role, width = ("rollout", config.replica_size) if model == "policy" else ("teacher", 1)
+        ranks = workers.of(role)
+        self._workers = workers
+        self._model = model
+        self._limit = config.runtime.stall_timeout, "stall_timeout"
         self._ranks = [ranks[first : first + width] for first in range(0, len(ranks), width)]
-        self._forgetful = config.paging.sleep_level == 2 and len(config.pool(role).roles) > 1
+        self._loses_weights = config.paging.sleep_level == 2 and len(config.pool(role).roles) > 1
         self._version = -1  # nothing is assumed of the samplers before the first publish
         self._waiting: collections.deque[Request] = collections.deque()
         self._running: list[dict[int, int]] = [{} for _ in self._ranks]  # each request's tokens, by its key
@@ -35,7 +37,7 @@ class Replicas:
 
     def publish(self, version: int) -> None:
         """Give them the weights that the trainer has now, which are those of `version`, unless they have them."""
-        everything = self._version < 0 or self._forgetful
+        everything = self._version < 0 or self._loses_weights
         if self._model == "policy" and (everything or version != self._version):
             self._workers.call(self._workers.of("train", "rollout"), Publish(version, everything), *self._limit)
         self._version = version

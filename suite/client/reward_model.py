@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from suite.batch.groups import Array, Branch, Example
-from suite.client.models import Scorer
+from suite.client.models import FrozenModel
 from suite.common.errors import RunError
 from suite.data.examples import share_prefix, up_to_score
 from suite.data.messages import ChatMessage, turn
@@ -21,12 +21,14 @@ from suite.losses.loss import HeadSpec
 class RewardModel:
     """It reads text through its own tokenizer and template, as the `rm` recipe trains it to."""
 
-    model: Scorer
+    model: FrozenModel
     tokenizer: Tokenizer
+    samples: int  # per prompt
+    system: str | None
 
     def __call__(self, examples: list[Example], answers: Sequence[str | list[ChatMessage]]) -> Array:
         """One entry per completion; those of a prompt follow each other."""
-        size = self.model.config.algorithm.samples_per_row
+        size = self.samples
         whole = list(map(self._conversation, examples, answers))
         groups = [share_prefix(whole[start : start + size]) for start in range(0, len(whole), size)]
         scores = np.concatenate(self.model.read(groups, HeadSpec("score")))
@@ -36,16 +38,16 @@ class RewardModel:
         return scores
 
     def _conversation(self, example: Example, answer: str | list[ChatMessage]) -> Branch:
-        prompt, system, template = example.prompt or "", self.model.config.data.system, self.tokenizer.template
+        prompt = example.prompt or ""
         messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
-        if system and messages[0]["role"] != "system":
-            messages = [turn("system", system), *messages]
+        if self.system and messages[0]["role"] != "system":
+            messages = [turn("system", self.system), *messages]
         if isinstance(answer, str):
             chat = Chat([*messages, turn("assistant", answer)])
         else:  # as plain turns, which every template takes, whatever calls the policy made
             chat = spell_out_tools(Chat([*messages, *answer]))
         try:
-            if template:
+            if template := self.tokenizer.template:
                 ids = self.tokenizer.encode(template.render(chat)).ids
             else:
                 ids = self.tokenizer.encode_framed("".join(message["content"] for message in chat.messages))

@@ -1,4 +1,4 @@
-"""What sampling gives a recipe. Sampled token ids reach the trainer unchanged."""
+"""The episodes that sampling gives. Sampled token ids reach the trainer unchanged."""
 
 import collections
 from collections.abc import Iterable
@@ -41,7 +41,8 @@ class Episode:
             self.experts = np.concatenate([known, read_experts[len(known) :], completion.experts])
         self._extend(completion.tokens, sampled=True)
         self.logprobs = np.concatenate([self.logprobs, completion.logprobs])
-        self.truncated, self.turns = completion.truncated, self.turns + 1
+        self.truncated = completion.truncated
+        self.turns += 1
 
     def _extend(self, tokens: Array, sampled: bool) -> None:
         self.tokens = np.concatenate([self.tokens, tokens])

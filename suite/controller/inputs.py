@@ -5,7 +5,6 @@ from pathlib import Path
 
 from suite.common.errors import ConfigError
 from suite.config.config import Config
-from suite.config.recipes import EmbeddingSettings, RankingSettings
 from suite.controller.preflight import check_same_tokenizer
 from suite.data.columns import answer_columns
 from suite.data.dataset import Data, load_data
@@ -41,7 +40,7 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
                 raise ConfigError(f"{problem}. Resize its embeddings with transformers first.")
     reward_tokenizer = None
     if "reward" in models:
-        if weights and not _has_score_head(models["reward"]):
+        if weights and not has_score_head(models["reward"]):
             raise ConfigError(
                 f"`reward_model: {config.models['reward']}` has no {SCORE_HEAD}. Train one with `recipe: rm`."
             )
@@ -51,7 +50,7 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
     room = positions - (config.sampling.max_completion_length if config.sampling else 0)
     max_length = config.data.max_length or (room if room > 0 else positions)
     algorithm = config.algorithm
-    loss = algorithm.loss_type if isinstance(algorithm, EmbeddingSettings | RankingSettings) else None
+    loss = algorithm.retrieval_loss
     tools = describe_tools(config.sampling) if config.sampling and config.sampling.multi_turn else None
     dialogue = None if tools is None else Dialogue(tokenizer, tools)
     data = load_data(
@@ -64,29 +63,23 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
 
 def _check_recipe(config: Config, tokenizer: Tokenizer, data: Data) -> None:
     """What would otherwise fail, or teach nothing, only after the models have loaded."""
-    algorithm, rewards = config.algorithm, config.rewards.reward_funcs if config.rewards else ()
+    algorithm = config.algorithm
+    rewards = config.rewards.reward_funcs if config.rewards else ()
     for name in set(rewards) & set(NEED_ANSWERS):
         if not answer_columns(data.train.columns):
             problem = (
                 f"the reward `{name}` needs the right answer, but the rows' columns are {sorted(data.train.columns)}"
             )
             raise ConfigError(f"{config.name}: {problem}. Name it with `columns: {{yours: answer}}`.")
-    if isinstance(algorithm, RankingSettings) and len(data.train.classes) < 2:
+    if algorithm.needs_both_labels and len(data.train.classes) < 2:
         problem = "every document in `dataset` has the same relevance, so there is nothing to learn"
         raise ConfigError(f"{config.name}: {problem}. Add `negatives` to the rows, or rows with the other `label`.")
-    for key, word in algorithm:
-        if key.startswith("generative_reranker_") and len(tokenizer.encode(word).ids) != 1:
+    for key, word in algorithm.label_words.items():
+        if len(tokenizer.encode(word).ids) != 1:
             raise ConfigError(f"{config.name}: `{key}: {word}` is not one token of this model. Choose one that is.")
 
 
-def head_notices(config: Config, model: Path) -> list[str]:
-    """What to tell the user when a run starts from the folder `model`."""
-    if config.algorithm.head != "score" or _has_score_head(model):
-        return []
-    return [f"{config.model.model} has no score head ({SCORE_HEAD}), so a new one starts from random weights."]
-
-
-def _has_score_head(folder: Path) -> bool:
+def has_score_head(folder: Path) -> bool:
     from suite.weights.files import WeightFiles  # it imports torch
 
     return SCORE_HEAD in WeightFiles(weight_files(folder))

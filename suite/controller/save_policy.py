@@ -11,7 +11,9 @@ _MARGIN_SECONDS = 15  # to end the workers, write the report and requeue
 class SavePolicy:
     def __init__(self, save_minutes: float, control: Control, start_seconds: float) -> None:
         """Until a save has been timed, it is taken to last as long as the start, which read the same weights."""
-        self.control, self._interval, self._start_seconds = control, save_minutes * 60, start_seconds
+        self.control = control
+        self._interval = save_minutes * 60
+        self._start_seconds = start_seconds
         self._marked = self._saved = time.monotonic()
         self._stretches = collections.deque[float]([0], maxlen=20)
         self.validation_seconds = 0.0  # of the last one

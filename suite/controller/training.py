@@ -12,27 +12,29 @@ from msgspec.structs import replace
 from suite.batch.order import RowOrder
 from suite.checkpoint.checkpoints import Checkpoint, Checkpoints
 from suite.checkpoint.run_folder import make_folder, write_arguments
-from suite.checkpoint.saver import Saver
+from suite.checkpoint.writer import CheckpointWriter, SavedModel
 from suite.common import debugger
 from suite.common.errors import Stopped, WorkerFault
 from suite.config.config import Config
 from suite.config.experiment import check_same, experiment
 from suite.controller.control import Control
-from suite.controller.inputs import Inputs, head_notices, read_inputs
+from suite.controller.inputs import Inputs, has_score_head, read_inputs
 from suite.controller.restarts import Restarts
+from suite.controller.run_log import RunLog
 from suite.controller.save_policy import SavePolicy
+from suite.models.architecture import SCORE_HEAD
 from suite.models.families import read_architecture
 from suite.rewards.scoring import Rewards
 from suite.rpc.launcher import Launcher
 from suite.rpc.messages import Load, SendHead
 from suite.rpc.startup import Startup
-from suite.rpc.workers import Worker, Workers
+from suite.rpc.workers import Call, Workers
 from suite.telemetry.display import Display
 from suite.telemetry.recorder import Recorder
 from suite.weights.folder import OPTIMIZER, Description
 
 if TYPE_CHECKING:
-    from suite.client.run import Run
+    from suite.controller.loop import LoadedRun
 
 
 def check_inputs(config: Config) -> None:
@@ -45,7 +47,8 @@ def check_inputs(config: Config) -> None:
 
 def train(config: Config, launcher: Launcher, control: Control | None = None) -> Path:
     """Run or resume to the last step, starting the workers again after a fault. Return the last checkpoint."""
-    control, restarts = control or Control(), Restarts(config.runtime.max_restarts)
+    control = control or Control()
+    restarts = Restarts(config.runtime.max_restarts)
     with (
         Display(make_folder(config) / "controller.log") as display,
         Recorder(config, launcher.job_id, display.say) as recorder,
@@ -62,7 +65,8 @@ def train(config: Config, launcher: Launcher, control: Control | None = None) ->
                         display.record(str(fault))
                         raise Stopped(f"Stopped without saving, since {control.reason}.") from None
                     step = min(control.progress.get("step", 0) + 1, control.progress.get("steps", 1 << 62))
-                    display.say(text := restarts.admit(fault, step))
+                    text = restarts.admit(fault, step)
+                    display.say(text)
                     recorder.event("restart", text.partition("\n")[0])
                     control.progress["restarts"] = restarts.count
         except Stopped as stop:
@@ -73,66 +77,81 @@ def train(config: Config, launcher: Launcher, control: Control | None = None) ->
 
 
 def _attempt(config: Config, launcher: Launcher, control: Control, display: Display, recorder: Recorder) -> Path:
-    checkpoints, started = Checkpoints(config.run.output_dir), time.monotonic()
-    with open_run(config, launcher, control, display, recorder) as (run, inputs, saver):
-        from suite.controller.loop import Loop, finish
+    started = time.monotonic()
+    with open_run(config, launcher, control, display, recorder) as loaded:
+        from suite.controller.loop import Loop
 
-        saver.tidy()
-        order = _order(config, len(inputs.data.train), checkpoints.latest())
-        control.progress |= {"step": run.policy.version, "steps": order.steps}
-        if run.policy.version < order.steps:
-            steps = range(run.policy.version + 1, order.steps + 1)
-            run.batches = ([inputs.data.train[index] for index in order.indices(step)] for step in steps)
+        loaded.writer.merge_and_prune()
+        done = loaded.run.policy.version
+        control.progress["steps"] = loaded.order.steps
+        log = RunLog(config.run, display, recorder, control.progress)
+        if done < loaded.order.steps:
             save_policy = SavePolicy(config.run.save_minutes, control, start_seconds=time.monotonic() - started)
-            with saver:
-                Loop(config, run, order, inputs.data.validation, saver, save_policy, display, recorder).train()
+            with loaded.writer:
+                Loop(config, loaded, log, save_policy).train()
         else:
-            display.say(f"This run has already finished {run.policy.version} steps. Make it longer to go on.")
-        return finish(config, checkpoints, display)
+            display.say(f"This run has already finished {done} steps. Make it longer to go on.")
+        return log.finish(config.best_metric)
 
 
 @contextlib.contextmanager
 def open_run(
     config: Config, launcher: Launcher, control: Control, display: Display, recorder: Recorder
-) -> Iterator[tuple["Run", Inputs, Saver]]:
+) -> Iterator["LoadedRun"]:
     """Everything that can refuse the run does so before a model loads or a file of an earlier run changes."""
-    logs, identity = make_folder(config), experiment(config)
-    if resumed := Checkpoints(config.run.output_dir).latest():
-        check_same(config, resumed.record.experiment, identity)
+    logs = make_folder(config)
+    resumed = Checkpoints(config.run.output_dir).latest()
+    stored = resumed.record.experiment if resumed else {}
+    identity = experiment(config)
+    check_same(config, stored, identity)
+    done = control.progress["step"] = resumed.progress.step if resumed else 0
+    control.trained = False
 
     def saved(path: Path) -> None:
         display.record(f"saved {path}")
         control.progress["saves"] = control.progress.get("saves", 0) + 1
 
-    done = resumed.progress.step if resumed else 0
-    control.progress["step"], control.trained = done, False
     with contextlib.ExitStack() as stack:
-        workers = stack.enter_context(Workers(config.pools, launcher, logs, recorder.receive, control.signalled))
-        control.workers, startup = workers, Startup(config, workers)
+        workers = Workers(config.pools, launcher, logs, recorder.receive, control.signalled, say=display.say)
+        control.workers = stack.enter_context(workers)
+        startup = Startup(config, workers)  # the workers import their libraries while the rows are read
         rewards = None
         if config.rewards and config.sampling:
             rewards = stack.enter_context(Rewards(config.rewards, config.sampling.max_completion_length, workers.check))
         inputs = read_inputs(config)
         if rewards:
             rewards.columns = inputs.data.train.columns | inputs.data.validation.columns
-        new_head = [] if resumed else head_notices(config, inputs.models["policy"])
-        for notice in (*config.notices, *inputs.data.notices, *new_head, *_schedule_notices(config, inputs, resumed)):
+        order = _order(config, len(inputs.data.train), resumed)
+        for notice in _notices(config, inputs, order.steps, resumed):
             display.say(f"Note: {notice}")
+
         on_gpu = startup.join()
         dtype = config.model.torch_dtype or ("bfloat16" if on_gpu else "float32")
         identity |= {"rows": inputs.data.train.fingerprint, "torch_dtype": dtype}
-        if resumed:
-            check_same(config, resumed.record.experiment, identity)
+        check_same(config, stored, identity)
         write_arguments(config, dtype)
         _announce(config, f"{dtype}; {'GPUs' if on_gpu else 'CPU ranks'}", resumed, display)
-        source, description = inputs.models["policy"], _describe(config, inputs, dtype)
-        saver = Saver(config, workers, inputs.tokenizer, source, description, identity, saved)
-        recorder.begin(read_architecture(source), dtype, done, _order(config, len(inputs.data.train), resumed).steps)
-        yield stack.enter_context(_load(config, workers, inputs, rewards, resumed)), inputs, saver
+        model = SavedModel(inputs.models["policy"], inputs.tokenizer, _describe(config, inputs, dtype))
+        writer = CheckpointWriter(config, workers, model, identity, saved)
+        recorder.begin(read_architecture(model.source), dtype, done, order.steps)
+        loading = _start_loading(config, workers, inputs, order.steps, resumed)
+
+        from suite.controller.assembly import assemble  # these import torch, while the workers load
+        from suite.controller.loop import LoadedRun
+
+        workers.wait(loading, "start", config.runtime.startup_timeout, "startup_timeout")
+        if config.algorithm.needs_teacher_states:
+            workers.call(workers.of("train", "teacher"), SendHead(), config.runtime.startup_timeout, "startup_timeout")
+        run = stack.enter_context(assemble(config, workers, inputs, rewards, done))
+        yield LoadedRun(run, workers, inputs.data, order, writer)
 
 
-def _schedule_notices(config: Config, inputs: Inputs, resumed: Checkpoint | None) -> Iterator[str]:
-    optimizer, steps = config.optimizer, _order(config, len(inputs.data.train), resumed).steps
+def _notices(config: Config, inputs: Inputs, steps: int, resumed: Checkpoint | None) -> Iterator[str]:
+    yield from config.notices
+    yield from inputs.data.notices
+    if not resumed and config.algorithm.head == "score" and not has_score_head(inputs.models["policy"]):
+        yield f"{config.model.model} has no score head ({SCORE_HEAD}), so a new one starts from random weights."
+    optimizer = config.optimizer
     if optimizer.lr_decay_style != "constant" and not optimizer.min_lr and steps > (optimizer.lr_decay_iters or steps):
         yield f"After `lr_decay_iters: {optimizer.lr_decay_iters}` the rate is 0. Raise it, or set `min_lr`."
     if config.run.metric_for_best_model and not len(inputs.data.validation):
@@ -153,25 +172,16 @@ def _describe(config: Config, inputs: Inputs, dtype: str) -> Description:
     return Description(head, dtype, list(tokenizer.stop_tokens), pad_token, inputs.max_length)
 
 
-def _load(
-    config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, resumed: Checkpoint | None
-) -> contextlib.AbstractContextManager["Run"]:
-    models, limit = {name: str(folder) for name, folder in inputs.models.items()}, config.runtime.startup_timeout
-    steps, checkpoint = _order(config, len(inputs.data.train), resumed).steps, str(resumed.path) if resumed else None
-    command = Load(models, inputs.vocab, checkpoint, steps, inputs.tokenizer.stop_tokens)
-    debugged = replace(command, debug=True)
-    sent = [workers.send(worker, debugged if _is_debugged(config, worker) else command) for worker in workers.all]
-
-    from suite.client.run import assemble
-
-    workers.wait(sent, "start", limit, "startup_timeout")
-    if config.algorithm.needs_teacher_states:
-        workers.call(workers.of("train", "teacher"), SendHead(), limit, "startup_timeout")
-    return assemble(config, workers, inputs, rewards, resumed.progress.step if resumed else 0)
-
-
-def _is_debugged(config: Config, worker: Worker) -> bool:
-    return config.runtime.debug_worker in [f"{role}-{worker.rank}" for role in worker.pool.roles]
+def _start_loading(
+    config: Config, workers: Workers, inputs: Inputs, steps: int, resumed: Checkpoint | None
+) -> list[Call]:
+    models = {name: str(folder) for name, folder in inputs.models.items()}
+    command = Load(models, inputs.vocab, str(resumed.path) if resumed else None, steps, inputs.tokenizer.stop_tokens)
+    replies = []
+    for worker in workers.all:
+        names = [f"{role}-{worker.rank}" for role in worker.pool.roles]
+        replies.append(workers.send(worker, replace(command, debug=config.runtime.debug_worker in names)))
+    return replies
 
 
 def _order(config: Config, rows: int, resumed: Checkpoint | None) -> RowOrder:

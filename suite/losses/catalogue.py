@@ -1,7 +1,7 @@
 """The losses that a worker can be asked to compute."""
 
 from suite.losses.distillation import DistillationLoss
-from suite.losses.embedding import PairLoss, Replay
+from suite.losses.embedding import CachedGradient, PairLoss
 from suite.losses.likelihood import CrossEntropy
 from suite.losses.policy import ClippedPolicyLoss, ClippedValueLoss
 from suite.losses.preference import DpoLoss, KtoLoss, RewardModelLoss
@@ -14,7 +14,7 @@ AnyLoss = (
     | RewardModelLoss
     | RankingLoss
     | PairLoss
-    | Replay
+    | CachedGradient
     | ClippedPolicyLoss
     | ClippedValueLoss
     | DistillationLoss

@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from suite.losses.loss import HeadSpec, Loss, Outputs, Sums
+from suite.batch.groups import Array, Group, text_numbers
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums, Targets
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class InfoNce:
-    """The sum over a batch's queries. It sees every vector at once; `Replay` carries it into the model."""
+    """The sum over a batch's queries. It sees every vector at once; `CachedGradient` carries it into the model."""
 
     temperature: float
     in_batch: bool
@@ -32,6 +33,14 @@ class InfoNce:
         candidates = negatives | (places == positives[:, None])
         return F.cross_entropy(scores.masked_fill(~candidates, -math.inf), positives, reduction="sum")
 
+    def with_gradient(self, vectors: Array, groups: list[Group]) -> tuple[float, Array]:
+        """The loss of the groups' vectors, and its gradient as `GradientTargets` takes it."""
+        leaf = torch.from_numpy(vectors).requires_grad_()
+        sizes = torch.tensor([len(group.branches) for group in groups])
+        loss = self(leaf, sizes, torch.from_numpy(text_numbers(groups)))
+        (gradient,) = torch.autograd.grad(loss, leaf)
+        return loss.item(), gradient.numpy()[:, None]
+
 
 class _OnVectors(Loss, frozen=True):
     @property
@@ -40,12 +49,12 @@ class _OnVectors(Loss, frozen=True):
 
 
 @dataclass(frozen=True)
-class GradientTargets(Generic[T]):
+class GradientTargets(Targets, Generic[T]):
     gradient: T  # [1, hidden] per sequence
 
 
-class Replay(_OnVectors, frozen=True):
-    """A stand-in whose gradient with respect to the vectors is the given one."""
+class CachedGradient(_OnVectors, frozen=True):
+    """A stand-in whose gradient with respect to the vectors is the given one, as in GradCache."""
 
     targets: ClassVar[Any] = GradientTargets
 
@@ -54,7 +63,7 @@ class Replay(_OnVectors, frozen=True):
 
 
 @dataclass(frozen=True)
-class PairTargets(Generic[T]):
+class PairTargets(Targets, Generic[T]):
     similarity: T  # the pair's label, for both its texts
 
 

@@ -1,7 +1,7 @@
 """What every loss is: a pure function of a microbatch's outputs and targets."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from msgspec import Struct
 
@@ -54,15 +54,28 @@ class Outputs:
 
 
 @dataclass(frozen=True)
-class NoTargets:
+class Targets:
+    """What a loss needs beside the model's outputs.
+
+    A recipe fills each field with one entry per sequence, a number or an array. The loss gets the entries of its
+    microbatch, joined into one tensor.
+    """
+
+    def given(self) -> dict[str, Any]:
+        return {name: entries for name, entries in vars(self).items() if entries is not None}
+
+    def select(self, sequences: slice) -> Self:
+        return replace(self, **{name: entries[sequences] for name, entries in self.given().items()})
+
+
+class NoTargets(Targets):
     pass
 
 
 class Loss(Struct, frozen=True, tag=True):
     """The step's loss is the sum of its microbatches' results, divided by `denominator` of all its groups.
 
-    `targets` is a dataclass. A recipe fills each field with one entry per sequence, a number or an array; the
-    loss gets the entries of its microbatch, joined into one tensor.
+    It travels to the workers as its class's name and its fields, so `catalogue.AnyLoss` must list it.
     """
 
     targets: ClassVar[Any] = NoTargets

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from suite.batch.groups import Array, Group, branches, scored_tokens
-from suite.losses.loss import HeadSpec, Loss, Outputs, Sums
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums, Targets
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class PolicyTargets(Generic[T]):
+class PolicyTargets(Targets, Generic[T]):
     """All per token, and log-probabilities apart from the advantages."""
 
     advantages: T
@@ -67,10 +67,12 @@ class ClippedPolicyLoss(Loss, frozen=True, kw_only=True):
             metrics["clip_fraction"] = ratio > self.high
         else:
             plain, clipped = ratio * advantages, ratio.clamp(self.low, self.high) * advantages
-            losses, metrics["clip_fraction"] = -torch.minimum(plain, clipped), clipped < plain
+            losses = -torch.minimum(plain, clipped)
+            metrics["clip_fraction"] = clipped < plain
         if self.correction:
             level, _, beyond = self.correction.partition("_")
-            weights, limit = _ratio(old - targets.sampler, outputs, level), self.correction_limit
+            weights = _ratio(old - targets.sampler, outputs, level)
+            limit = self.correction_limit
             losses = losses * (weights.clamp(max=limit) if beyond == "truncate" else weights.where(weights <= limit, 0))
         if targets.reference is not None:
             gap = (targets.reference - logprobs).clamp(max=20)  # beyond this, exp would swamp the step
@@ -90,7 +92,7 @@ def _ratio(log_ratios: Tensor, outputs: Outputs, level: str) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ValueTargets(Generic[T]):
+class ValueTargets(Targets, Generic[T]):
     returns: T  # per token
     old: T
 

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from suite.losses.loss import HeadSpec, Loss, Outputs, Sums
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums, Targets
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class DpoTargets(Generic[T]):
+class DpoTargets(Targets, Generic[T]):
     reference: T | None = None  # log-probabilities, per token
 
 
@@ -41,7 +41,7 @@ class DpoLoss(Loss, frozen=True):
 
 
 @dataclass(frozen=True)
-class KtoTargets(Generic[T]):
+class KtoTargets(Targets, Generic[T]):
     reference: T  # log-probabilities, per token
     desirable: T  # 1 or 0
 
@@ -63,8 +63,8 @@ class KtoLoss(Loss, frozen=True):
 
 
 @dataclass(frozen=True)
-class RewardModelTargets(Generic[T]):
-    margin: T  # by which a sequence should win: the row's for the chosen one
+class RewardModelTargets(Targets, Generic[T]):
+    margin: T  # by which a sequence should win: only the chosen one's is read
 
 
 class RewardModelLoss(Loss, frozen=True):

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from suite.batch.groups import Group, branches
-from suite.losses.loss import HeadSpec, Loss, Outputs, Sums
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums, Targets
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class RankingTargets(Generic[T]):
+class RankingTargets(Targets, Generic[T]):
     relevant: T  # 1 or 0; a list's relevant documents come first
 
 

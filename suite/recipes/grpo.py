@@ -1,111 +1,78 @@
 """Group relative policy optimisation, and its family."""
 
-import dataclasses
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
-from suite.batch.groups import Array, Group, branches, scored_tokens
-from suite.client.rollouts import sampled_logprobs
-from suite.client.run import PromptBatch, Run, Samples
+from suite.batch.groups import branches, scored_tokens
+from suite.client.batches import Minibatch, Samples
+from suite.client.evaluation import pass_rates
+from suite.client.run import Run
 from suite.common.metrics import Mean, Metrics
 from suite.config.online import GrpoSettings, RewardedSettings
+from suite.losses.advantages import group_advantages, log_ratios, penalise, varies
 from suite.losses.policy import ClippedPolicyLoss, PolicyTargets
-from suite.recipes.advantages import group_advantages, varies
-
-PerToken = list[Array] | None  # for each completion
 
 
 def grpo(run: Run, settings: GrpoSettings) -> Iterator[Metrics]:
     """Sample a group per prompt; move towards the better samples of each group."""
-    rows, size = run.policy.config.rows_per_step, settings.num_generations
-    for samples, groups, teacher in run.prepared(partial(_sample, run, settings), partial(_judge, run, settings)):
-        starts = range(0, len(groups), rows)
-        advantages, targets = _targets(run, settings, samples, groups, teacher, one_step=len(starts) == 1)
-        for start in starts:
-            prompts, mine = slice(start, start + rows), slice(start * size, (start + rows) * size)
-            loss = _loss(run, settings, groups[prompts], scored_tokens(groups) / len(starts))
-            sampling = run.use(samples, prompts) | {"zero_advantage_share": Mean.of(advantages[mine] == 0)}
-            yield (
-                run.policy.train_step(groups[prompts], loss, PolicyTargets(*(t and t[mine] for t in targets)))
-                | sampling
-            )
+    for samples in run.rollouts(
+        group_filter=varies if settings.dynamic_sample else None,
+        max_resamples=settings.max_resample_times,
+        mask_truncated=settings.overlong_filter,
+    ):
+        rewards = samples.rewards
+        reference = run.reference.logprobs(samples.groups, temperature=run.temperature) if settings.beta else None
+        old = None  # for a single step, the old policy is the current one
+        if len(samples.minibatches) > 1 or (reference and settings.kl_in_reward):
+            old = run.policy.logprobs(samples.groups, temperature=run.temperature)
+        if old and reference and settings.kl_in_reward:
+            rewards = penalise(rewards, kl=log_ratios(old, reference), weight=settings.beta)
+
+        advantages = group_advantages(rewards, estimator=settings.advantage_estimator, scale=settings.scale_rewards)
+        targets = PolicyTargets(
+            advantages=samples.per_token(advantages),
+            sampler=samples.sampler_logprobs,
+            old=old,
+            reference=reference,
+            teacher=samples.teacher_logprobs,
+        )
+        for step in samples.minibatches:
+            loss = _loss(run, settings, samples, step)
+            metrics = run.policy.train_step(step.groups, loss, targets.select(step.completions))
+            yield metrics | {"zero_advantage_share": Mean.of(advantages.flat[step.completions] == 0)}
 
 
-def validate(run: Run, settings: RewardedSettings) -> Iterator[Metrics]:
-    """A completion passes when its first reward is above 0."""
-    for samples in run.prepared(run.sample, run.reward):
-        metrics = run.use(samples)
-        if samples.scores and samples.scores.first is not None:
-            passed = samples.scores.first.reshape(len(samples.rollouts), -1) > 0
-            metrics |= {"pass@1": Mean.of(passed.mean(1)), f"pass@{passed.shape[1]}": Mean.of(passed.any(1))}
-        if "teacher" in settings.teachers:
-            groups = [rollout.group() for rollout in samples.rollouts]
-            own, teacher = sampled_logprobs(samples.rollouts, groups), run.teacher.logprobs(groups, run.temperature)
-            metrics["teacher_kl"] = Mean.of(np.concatenate(own) - np.concatenate(teacher))
-        yield metrics
-
-
-def _sample(run: Run, settings: GrpoSettings, draw: PromptBatch) -> Samples:
-    """With `dynamic_sample`, groups of equal rewards make way for those of other prompts. The metrics are the first
-    draw's, which no such choice has biased."""
-    samples = run.sample(draw)
-    for attempt in range(1, 1 + settings.max_resample_times * settings.dynamic_sample):
-        if not (flat := [index for index, group in enumerate(run.reward(samples).rewards) if not varies(group)]):
-            break
-        others = [
-            run.rows[int(row)] for row in run.random(draw, attempt).randint(len(run.rows), size=len(draw.examples))
-        ]
-        fresh = run.reward(run.sample(dataclasses.replace(draw, examples=others), attempt=attempt))
-        useful = (pair for pair in zip(fresh.rollouts, fresh.rewards, strict=True) if varies(pair[1]))
-        for index, (rollout, group) in zip(flat, useful, strict=False):
-            samples.rollouts[index], samples.rewards[index] = rollout, group
-    return samples
-
-
-def _judge(run: Run, settings: GrpoSettings, samples: Samples) -> tuple[Samples, list[Group], PerToken]:
-    """The rewards, the groups to train on, and the teacher's log-probabilities."""
-    groups = [r.group(not (settings.overlong_filter and e.truncated) for e in r.episodes) for r in samples.rollouts]
-    return (
-        run.reward(samples),
-        groups,
-        run.teacher.logprobs(groups, run.temperature) if settings.teacher_model else None,
-    )
-
-
-def _targets(
-    run: Run, settings: GrpoSettings, samples: Samples, groups: list[Group], teacher: PerToken, one_step: bool
-) -> tuple[Array, list[PerToken]]:
-    """Each completion's advantage, and the fields of PolicyTargets for all the completions."""
-    reference = run.reference.logprobs(groups, run.temperature) if settings.beta else None
-    in_reward, rewards = reference if settings.kl_in_reward else None, samples.rewards
-    old = run.policy.logprobs(groups, run.temperature) if in_reward or not one_step else None
-    if old and in_reward:
-        drift = np.array([(own - other).sum() for own, other in zip(old, in_reward, strict=True)])
-        rewards = rewards - settings.beta * drift.reshape(rewards.shape)
-    advantages = group_advantages(rewards, settings.advantage_estimator, settings.scale_rewards).flatten()
-    per_token = [np.full(tail.scored.sum(), value) for tail, value in zip(branches(groups), advantages, strict=True)]
-    return advantages, [per_token, sampled_logprobs(samples.rollouts, groups), old, reference, teacher]
-
-
-def _loss(run: Run, settings: GrpoSettings, groups: list[Group], mean_step_tokens: float) -> ClippedPolicyLoss:
-    assert run.policy.config.sampling
-    tokens = {
-        "grpo": None,
-        "bnpo": scored_tokens(groups),
-        "dr_grpo": len(branches(groups)) * run.policy.config.sampling.max_completion_length,
+def _loss(run: Run, settings: GrpoSettings, samples: Samples, step: Minibatch) -> ClippedPolicyLoss:
+    tokens_per_step = scored_tokens(samples.groups) / len(samples.minibatches)
+    divisors = {
+        "grpo": None,  # each completion's own length
+        "bnpo": scored_tokens(step.groups),
+        "dr_grpo": len(branches(step.groups)) * run.max_completion_length,
+        "dapo": tokens_per_step,
+        "cispo": tokens_per_step,
     }
-    cispo, high = settings.loss_type == "cispo", settings.epsilon_high or settings.epsilon
+    cispo = settings.loss_type == "cispo"
+    epsilon_high = settings.epsilon_high or settings.epsilon
     return ClippedPolicyLoss(
         temperature=run.temperature,
         low=1 - settings.epsilon,
-        high=high if cispo else 1 + high,
+        high=epsilon_high if cispo else 1 + epsilon_high,
         beta=0 if settings.kl_in_reward else settings.beta,
         teacher_weight=settings.teacher_kl_coef,
         cispo=cispo,
         level=settings.importance_sampling_level,
-        correction=run.policy.config.correction,
+        correction=run.sampler_correction,
         correction_limit=settings.rollout_importance_sampling_threshold,
-        tokens=tokens.get(settings.loss_type, mean_step_tokens),
+        tokens=divisors[settings.loss_type],
     )
+
+
+def validate(run: Run, settings: RewardedSettings) -> Iterator[Metrics]:
+    """Sample and score the validation prompts. The rewards' own metrics are logged with the samples."""
+    for samples in run.rollouts():
+        metrics = {} if samples.passed is None else pass_rates(samples.passed)
+        if samples.teacher_logprobs:
+            kl = log_ratios(samples.sampler_logprobs, samples.teacher_logprobs)
+            metrics["teacher_kl"] = Mean.of(np.concatenate(kl))
+        yield metrics

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from suite.batch.groups import Example, Group
+from suite.batch.groups import Group
 from suite.client.run import Run
 from suite.common.metrics import Mean, Metrics
 from suite.config.recipes import KtoSettings
@@ -11,24 +11,26 @@ from suite.losses.preference import KtoLoss, KtoTargets
 
 def kto(run: Run, settings: KtoSettings) -> Iterator[Metrics]:
     """Move good answers above, and bad ones below, the policy's drift on answers to other prompts."""
-    for examples in run.batches:
-        groups, baseline = [example.group for example in examples], 0.0
-        if others := mismatched(examples):
+    for batch in run.batches():
+        kl = 0.0
+        if others := mismatched(batch.groups):
             drift = run.policy.sequence_logprobs(others) - run.reference.sequence_logprobs(others)
-            baseline = max(0.0, float(drift.mean()))
-        loss = KtoLoss(settings.beta, baseline, settings.desirable_weight, settings.undesirable_weight)
-        targets = KtoTargets(run.reference.logprobs(groups), [example.labels[0] for example in examples])
-        yield run.policy.train_step(groups, loss, targets) | {"kl": Mean(baseline * len(groups), len(groups))}
+            kl = max(0.0, float(drift.mean()))
+        loss = KtoLoss(
+            beta=settings.beta,
+            baseline=kl,
+            desirable_weight=settings.desirable_weight,
+            undesirable_weight=settings.undesirable_weight,
+        )
+        targets = KtoTargets(reference=run.reference.logprobs(batch.groups), desirable=batch.labels)
+        metrics = run.policy.train_step(batch.groups, loss, targets)
+        yield metrics | {"kl": Mean(total=kl * len(batch), size=len(batch))}
 
 
-def mismatched(examples: list[Example]) -> list[Group]:
+def mismatched(groups: list[Group]) -> list[Group]:
     """Each prompt with the answer of the row before it, unless that is the same row."""
-    before = [examples[-1], *examples[:-1]]
-    return [
-        Group(example.group.prefix, other.group.branches)
-        for example, other in zip(examples, before, strict=True)
-        if _tokens(example.group) != _tokens(other.group)  # rows on one line of a file share their `source`
-    ]
+    pairs = ((group, groups[index - 1]) for index, group in enumerate(groups))
+    return [Group(group.prefix, other.branches) for group, other in pairs if _tokens(group) != _tokens(other)]
 
 
 def _tokens(group: Group) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from suite.batch.groups import per_sequence
 from suite.client.run import Run
 from suite.common.metrics import Metrics
 from suite.config.recipes import RewardModelSettings
@@ -9,7 +10,7 @@ from suite.losses.preference import RewardModelLoss, RewardModelTargets
 
 
 def rm(run: Run, settings: RewardModelSettings) -> Iterator[Metrics]:
-    loss = RewardModelLoss(settings.center_rewards_coefficient)
-    for examples in run.batches:
-        margins = [margin for example in examples for margin in (example.labels[0], 0.0)]
-        yield run.policy.train_step([example.group for example in examples], loss, RewardModelTargets(margins))
+    loss = RewardModelLoss(centering=settings.center_rewards_coefficient)
+    for batch in run.batches():
+        targets = RewardModelTargets(margin=per_sequence(batch.groups, batch.labels))
+        yield run.policy.train_step(batch.groups, loss, targets)

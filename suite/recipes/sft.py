@@ -9,5 +9,5 @@ from suite.losses.likelihood import CrossEntropy
 
 
 def sft(run: Run, settings: SftSettings | PretrainSettings) -> Iterator[Metrics]:
-    for examples in run.batches:
-        yield run.policy.train_step([example.group for example in examples], CrossEntropy())
+    for batch in run.batches():
+        yield run.policy.train_step(batch.groups, CrossEntropy())

@@ -3,37 +3,37 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from suite.batch.groups import branches
-from suite.batch.packing import Costs, Limits, pack, whole_bundles
+from suite.batch.packing import PackingLimits, TokenCosts, pack, whole_slices
 from suite.models.families import read_architecture
 from tests.support.groups import batches, make_groups
 
 limits = st.builds(
-    Limits,
+    PackingLimits,
     st.integers(1, 80),
     st.none() | st.integers(1, 5),
     st.integers(1, 4),
     st.integers(1, 3),
     st.booleans(),
-    st.sampled_from([Costs(), Costs(0.3, 2)]),
+    st.sampled_from([TokenCosts(), TokenCosts(0.3, 2)]),
 )
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(batches, limits)
 def test_invariants(groups, limits):
-    packed = pack(whole_bundles(groups), limits)
+    packed = pack(whole_slices(groups), limits)
     assert len(packed) == limits.ranks
     assert len({len(own) for own in packed}) == 1 and len(packed[0]) % limits.multiple == 0
 
     owners, places = [group for group in groups for _ in group.branches], []
     for microbatch in (microbatch for own in packed for microbatch in own):
-        seats = len(microbatch) if limits.whole_groups else sum(len(bundle.places) for bundle in microbatch)
-        assert sum(bundle.tokens for bundle in microbatch) <= limits.tokens or seats == 1
-        assert seats <= (limits.sequences or seats)
-        for bundle in microbatch:
-            assert not limits.whole_groups or bundle.group is owners[bundle.first]
-            for place, branch in zip(bundle.places, bundle.group.branches, strict=True):
-                assert branch is branches(groups)[place] and bundle.group.prefix is owners[place].prefix
+        sequences = len(microbatch) if limits.whole_groups else sum(len(part.places) for part in microbatch)
+        assert sum(part.tokens for part in microbatch) <= limits.tokens or sequences == 1
+        assert sequences <= (limits.sequences or sequences)
+        for part in microbatch:
+            assert not limits.whole_groups or part.group is owners[part.first]
+            for place, branch in zip(part.places, part.group.branches, strict=True):
+                assert branch is branches(groups)[place] and part.group.prefix is owners[place].prefix
                 places.append(place)
     assert sorted(places) == list(range(len(owners)))
 
@@ -41,8 +41,8 @@ def test_invariants(groups, limits):
 def test_a_prompt_is_repeated_only_when_its_group_does_not_fit():
     def tokens(budget):
         return [
-            [bundle.tokens for bundle in microbatch]
-            for microbatch in pack(whole_bundles(make_groups([(10, [5] * 4)])), Limits(budget))[0]
+            [part.tokens for part in microbatch]
+            for microbatch in pack(whole_slices(make_groups([(10, [5] * 4)])), PackingLimits(budget))[0]
         ]
 
     assert tokens(30) == [[30]]
@@ -50,15 +50,17 @@ def test_a_prompt_is_repeated_only_when_its_group_does_not_fit():
 
 
 def test_ranks_get_equal_work():
-    packed = pack(whole_bundles(make_groups([(0, [size]) for size in (8, 7, 6, 5, 4, 3, 2, 1)])), Limits(100, ranks=2))
-    assert [sum(bundle.tokens for bundle in own[0]) for own in packed] == [18, 18]
+    packed = pack(
+        whole_slices(make_groups([(0, [size]) for size in (8, 7, 6, 5, 4, 3, 2, 1)])), PackingLimits(100, ranks=2)
+    )
+    assert [sum(part.tokens for part in own[0]) for own in packed] == [18, 18]
 
 
 def test_a_long_sequence_counts_for_more_than_its_tokens():
     """Attention doubles the work of the long one: 100 + 100, against 10 + 1 for each short one."""
     groups = make_groups([(0, [100])] + [(0, [10])] * 18)
-    packed = pack(whole_bundles(groups), Limits(1000, ranks=2, costs=Costs(key=1 / 50)))
-    assert [sum(bundle.tokens for bundle in own[0]) for own in packed] == [100, 180]
+    packed = pack(whole_slices(groups), PackingLimits(1000, ranks=2, costs=TokenCosts(key=1 / 50)))
+    assert [sum(part.tokens for part in own[0]) for own in packed] == [100, 180]
 
 
 def test_costs_are_in_proportion_to_the_counted_arithmetic(tiny_model):
@@ -75,5 +77,5 @@ def test_costs_are_in_proportion_to_the_counted_arithmetic(tiny_model):
 
     one, two = flops(model.model, 1), flops(model.model, 2)  # eager attention takes every key for every token
     key = (two - 2 * one) / 2
-    costs = Costs.of(read_architecture(tiny_model()))
+    costs = TokenCosts.of(read_architecture(tiny_model()))
     assert (costs.key, costs.output) == pytest.approx((key / (one - key), (flops(model, 1) - one) / (one - key)), 1e-3)

@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 
-from suite.client.models import Policy, Scorer
+from suite.client.models import FrozenModel, Policy
 from suite.common.errors import ConfigError, RunError
 from suite.config.load import load_config
 from tests.recipes import test_gkd
@@ -48,7 +48,7 @@ def test_a_resume_neither_skips_nor_repeats_a_prompt(tmp_path, tiny_model, monke
 
     def disturbed(policy, *arguments):
         if policy.version == 5 and not killed:
-            killed.append(policy.workers.of("rollout")[0].process.pid)
+            killed.append(policy._ranks.workers.of("rollout")[0].process.pid)
             os.kill(killed[0], signal.SIGKILL)
         return original(policy, *arguments)
 
@@ -74,7 +74,7 @@ def test_a_resume_neither_skips_nor_repeats_a_prompt(tmp_path, tiny_model, monke
 )
 def test_the_teachers_pass_for_the_next_batch_runs_during_a_step(tmp_path, tiny_model, monkeypatch, placement):
     """Each step is held after the teacher's states have reached it, until those of the next step exist."""
-    passes, states, deliver = threading.Semaphore(0), Scorer.states, Policy._deliver
+    passes, states, deliver = threading.Semaphore(0), FrozenModel.states, Policy._deliver
 
     def counted(scorer, groups):
         result = states(scorer, groups)
@@ -87,7 +87,7 @@ def test_the_teachers_pass_for_the_next_batch_runs_during_a_step(tmp_path, tiny_
         for _ in range({0: 2, 1: 1}.get(policy.version, 0) * policy.training):
             assert passes.acquire(timeout=100)
 
-    monkeypatch.setattr(Scorer, "states", counted)
+    monkeypatch.setattr(FrozenModel, "states", counted)
     monkeypatch.setattr(Policy, "_deliver", held)
     settings = test_gkd.MIXED | dict(max_lag=1, rollout={"gpus": 1}, eval_steps=1) | placement
     trace = train(tmp_path, tiny_model(), teacher_model=tiny_model(**test_gkd.TEACHER), **settings)
@@ -107,7 +107,7 @@ def test_rewards_overlap_with_training_and_their_failure_ends_the_run_and_its_th
     settings = APART | dict(max_lag=1, train_iters=9, reward_funcs=f"{tmp_path}/late.py:late", reward_workers=1)
     with pytest.raises(RunError, match="returned 'spoilt'"):
         train(tmp_path, tiny_model(), tensors=False, **settings)
-    assert not {thread.name for thread in threading.enumerate()} & {"sampling", "judging"}
+    assert not {thread.name for thread in threading.enumerate()} & {"sampling", "scoring"}
 
 
 def load(tmp_path, **settings):

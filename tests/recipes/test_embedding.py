@@ -12,9 +12,9 @@ from sklearn.metrics import label_ranking_average_precision_score, top_k_accurac
 
 from launchers.cli.export import export
 from suite.batch.groups import Branch, Example, Group
+from suite.client import evaluation
 from suite.common.errors import ConfigError
 from suite.losses.embedding import InfoNce
-from suite.recipes import embedding
 from tests.support import harness, parity, tiny
 from tests.support.harness import layout
 from tests.support.references import LORA, SMALL, case, in_each_layout, train_and_compare, words, write
@@ -110,7 +110,7 @@ def test_retrieval_ranks_by_hand():
     # The documents are 1, 2 (twice) and 3, which ties with 2. The last pair is marked as no match.
     vectors = np.array([[1.0], [0.9], [0.5], [1.0], [0.5], [0.5], [1.0], [0.9]])
     examples = [example([10, 1, 2], []), example([11, 2, 3], [1.0]), example([12, 1], [0.0])]
-    assert embedding.retrieval_ranks(vectors, examples).tolist() == [1, 3]
+    assert evaluation.retrieval_ranks(vectors, examples).tolist() == [1, 3]
 
 
 def test_a_pair_loss_needs_labels(tmp_path, tiny_model):
@@ -123,7 +123,7 @@ def test_a_pair_loss_needs_labels(tmp_path, tiny_model):
 def test_the_export_gives_the_trainers_vectors_and_metrics(tmp_path, tiny_model, family, lora):
     rows = [{key: value for key, value in row.items() if key != "label"} for row in ROWS[:11]]
     file = write(tmp_path / "rows.jsonl", rows)
-    with mock.patch.object(embedding, "retrieval_ranks", wraps=embedding.retrieval_ranks) as ranks:
+    with mock.patch.object(evaluation, "retrieval_ranks", wraps=evaluation.retrieval_ranks) as ranks:
         trace = harness.train(
             tmp_path, tiny_model(family, **SMALL), recipe="embedding", dataset=file, val_dataset=file,
             lr=1e-3, system="find: ", **lora,

@@ -14,7 +14,7 @@ import transformers
 import trl
 
 from launchers.cli.export import export
-from suite.batch.groups import Branch, Example, Group
+from suite.batch.groups import Branch, Group
 from suite.recipes.kto import mismatched
 from tests.support import harness, parity, tiny
 from tests.support.harness import layout
@@ -173,11 +173,8 @@ def test_kto_with_an_odd_batch_or_one_label(tmp_path, tiny_model, other_model, s
     [([1, 2, 3], [(1, 3), (2, 1), (3, 2)]), ([1], []), ([1, 1], []), ([1, 2, 3, 1], [(2, 1), (3, 2), (1, 3)])],
 )
 def test_no_row_is_its_own_mismatch(rows, wanted):
-    """The rows of a JSON array on one line all have the same source."""
-    examples = [
-        Example("rows.json:1", Group(np.array([row]), [Branch(np.array([row]), np.array([True]))])) for row in rows
-    ]
-    assert [(group.prefix[0], group.branches[0].tokens[0]) for group in mismatched(examples)] == wanted
+    groups = [Group(np.array([row]), [Branch(np.array([row]), np.array([True]))]) for row in rows]
+    assert [(group.prefix[0], group.branches[0].tokens[0]) for group in mismatched(groups)] == wanted
 
 
 RM = {"recipe": "rm", "center_rewards_coefficient": 0.1}

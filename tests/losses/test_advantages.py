@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from suite.recipes.advantages import generalized_advantages, group_advantages, whiten
-from suite.recipes.ppo import token_rewards
+from suite.losses.advantages import advantages_and_returns, group_advantages, token_rewards, whiten
 
 NAN = float("nan")
 
@@ -31,15 +30,18 @@ def test_estimators_leave_an_unscored_completion_out(estimator, scale, want):
 
 
 def test_gae_with_the_score_on_the_last_token():
-    rewards = token_rewards(2.0, np.array([0.5, 0.0, 1.0]))
-    assert rewards.tolist() == [-0.5, 0, 1]
+    rewards = token_rewards(np.array([[2.0]]), kl=[np.array([1.0, 0.0, 2.0])], weight=0.5)
+    assert rewards[0].tolist() == [-0.5, 0, 1]
     errors = [-0.5 + 0.9 * 2 - 1, 0.9 * 3 - 2, 1 - 3]
     want = [errors[0] + 0.45 * errors[1] + 0.45**2 * errors[2], errors[1] + 0.45 * errors[2], errors[2]]
-    assert generalized_advantages(rewards, np.array([1.0, 2, 3]), 0.9, 0.5) == pytest.approx(want)
+    (advantages,), (returns,) = advantages_and_returns(rewards, [np.array([1.0, 2, 3])], gamma=0.9, lam=0.5)
+    assert advantages == pytest.approx(want)
+    assert returns == pytest.approx(np.add(want, [1, 2, 3]))
 
 
 def test_a_completion_that_is_left_out_changes_nothing():
-    nothing = generalized_advantages(token_rewards(NAN, np.zeros(0)), np.zeros(0), 1, 1)
+    rewards = token_rewards(np.array([[NAN]]), kl=[np.zeros(0)], weight=1)
+    (nothing,), _ = advantages_and_returns(rewards, [np.zeros(0)], gamma=1, lam=1)
     assert [each.tolist() for each in whiten([np.array([1.0, 2]), nothing, np.array([3.0])])] == [
         pytest.approx([-1, 0]),
         [],

@@ -8,6 +8,7 @@ _EPSILON = 1e-4
 
 
 def varies(rewards: Array) -> bool:
+    """Whether the scored ones differ, so that there is something to learn."""
     return len(np.unique(rewards[~np.isnan(rewards)])) > 1
 
 
@@ -26,8 +27,34 @@ def group_advantages(rewards: Array, estimator: str = "grpo", scale: str = "grou
     return np.nan_to_num(centred)
 
 
-def generalized_advantages(rewards: Array, values: Array, gamma: float, lam: float) -> Array:
-    """GAE along one completion, after whose last token nothing more is earned."""
+def log_ratios(logprobs: list[Array], others: list[Array]) -> list[Array]:
+    """Per token. On samples of the first model, their mean estimates its KL divergence from the other."""
+    return list(map(np.subtract, logprobs, others))
+
+
+def penalise(rewards: Array, *, kl: list[Array], weight: float) -> Array:
+    """Each completion's reward, less `weight` times the sum of its tokens' `kl`."""
+    return rewards - weight * np.array([each.sum() for each in kl]).reshape(rewards.shape)
+
+
+def token_rewards(rewards: Array, *, kl: list[Array], weight: float) -> list[Array]:
+    """Each token pays `weight` times its `kl`, and a completion's reward lands on its last token."""
+    earned = [-(weight * each).astype(np.float64) for each in kl]
+    for tokens, reward in zip(earned, rewards.flat, strict=True):
+        tokens[-1:] += reward
+    return earned
+
+
+def advantages_and_returns(
+    rewards: list[Array], values: list[Array], *, gamma: float, lam: float
+) -> tuple[list[Array], list[Array]]:
+    """Per token, by generalised advantage estimation."""
+    advantages = [_gae(*completion, gamma, lam) for completion in zip(rewards, values, strict=True)]
+    return advantages, list(map(np.add, advantages, values))
+
+
+def _gae(rewards: Array, values: Array, gamma: float, lam: float) -> Array:
+    """Along one completion, after whose last token nothing more is earned."""
     errors = (rewards + gamma * np.append(values[1:], 0) - values).tolist()
     for place in reversed(range(len(errors) - 1)):
         errors[place] += gamma * lam * errors[place + 1]

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -28,22 +28,31 @@ from suite.weights.adapters import choose_adapters
 from suite.weights.folder import CRITIC, OPTIMIZER, RECORD, Description, describe_adapter, describe_model
 
 
-class Saver:
+class SavedModel(NamedTuple):
+    """What a checkpoint holds beside the weights."""
+
+    source: Path  # the model that the run started from
+    tokenizer: Tokenizer
+    description: Description
+
+
+class CheckpointWriter:
     def __init__(
         self,
         config: Config,
         workers: Workers,
-        tokenizer: Tokenizer,
-        source: Path,
-        description: Description,
+        model: SavedModel,
         experiment: dict[str, Any],
         saved: Callable[[Path], None],
     ) -> None:
-        """`source` is the model that the run started from, and `saved` hears of each whole checkpoint."""
-        self._config, self._workers, self._tokenizer, self._source = config, workers, tokenizer, source
-        self._description, self._experiment, self._saved = description, experiment, saved
+        """`saved` is called with each whole checkpoint."""
+        self._config = config
+        self._workers = workers
+        self._model = model
+        self._experiment = experiment
+        self._saved = saved
         self._checkpoints = Checkpoints(config.run.output_dir)
-        self._adapters = choose_adapters(config.lora, read_architecture(source))
+        self._adapters = choose_adapters(config.lora, read_architecture(model.source))
         self._limit = config.runtime.save_timeout, "save_timeout"
         self._pending: tuple[Checkpoint, float] | None = None
         self.seconds: float | None = None  # from the start of the last save until it was seen to be whole
@@ -55,12 +64,14 @@ class Saver:
         """Where the workers are well and the error is the controller's, a pending checkpoint is not lost."""
         if isinstance(error, Exception) and not isinstance(error, WorkerFault):
             with contextlib.suppress(ConfigError, RunError, OSError):
-                self.settle(wait=True)
+                self.commit(wait=True)
 
     def save(self, progress: Progress, wait: bool, to_resume: bool) -> None:
         """A checkpoint `to_resume` from holds the optimizer's state, whatever the settings say."""
-        self.settle(wait=True)
-        config, workers, description, started = self._config, self._workers, self._description, time.monotonic()
+        self.commit(wait=True)
+        started = time.monotonic()
+        config, workers = self._config, self._workers
+        source, tokenizer, description = self._model
         path = config.run.output_dir / f"checkpoint-{progress.step}"
         draft = begin_draft(path)
         command = Save(
@@ -72,28 +83,29 @@ class Saver:
             (learner / OPTIMIZER if command.optimizer else learner).mkdir(parents=True, exist_ok=True)
         with workers.together():
             calls = [workers.send(worker, command) for worker in workers.of("train")]
-        self._tokenizer.save(draft, chat_template=description.head != "embedding", pad_token_id=description.pad_token)
+        tokenizer.save(draft, chat_template=description.head != "embedding", pad_token_id=description.pad_token)
         if self._adapters:
             describe_adapter(draft, config.model.model, self._adapters, description.head)
         else:
-            describe_model(draft, self._source, description)
+            describe_model(draft, source, description)
         workers.wait(calls, "save", *self._limit)
         record = Record(FORMAT_VERSION, progress, config.higher_is_better, description, self._experiment)
         self._pending = Checkpoint(path, record), started
-        self.settle(wait=not command.overlap)
+        self.commit(wait=not command.overlap)
 
-    def settle(self, wait: bool) -> None:
+    def commit(self, wait: bool) -> None:
         """Give the pending checkpoint its name, if all its files are written."""
         if not (self._pending and self._workers.call(self._workers.of("train"), Commit(wait), *self._limit)[0].done):
             return
-        (checkpoint, started), self._pending = self._pending, None
+        checkpoint, started = self._pending
+        self._pending = None
         (draft_of(checkpoint.path) / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(checkpoint.record)))
         complete(checkpoint.path)
         self.seconds = time.monotonic() - started
         self._saved(checkpoint.path)
-        self.tidy()
+        self.merge_and_prune()
 
-    def tidy(self) -> None:
+    def merge_and_prune(self) -> None:
         """What follows a save. It is repeated after a resume, since a kill may have come in between."""
         self._checkpoints.remove_drafts()
         last = self._checkpoints.latest()

@@ -1,0 +1,72 @@
+"""The ranks that hold a model: cutting a batch for them, and sending each its part."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from suite.batch.packing import GroupSlice, PackingLimits, TokenCosts, pack
+from suite.config.config import Config
+from suite.losses.loss import Targets
+from suite.rpc.messages import Forward, Forwarded, Message, MicrobatchInput, phase_of
+from suite.rpc.workers import Worker, Workers
+
+Packed = list[list[list[GroupSlice]]]  # for each data-parallel rank, its microbatches
+
+
+class ModelRanks:
+    def __init__(self, config: Config, workers: Workers, role: str, costs: TokenCosts) -> None:
+        self.workers = workers
+        self._role = role
+        self._layout = config.layout_of(role)
+        self._gpus = config.pool(role).gpus
+        self._timeout = config.runtime.stall_timeout
+        self._inference_budget = config.inference_budget(role)
+        self._limits = PackingLimits(
+            tokens=config.batch.max_tokens_per_microbatch,
+            sequences=config.batch.micro_batch_size,
+            ranks=self._layout.dp(self._gpus),
+            multiple=self._layout.pp,  # the interleaved schedule needs it, and fewer would leave stages idle
+            costs=costs,
+        )
+
+    def pack(self, slices: list[GroupSlice], *, training: bool, whole_groups: bool = False) -> Packed:
+        limits = dataclasses.replace(self._limits, whole_groups=whole_groups)
+        if self._inference_budget and not training:
+            limits = dataclasses.replace(limits, tokens=self._inference_budget, sequences=None)
+        return pack(slices, limits)
+
+    def last_stage(self, dp_rank: int) -> range:
+        """The ranks that run the head for one data-parallel rank. Megatron orders ranks as tp, cp, dp, pp."""
+        width = self._layout.tp * self._layout.cp
+        first = self._gpus - self._gpus // self._layout.pp + dp_rank * width
+        return range(first, first + width)
+
+    def forward(self, packed: Packed, command: Forward[Any], targets: Targets) -> list[Forwarded]:
+        """Every rank's reply."""
+        commands = [replace(command, microbatches=[_input(slices, targets) for slices in own]) for own in packed]
+        width = self._layout.tp * self._layout.cp
+        calls = [(worker, commands[worker.rank // width % len(commands)]) for worker in self.workers.of(self._role)]
+        return self.call(calls, phase_of(command))
+
+    def call(self, calls: Sequence[tuple[Worker, Message]], phase: str) -> list[Any]:
+        with self.workers.together():
+            replies = [self.workers.send(worker, command) for worker, command in calls]
+        return self.workers.wait(replies, phase, self._timeout, "stall_timeout")
+
+
+def places_of(*microbatches: list[GroupSlice]) -> list[int]:
+    """Where their sequences stand in the whole batch."""
+    return [place for slices in microbatches for each in slices for place in each.places]
+
+
+def _input(slices: list[GroupSlice], targets: Targets) -> MicrobatchInput:
+    places = places_of(slices)
+    arrays = {
+        name: np.concatenate([np.atleast_1d(entries[place]) for place in places]).astype(np.float32)
+        for name, entries in targets.given().items()
+        if places
+    }
+    return MicrobatchInput([each.group for each in slices], places, arrays)

@@ -1,0 +1,80 @@
+"""Putting together the Run that a recipe gets, over workers that have loaded their models."""
+
+import contextlib
+from collections.abc import Iterator
+
+from suite.batch.packing import TokenCosts
+from suite.client.episode_runner import RolloutConfig
+from suite.client.feed import Feed, Schedule
+from suite.client.models import FrozenModel, Policy
+from suite.client.pipeline import Pipeline
+from suite.client.replicas import Replicas
+from suite.client.reward_model import RewardModel
+from suite.client.run import Run
+from suite.client.sampling import Sampling
+from suite.config.config import Config
+from suite.controller.inputs import Inputs
+from suite.environments.toolbox import Toolbox
+from suite.models.families import read_architecture
+from suite.rewards.scoring import Rewards
+from suite.rpc.workers import Workers
+
+
+@contextlib.contextmanager
+def assemble(config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, done: int) -> Iterator[Run]:
+    """`done` is the step whose checkpoint the workers have loaded. After a restart, a new Run is assembled."""
+    policy = Policy(config, workers, "policy", _costs(inputs, "policy"), version=done)
+    teacher = FrozenModel(config, workers, "teacher", _costs(inputs, "teacher"))
+    pipeline = Pipeline(workers, config.teacher_pool_samples)
+    with _open_sampling(config, workers, inputs, rewards, pipeline) as sampling, contextlib.closing(pipeline):
+        feed = Feed(
+            policy=policy,
+            teacher=teacher if "teacher" in inputs.models else None,
+            pipeline=pipeline,
+            schedule=Schedule(config.rows_per_step, config.algorithm.steps_per_batch, config.batches_ahead),
+            sampling=sampling,
+            spare_rows=inputs.data.train,
+        )
+        yield Run(
+            policy=policy,
+            critic=Policy(config, workers, "critic", _costs(inputs, "critic"), version=done),
+            reference=FrozenModel(config, workers, "reference", _costs(inputs, "reference")),
+            teacher=teacher,
+            sampler_correction=config.correction,
+            _tokenizer=inputs.tokenizer,
+            _feed=feed,
+        )
+
+
+@contextlib.contextmanager
+def _open_sampling(
+    config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, pipeline: Pipeline
+) -> Iterator[Sampling | None]:
+    if not config.sampling:
+        yield None
+        return
+    replicas = {"policy": Replicas(config, workers)} if config.algorithm.samples else {}
+    if config.algorithm.needs_teacher_states:
+        replicas["teacher"] = Replicas(config, workers, "teacher")
+    reward_model = None
+    if inputs.reward_tokenizer:
+        model = FrozenModel(config, workers, "reward", _costs(inputs, "reward"))
+        reward_model = RewardModel(model, inputs.reward_tokenizer, config.algorithm.samples_per_row, config.data.system)
+    vllm_limit = config.vllm.vllm_max_model_len if config.vllm and config.uses_vllm else None
+    with contextlib.closing(Toolbox(config.sampling)) as toolbox:
+        rollout_config = RolloutConfig(
+            settings=config.sampling,
+            samples=config.algorithm.samples_per_row,
+            seed=config.run.seed,
+            max_length=inputs.max_length,
+            context=vllm_limit or read_architecture(inputs.models["policy"]).max_positions,
+            tokenizer=inputs.tokenizer,
+            dialogue=inputs.dialogue,
+            toolbox=toolbox,
+            check=pipeline.check,
+        )
+        yield Sampling(rollout_config, replicas, rewards, reward_model)
+
+
+def _costs(inputs: Inputs, model: str) -> TokenCosts:
+    return TokenCosts.of(read_architecture(inputs.models.get(model, inputs.models["policy"])))
