@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -75,6 +76,7 @@ def test_a_queued_job_starts_after_an_upgrade(kept, monkeypatch):
 def test_the_example_configs_still_plan(kept, monkeypatch):
     monkeypatch.chdir(kept / "configs")
     real_size.write_models(kept / "configs")
+    shutil.copytree("Qwen/Qwen3-8B", "Qwen/Qwen3-1.7B")  # any shape of the family will do
     configs = sorted((kept / "configs").glob("*.yaml"))
     assert len(configs) >= 16
     for config in configs:
