@@ -50,9 +50,8 @@ class Attention(nn.Module):
         """With more ranks than key-value heads, each rank projects part of a head and needs all of it."""
         if self.kv_heads >= self.tp.size():
             return x.unflatten(1, (-1, self.head_dim))
-        heads = all_gather_last_dim_from_tensor_parallel_region(x.contiguous(), self.tp).unflatten(
-            1, (-1, self.head_dim)
-        )
+        gathered = all_gather_last_dim_from_tensor_parallel_region(x.contiguous(), self.tp)
+        heads = gathered.unflatten(1, (-1, self.head_dim))
         return heads.narrow(1, self.tp.rank() * self.kv_heads // self.tp.size(), 1)
 
     def _attend(self, row: PackedRow, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

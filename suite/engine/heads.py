@@ -50,13 +50,11 @@ class OutputHead(nn.Module):
             return LogProbs.apply(hidden, weight, row.labels - first, shard, row.loss_grad)
         # Several tensors of a chunk's size exist at once here.
         shard = VocabShard(size, head_spec.temperature, self.chunk // 4, self.tp)
-        columns = [
-            Divergence.apply(hidden, weight, DistillTarget(*row.teacher, head_spec.beta, head_spec.top_k), shard)
-        ]
+        target = DistillTarget(row.teacher_states, row.teacher_head, head_spec.beta, head_spec.top_k)
+        columns = [Divergence.apply(hidden, weight, target, shard)]
         if head_spec.labels:
-            columns.append(
-                LogProbs.apply(hidden, weight, row.labels - first, VocabShard(size, 1, self.chunk, self.tp))[:, 0]
-            )
+            untempered = VocabShard(size, 1, self.chunk, self.tp)
+            columns.append(LogProbs.apply(hidden, weight, row.labels - first, untempered)[:, 0])
         return torch.stack(columns, dim=1)
 
     def _contrast(self, hidden: Tensor, weight: Tensor, rows: list[int]) -> Tensor:

@@ -40,10 +40,11 @@ class Lora(nn.Module):
         return (output[0] + self(inputs[0]), output[1]) if self.enabled else output
 
     def forward(self, x: Tensor) -> Tensor:
-        inner = self._exchange(torch.cat([F.linear(self._dropout(x), down) for down in self.down], dim=-1))
-        parts = (inner * self.adapters.scale).split(self.adapters.rank, dim=-1)
+        inner = torch.cat([F.linear(self._dropout(x), down) for down in self.down], dim=-1)
+        inner = self._exchange(inner) * self.adapters.scale
+        parts = inner.split(self.adapters.rank, dim=-1)
         deltas = {name: F.linear(part, up) for name, part, up in zip(self.modules_adapted, parts, self.up, strict=True)}
-        fused = [
+        fused = [  # zeros for the projections that have no adapter
             deltas[name] if name in deltas else inner.new_zeros(len(inner), 1, width)
             for name, width in self.widths.items()
         ]

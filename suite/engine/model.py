@@ -37,7 +37,11 @@ class Model:
         adapters: Adapters | None = None,
         frozen: bool = False,
     ) -> None:
-        self.architecture, self.head, self.layout, self.dtype, self.device = (architecture, head, layout, dtype, device)
+        self.architecture = architecture
+        self.head = head
+        self.layout = layout
+        self.dtype = dtype
+        self.device = device
         self.adapters = adapters
         self.chunks = build_chunks(architecture, head, layout, dtype, device, vocab)
         self.config = self.chunks[0].config

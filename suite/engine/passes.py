@@ -48,10 +48,10 @@ def run_pass(
     for lora in model.loras:
         lora.enabled = command.model != "reference"
     work = _Pass(model, command, teacher_outputs or TeacherOutputs(), balance)
-    vocabulary, layout = command.head_spec.kind in ("logprobs", "divergence"), model.layout
-    flops = sum(
-        pass_flops(model.architecture, each, vocabulary, training, bool(model.adapters)) for each in work.batches
-    )
+    layout = model.layout
+    has_logits = command.head_spec.kind in ("logprobs", "divergence")
+    has_lora = model.adapters is not None
+    flops = sum(pass_flops(model.architecture, batch, has_logits, training, has_lora) for batch in work.batches)
     phases.count("flops", flops / (layout.tp * layout.cp * layout.pp))
     chunks = list(wrapped or model.chunks)
     with torch.set_grad_enabled(training):
@@ -60,7 +60,7 @@ def run_pass(
             data_iterator=[iter(range(len(work.batches))) for _ in chunks],
             model=chunks,
             num_microbatches=len(work.batches),
-            seq_length=model.layout.tp * model.layout.cp,  # unused: the stages exchange their shapes
+            seq_length=layout.tp * layout.cp,  # unused: the stages exchange their shapes
             micro_batch_size=1,
             forward_only=not training,
         )
@@ -70,32 +70,32 @@ def run_pass(
 class _Pass:
     def __init__(self, model: Model, command: Forward[Any], teacher_outputs: TeacherOutputs, balance: float) -> None:
         self.model, self.command, self.teacher_outputs = model, command, teacher_outputs
-        # Only the last stage has results, and one of its ranks speaks for the others.
-        self.speaks = not (mpu.get_tensor_model_parallel_rank() or mpu.get_context_parallel_rank())
+        # Only the last stage has results. Its ranks have the same ones, so only the first reports them.
+        self.reports = mpu.get_tensor_model_parallel_rank() == mpu.get_context_parallel_rank() == 0
         multiple = model.layout.cp * (model.layout.tp if model.config.sequence_parallel else 1)
-        # Experts' routing is replayed and balanced for each group's own tokens.
-        readout, share_prefixes = command.head_spec.readout, not model.architecture.experts
+        readout = command.head_spec.readout
+        share_prefixes = not model.architecture.experts  # routing is replayed and balanced for each group's own tokens
         self.batches = [lay_out(share.groups, readout, multiple, share_prefixes) for share in command.microbatches]
         self.balance_weight = balance / command.step_tokens
         self.balance_losses: list[dict[int, Tensor]] = []
 
     def forward(self, indices: Iterator[int], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         heartbeat.beat()
-        model, index = self.model, next(indices)
-        parallel = model.config.sequence_parallel
-        row = PackedRow(
-            self.batches[index], model.device, model.frequencies, model.dtype, parallel, self.balance_weight
-        )
+        model = self.model
+        index = next(indices)
+        batch = self.batches[index]
+        sequence_parallel = model.config.sequence_parallel
+        row = PackedRow(batch, model.device, model.frequencies, model.dtype, sequence_parallel, self.balance_weight)
         self.balance_losses.append(row.balance_losses)
         objective = None
         if getattr(chunk, "module", chunk).post_process:
-            if self.teacher_outputs.head is not None:
-                row.teacher = self._teacher_states(index, row, self.teacher_outputs.head), self.teacher_outputs.head
-            if self.command.loss and len(self.batches[index].lengths):
-                objective = _Objective(self.command, index, self.batches[index], model.device)
-                row.loss_grad = (
-                    objective.loss_grad(row, whole=model.layout.cp == 1) if torch.is_grad_enabled() else None
-                )
+            if (teacher_head := self.teacher_outputs.head) is not None:
+                row.teacher_states = self._teacher_states(index, row, teacher_head)
+                row.teacher_head = teacher_head
+            if self.command.loss and len(batch.lengths):
+                objective = _Objective(self.command, index, batch, model.device)
+                if torch.is_grad_enabled():
+                    row.loss_grad = objective.loss_grad(row, whole=model.layout.cp == 1)
         return chunk(row, self.command.head_spec), lambda values: self._finish(values, index, objective)
 
     def _teacher_states(self, index: int, row: PackedRow, head: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ class _Pass:
         """The loss is already divided by the whole step's denominator, so Megatron's token count goes unused."""
         command, batch = self.command, self.batches[index]
         if command.head_spec.kind == "hidden":
-            if self.speaks and len(batch.lengths):
+            if self.reports and len(batch.lengths):
                 states = values.cpu().split(batch.lengths.tolist())
                 held = self.teacher_outputs.undelivered.setdefault(command.batch, {})
                 held |= zip(command.microbatches[index].places, states, strict=True)
@@ -121,7 +121,7 @@ class _Pass:
         return total / command.denominator, 0, metrics | {"loss": (total, 0)}
 
     def collect(self, results: list[Any]) -> Forwarded:
-        results = results if self.speaks else []
+        results = results if self.reports else []
         if self.command.loss is None:
             return Forwarded(outputs=[values.cpu().numpy() for values in results])
         results += [{"aux_loss": (loss, 0)} for losses in self.balance_losses for loss in losses.values()]

@@ -20,7 +20,7 @@ from suite.weights.files import write_weights
 from suite.weights.folder import OPTIMIZER
 
 
-class Frozen:
+class FrozenModel:
     """A reference, a teacher or a reward model."""
 
     def __init__(self, name: str, model: Model, pager: Pager, paged: bool) -> None:

@@ -15,7 +15,7 @@ from suite.device.pager import Pager
 from suite.engine.kernel_check import check_kernels
 from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs
-from suite.engine.resident import Frozen, Learner
+from suite.engine.resident import FrozenModel, Learner
 from suite.engine.trainer import Trainer
 from suite.models.architecture import EMBEDDING, LM_HEAD, SCORE_HEAD, Head
 from suite.models.families import read_architecture
@@ -28,7 +28,11 @@ from suite.weights.pieces import Piece, Pieces
 
 class _Role:
     def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
-        self._config, self._load, self._device, self._pager, self._paging = config, load, device, pager, paging
+        self._config = config
+        self._load = load
+        self._device = device
+        self._pager = pager
+        self._paging = paging
         self._dtype = device.dtype(config.model.torch_dtype)
 
     def _build(self, name: str, head: Head, layout: Layout, trained: bool) -> Model:
@@ -40,16 +44,16 @@ class _Role:
         vocab = min(self._load.vocab, architecture.vocab)
         return Model(architecture, head, layout, self._dtype, self._device, vocab, adapters, frozen=not trained)
 
-    def _frozen(self, name: str, layout: Layout, paged: bool | None) -> Frozen:
+    def _frozen(self, name: str, layout: Layout, paged: bool | None) -> FrozenModel:
         model = self._build(name, "score" if name == "reward" else "lm", layout, trained=False)
         model.load(Path(self._load.models[name]))
-        return Frozen(name, model, self._pager, bool(paged))
+        return FrozenModel(name, model, self._pager, bool(paged))
 
 
 class TrainRole(_Role):
     def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
         super().__init__(config, load, device, pager, paging)
-        self._models: dict[str, Frozen | Learner] = {}
+        self._models: dict[str, FrozenModel | Learner] = {}
         if "reference" in load.models:
             self._models["reference"] = self._frozen("reference", config.layout, paging.offload_model)
         self._writes: Writes | None = None
@@ -63,9 +67,8 @@ class TrainRole(_Role):
             self._make_room_for_teacher_head()
 
     def forward(self, command: Forward[Any]) -> Forwarded:
-        return self._models[command.model].forward(
-            command, self.teacher_outputs if command.head_spec.kind == "divergence" else None
-        )
+        distils = command.head_spec.kind == "divergence"
+        return self._models[command.model].forward(command, self.teacher_outputs if distils else None)
 
     def save(self, command: Save) -> None:
         writes = self._writes = Writes(command.overlap)
@@ -96,25 +99,23 @@ class TrainRole(_Role):
             model.load(resume or source, config.run.seed, zeroed)
         trainer = Trainer(model, optimizer, self._load.steps, config.run.seed, config.model.moe_aux_loss_coeff)
         prefix = f"{folder} " if folder else ""
-        learner = self._models[name] = self._learners[folder] = Learner(
-            prefix, trainer, self._pager, self._paging, resume
-        )
+        learner = Learner(prefix, trainer, self._pager, self._paging, resume)
+        self._models[name] = self._learners[folder] = learner
         return learner
 
     def _make_room_for_teacher_head(self) -> None:
         """The last stage holds the rows of the teacher's head that match its own."""
         if not self.policy.model.chunks[-1].post_process:
             return
-        teacher, student = read_architecture(Path(self._load.models["teacher"])), self.policy.model
+        teacher = read_architecture(Path(self._load.models["teacher"]))
+        student = self.policy.model
         share = -(-student.architecture.vocab // student.layout.tp)
         first = share * mpu.get_tensor_model_parallel_rank()
         rows = range(first, min(first + share, self._load.vocab))
-        head = self.teacher_outputs.head = torch.empty(
-            len(rows), teacher.hidden, dtype=self._dtype, device=self._device.handle
-        )
-        self.teacher_outputs.pieces = Pieces(
-            [Piece(EMBEDDING if teacher.tied else LM_HEAD, rows, range(teacher.hidden), head)]
-        )
+        head = torch.empty(len(rows), teacher.hidden, dtype=self._dtype, device=self._device.handle)
+        name = EMBEDDING if teacher.tied else LM_HEAD
+        self.teacher_outputs.head = head
+        self.teacher_outputs.pieces = Pieces([Piece(name, rows, range(teacher.hidden), head)])
         paged = bool(self._paging.offload_model or self._paging.offload_teacher_model)
         self.teacher_outputs.parts = [self._pager.add("teacher head", [head], paged=paged, constant=True)]
 
@@ -124,7 +125,8 @@ class TeacherRole(_Role):
 
     def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
         super().__init__(config, load, device, pager, paging)
-        layout, paged = config.layout_of("teacher"), paging.offload_teacher_model
+        layout = config.layout_of("teacher")
+        paged = paging.offload_teacher_model
         self.models = {name: self._frozen(name, layout, paged) for name in config.algorithm.teachers}
         self.teacher_outputs = TeacherOutputs()
 

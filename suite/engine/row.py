@@ -23,9 +23,8 @@ class PackedRow(PackedSeqParams):
     between the layers' tensor-parallel blocks.
     """
 
-    teacher: tuple[
-        torch.Tensor, torch.Tensor
-    ]  # for a divergence: its hidden states at this rank's outputs, and its head
+    teacher_states: torch.Tensor  # for a divergence: the teacher's hidden states at this rank's outputs
+    teacher_head: torch.Tensor
     loss_grad: FusedLossGrad | None = None  # where the head can differentiate the loss as it goes
 
     def __init__(
@@ -48,6 +47,7 @@ class PackedRow(PackedSeqParams):
         self.own_outputs = outputs
         self.outputs = device.put(outputs)  # the ones that this rank computes
         self.reads = device.put(batch.reads[outputs] - mine.start)
+        # The last layer's MLP runs only at these tokens, if that saves a tenth of them.
         read = np.union1d(batch.reads[outputs] - mine.start, [0])  # never empty
         self.read_tokens = device.put(read) if len(read) < 0.9 * len(mine) else None
         self.labels = device.put(batch.labels[outputs])

@@ -76,7 +76,7 @@ class FusedLossGrad:
 class LogProbs(torch.autograd.Function):
     """[tokens, 2]: each label's log-probability, and the entropy, which has no gradient.
 
-    Given `slopes`, it differentiates each chunk while its logits are at hand. Otherwise backward computes them again.
+    Given `loss_grad`, it differentiates each chunk while it has the logits. Otherwise backward computes them again.
     """
 
     @staticmethod

@@ -86,7 +86,7 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
-        outer = (2 - self.tied) * self.vocab * self.hidden + self.hidden
+        outer = (1 if self.tied else 2) * self.vocab * self.hidden + self.hidden
         return outer + self.layers * sum(map(math.prod, self._layer_shapes(0).values()))
 
     def _layer_shapes(self, layer: int) -> Shapes:

@@ -14,9 +14,8 @@ from suite.device.device import Device
 from suite.device.kernels import attention_scores
 from suite.models.architecture import Architecture
 
-CacheWriter = Callable[
-    [int, Tensor, Tensor], None
-]  # takes a layer's number, and its k and v as [tokens, kv_heads, dim]
+# It takes a layer's number, and its k and v as [tokens, kv_heads, dim].
+CacheWriter = Callable[[int, Tensor, Tensor], None]
 
 _HIDDEN = -1e30  # finite, so that a page with no visible key has a softmax too
 _ROW = np.dtype([("prompt", np.int64), ("start", np.int64), ("position", np.int64)])  # start: the prompt's length

@@ -87,8 +87,10 @@ class Network:
         self, tokens: Tensor, positions: Tensor, attend: Attend, reads: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The last hidden states, at `reads` or everywhere, and each token's experts as [tokens, layers, top_k]."""
-        rows, routing = len(tokens), []
-        if spare := -rows % _TILE if rows in _FEW else 0:
+        rows = len(tokens)
+        routing = []
+        spare = -rows % _TILE if rows in _FEW else 0
+        if spare:
             tokens, positions = F.pad(tokens, (0, spare)), F.pad(positions, (0, spare))
         rotary = kernels.Rotary(self._frequencies, positions, self.dtype)
         x = F.embedding(tokens, self._embedding)
@@ -100,7 +102,8 @@ class Network:
             x += layer.out(read)
             normed = self._norm(x, layer.mlp_norm)
             if layer.dense:
-                x += layer.dense[1](kernels.swiglu(layer.dense[0](normed)))
+                gate_up, down = layer.dense
+                x += down(kernels.swiglu(gate_up(normed)))
             else:
                 mixed, chosen = self._mix_experts(normed, *layer.sparse)
                 x += mixed

@@ -16,7 +16,7 @@ class PendingRequest:
     prompt_experts: Array | None = None
 
 
-class Orders:
+class PendingRequests:
     def __init__(self) -> None:
         self.open: dict[int, PendingRequest] = {}  # by arrival
         self._arrivals = 0
@@ -25,19 +25,24 @@ class Orders:
     def add(self, request: Request) -> PendingRequest:
         if not (len(request.prompt) and request.seeds and request.max_tokens > 0):
             raise ValueError(f"request {request.key} needs a prompt, a seed, and room for at least one token")
-        order = self.open[self._arrivals] = PendingRequest(request, self._arrivals)
+        pending = self.open[self._arrivals] = PendingRequest(request, self._arrivals)
         self._arrivals += 1
-        return order
+        return pending
 
-    def finish(self, order: PendingRequest, sample: int, completion: Completion) -> None:
-        order.completions[sample] = completion
-        if len(order.completions) == len(order.request.seeds):
-            self._done.append(self.open.pop(order.arrival))
+    def finish(self, pending: PendingRequest, sample: int, completion: Completion) -> None:
+        pending.completions[sample] = completion
+        if len(pending.completions) == len(pending.request.seeds):
+            self._done.append(self.open.pop(pending.arrival))
 
     def collect(self) -> list[Sampled]:
         """The requests that have ended since the last call, in the order of their arrival."""
-        done, self._done = sorted(self._done, key=lambda order: order.arrival), []
+        done, self._done = sorted(self._done, key=lambda pending: pending.arrival), []
         return [
-            Sampled(order.request.key, [each for _, each in sorted(order.completions.items())], order.prompt_experts)
-            for order in done
+            Sampled(
+                pending.request.key, [each for _, each in sorted(pending.completions.items())], pending.prompt_experts
+            )
+            for pending in done
         ]
+
+
+Orders = PendingRequests

@@ -15,7 +15,7 @@ from suite.config.sections import SamplingSettings
 from suite.device import kernels
 from suite.rollout.kv_cache import Cache, elements_per_token
 from suite.rollout.network import Network
-from suite.rollout.pending import Orders
+from suite.rollout.pending import PendingRequests
 from suite.rollout.running import RunningCompletions
 from suite.rollout.schedule import Cohort, Schedule
 from suite.rpc.messages import Generate, Sampled
@@ -23,9 +23,12 @@ from suite.rpc.messages import Generate, Sampled
 
 class Sampler:
     def __init__(self, network: Network, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
-        self.network, self._settings, self._stop_tokens, self._seed = (network, settings, stop_tokens, seed)
+        self.network = network
+        self._settings = settings
+        self._stop_tokens = stop_tokens
+        self._seed = seed
         self._replays = bool(network.model.experts) and settings.moe_routing_replay
-        self._orders = Orders()
+        self._pending = PendingRequests()
         self._start_afresh()
 
     @property
@@ -34,7 +37,7 @@ class Sampler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._orders.open)
+        return bool(self._pending.open)
 
     @torch.no_grad()
     def generate(self, command: Generate) -> list[Sampled]:
@@ -42,23 +45,24 @@ class Sampler:
         if not self.busy:
             self._start_afresh()  # other roles may have taken or freed memory
         for request in command.requests:
-            self._schedule.add(self._orders.add(request))
+            self._schedule.add(self._pending.add(request))
         for _ in itertools.count() if command.steps is None else range(command.steps):
             if not self.busy:
                 break
             self._step()
         if not self.busy:
             self._start_afresh()  # frees the cache
-        return self._orders.collect()
+        return self._pending.collect()
 
     def _start_afresh(self) -> None:
         network, model = self.network, self.network.model
         self._cache = Cache(model, network.dtype, network.device, PAGE)  # the old one must not count as taken
         tokens = self._settings.max_cache_tokens or self._tokens_that_fit()
         page = min(PAGE, 1 << (tokens // 64).bit_length())  # a small cache is not to be lost to rounding
-        self._cache, self._schedule = Cache(model, network.dtype, network.device, page), Schedule(tokens, page)
-        self._ledger = RunningCompletions(self._stop_tokens, (model.layers, model.top_k) if self._replays else None)
-        self._rows = np.zeros((0, 2), object)  # each one's group, and its sample
+        self._cache = Cache(model, network.dtype, network.device, page)
+        self._schedule = Schedule(tokens, page)
+        self._running = RunningCompletions(self._stop_tokens, (model.layers, model.top_k) if self._replays else None)
+        self._rows = np.zeros((0, 2), object)  # each one's cohort, and its sample
 
     def _tokens_that_fit(self) -> int:
         """In half the free memory: prefill and the logits need some of the rest. Rounded, so that runs repeat."""
@@ -70,20 +74,21 @@ class Sampler:
     def _step(self) -> None:
         """One more token for every running completion, and the first for those that now have room."""
         heartbeat.beat()
-        logits = [self._decode()] if len(self._ledger) else []
-        if groups := self._schedule.admit():
+        logits = [self._decode()] if len(self._running) else []
+        if cohorts := self._schedule.admit():
             self._make_room()
-            logits += map(self._prefill, _in_parts(groups))
-        uniforms = self.network.device.put(self._ledger.next_uniforms())
+            logits += map(self._prefill, _in_parts(cohorts))
+        uniforms = self.network.device.put(self._running.next_uniforms())
         parts = [part for each in logits for part in each.split(DRAW_ROWS)]
-        drawn = torch.cat(list(map(self._draw, parts, uniforms.split(list(map(len, parts)))))).T.cpu().numpy()
+        draws = map(self._draw, parts, uniforms.split([len(part) for part in parts]))
+        drawn = torch.cat(list(draws)).T.cpu().numpy()  # the tokens, and their log-probabilities
         if np.isnan(drawn).any():
             raise FloatingPointError("the sampler's probabilities are not finite: the weights have diverged")
-        finished = self._ledger.append(*drawn)
+        finished = self._running.append(*drawn)
         if finished.any():
-            for (group, sample), completion in zip(self._rows[finished], self._ledger.retire(finished), strict=True):
-                self._schedule.release(group)
-                self._orders.finish(group.order, sample, completion)
+            for (cohort, sample), completion in zip(self._rows[finished], self._running.retire(finished), strict=True):
+                self._schedule.release(cohort)
+                self._pending.finish(cohort.pending, sample, completion)
             self._rows = self._rows[~finished]
             self._cache.retire(finished)
 
@@ -95,24 +100,26 @@ class Sampler:
 
     def _decode(self) -> Tensor:
         network = self.network
-        tokens = network.device.put(self._ledger.last_tokens())
+        tokens = network.device.put(self._running.last_tokens())
         hidden, experts = network.hidden(tokens, self._cache.advance(), self._cache.attend)
         if experts is not None and self._replays:
-            self._ledger.note_experts(experts.cpu().numpy())
+            self._running.note_experts(experts.cpu().numpy())
         return network.logits(hidden)
 
-    def _prefill(self, groups: list[Cohort]) -> Tensor:
+    def _prefill(self, cohorts: list[Cohort]) -> Tensor:
         """Give each sample a row, and return the logits of its first token."""
         heartbeat.beat()
-        network, put, nothing = self.network, self.network.device.put, np.zeros(0, np.int32)
-        rows = [(group, sample) for group in groups for sample in group.samples]
+        network, put = self.network, self.network.device.put
+        rows = [(cohort, sample) for cohort in cohorts for sample in cohort.samples]
         self._rows = np.concatenate([self._rows, np.array(rows, object)])
-        self._ledger.add(
-            [[self._seed, *group.order.request.seeds[sample]] for group, sample in rows],
-            [group.order.request.max_tokens for group, _ in rows],
+        self._running.add(
+            [[self._seed, *cohort.pending.request.seeds[sample]] for cohort, sample in rows],
+            [cohort.pending.request.max_tokens for cohort, _ in rows],
         )
-        prompts = [Group(nothing, [Branch(group.order.request.prompt, nothing)]) for group in groups]
-        packed, samples = lay_out(prompts, "last"), np.array([len(group.samples) for group in groups])
+        nothing = np.zeros(0, np.int32)
+        prompts = [Group(nothing, [Branch(cohort.pending.request.prompt, nothing)]) for cohort in cohorts]
+        packed = lay_out(prompts, "last")
+        samples = np.array([len(cohort.samples) for cohort in cohorts])
         segments = kernels.Segments.of(packed, network.device)
         store = self._cache.add(np.diff(packed.query_bounds).astype(np.int64), samples)
 
@@ -122,9 +129,10 @@ class Sampler:
 
         hidden, experts = network.hidden(put(packed.tokens), put(packed.positions), attend, put(packed.reads))
         if experts is not None and self._replays:
-            for group, routing in zip(groups, np.split(experts.cpu().numpy(), packed.query_bounds[1:-1]), strict=True):
-                group.order.prompt_experts = routing
-        return network.logits(hidden)[put(np.arange(len(groups)).repeat(samples))]
+            routings = np.split(experts.cpu().numpy(), packed.query_bounds[1:-1])
+            for cohort, routing in zip(cohorts, routings, strict=True):
+                cohort.pending.prompt_experts = routing
+        return network.logits(hidden)[put(np.arange(len(cohorts)).repeat(samples))]
 
     def _draw(self, logits: Tensor, uniforms: Tensor) -> Tensor:
         """[rows, 2]: a token per row, and its log-probability under the full softmax, as the trainer scores it."""
@@ -139,16 +147,16 @@ class Sampler:
         return torch.cat([tokens.double(), logprobs.gather(1, tokens).double()], dim=1)
 
 
-def _in_parts(groups: list[Cohort]) -> Iterator[list[Cohort]]:
+def _in_parts(cohorts: list[Cohort]) -> Iterator[list[Cohort]]:
     """As many prompts at a time as one pass takes, and at least one."""
     part: list[Cohort] = []
     tokens = 0
-    for group in groups:
-        tokens += len(group.order.request.prompt)
+    for cohort in cohorts:
+        tokens += len(cohort.pending.request.prompt)
         if part and tokens > PREFILL_TOKENS:
             yield part
-            part, tokens = [], len(group.order.request.prompt)
-        part.append(group)
+            part, tokens = [], len(cohort.pending.request.prompt)
+        part.append(cohort)
     yield part
 
 

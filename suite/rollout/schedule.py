@@ -10,7 +10,7 @@ from suite.rollout.pending import PendingRequest
 class Cohort:
     """Samples that start together and share their prompt's pages: all of a request's, if they fit the cache."""
 
-    order: PendingRequest
+    pending: PendingRequest
     samples: range
     prompt_pages: int
     sample_pages: int  # of each
@@ -26,34 +26,34 @@ class Schedule:
 
     def __init__(self, tokens: int, page: int) -> None:
         self.page, self.pages = page, tokens // page
-        self.claimed = 0  # pages, by running and waiting groups
-        self.admitted = 0  # pages, by running groups
+        self.claimed = 0  # pages, by running and waiting cohorts
+        self.admitted = 0  # pages, by running cohorts
         self._waiting: deque[Cohort] = deque()
 
     @property
     def room(self) -> int:
         return (self.pages - self.claimed) * self.page
 
-    def add(self, order: PendingRequest) -> None:
-        request, count = order.request, len(order.request.seeds)
+    def add(self, pending: PendingRequest) -> None:
+        request, count = pending.request, len(pending.request.seeds)
         prompt, each = (-(-tokens // self.page) for tokens in (len(request.prompt), request.max_tokens))
         together = max(1, (self.pages - prompt) // each)
         for first in range(0, count, together):
             samples = range(first, min(first + together, count))
-            self._waiting.append(Cohort(order, samples, prompt, each, len(samples)))
+            self._waiting.append(Cohort(pending, samples, prompt, each, len(samples)))
             self.claimed += self._waiting[-1].claim
 
     def admit(self) -> list[Cohort]:
         """One that the whole cache cannot hold runs alone."""
-        groups = []
+        cohorts = []
         while self._waiting and (not self.admitted or self.admitted + self._waiting[0].claim <= self.pages):
-            groups.append(self._waiting.popleft())
-            self.admitted += groups[-1].claim
-        return groups
+            cohorts.append(self._waiting.popleft())
+            self.admitted += cohorts[-1].claim
+        return cohorts
 
-    def release(self, group: Cohort) -> None:
+    def release(self, cohort: Cohort) -> None:
         """One of its samples has finished."""
-        before = group.claim
-        group.unfinished -= 1
-        self.claimed -= before - group.claim
-        self.admitted -= before - group.claim
+        before = cohort.claim
+        cohort.unfinished -= 1
+        self.claimed -= before - cohort.claim
+        self.admitted -= before - cohort.claim

@@ -34,9 +34,8 @@ class RolloutRole:
 
     def __init__(self, config: Config, load: Load, device: Device, pager: Pager) -> None:
         self._device, self._pager, self._dtype = device, pager, device.dtype(config.model.torch_dtype)
-        self._model = model = read_architecture(Path(load.models["policy"])).with_router_dtype(
-            config.model.moe_router_dtype
-        )
+        model = read_architecture(Path(load.models["policy"]))
+        self._model = model.with_router_dtype(config.model.moe_router_dtype)
         self._adapters = choose_adapters(config.lora, model)
         self._trained_shapes = self._adapters.shapes() if self._adapters else model.shapes()
         self._shapes = model.shapes() | self._trained_shapes

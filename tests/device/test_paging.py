@@ -18,15 +18,16 @@ NEEDS = {
     "after save": {"weights"},
 }
 SMALL_TENSORS = 4000  # bytes: RoPE's frequencies, and a step counter per parameter
+THOROUGH = [pytest.mark.slow, pytest.mark.thorough]
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         dict(sleep_level=1),
-        pytest.param(dict(sleep_level=2, torch_dtype="bfloat16"), marks=pytest.mark.slow),
-        pytest.param(dict(sleep_level=1, tuner_type="lora"), marks=pytest.mark.slow),
-        pytest.param(dict(sleep_level=2, tuner_type="lora"), marks=pytest.mark.slow),
+        pytest.param(dict(sleep_level=2, torch_dtype="bfloat16"), marks=THOROUGH),
+        pytest.param(dict(sleep_level=1, tuner_type="lora"), marks=THOROUGH),
+        pytest.param(dict(sleep_level=2, tuner_type="lora"), marks=THOROUGH),
     ],
     ids=str,
 )
@@ -54,7 +55,7 @@ def test_parts_not_in_use_leave_the_device_and_the_result_is_unchanged(tmp_path,
     ("family", "settings"),
     [
         ("qwen2", dict(tuner_type="lora")),
-        pytest.param("mixtral", layout(dp=2, overlap_param_gather=True), marks=pytest.mark.slow),
+        pytest.param("mixtral", layout(dp=2, overlap_param_gather=True), marks=THOROUGH),
     ],
 )
 def test_a_sampler_on_the_trainers_own_weights_samples_like_one_with_a_copy(tmp_path, tiny_model, family, settings):

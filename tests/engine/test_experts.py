@@ -8,17 +8,20 @@ from suite.client.models import Policy
 from tests.support import parity
 from tests.support.harness import layout, train
 
-slow = pytest.mark.slow
+slow, thorough = pytest.mark.slow, pytest.mark.thorough
+SPLIT_ROW = layout(tp=2, cp=2, ep=2, recompute_granularity="full")
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "strict"),
     [
-        layout(),
-        pytest.param(layout(tp=2, cp=2, ep=2, recompute_granularity="full"), marks=slow),
-        pytest.param(layout(pp=2, dp=2, ep=2), marks=slow),
+        pytest.param(layout(), False, id="plain-one", marks=thorough),
+        pytest.param(layout(), True, id="strict-one"),
+        pytest.param(SPLIT_ROW, False, id="plain-tp2-cp2-ep2", marks=slow),
+        pytest.param(SPLIT_ROW, True, id="strict-tp2-cp2-ep2", marks=[slow, thorough]),
+        pytest.param(layout(pp=2, dp=2, ep=2), False, id="plain-pp2-ep2", marks=slow),
+        pytest.param(layout(pp=2, dp=2, ep=2), True, id="strict-pp2-ep2", marks=[slow, thorough]),
     ],
-    ids=["one", "tp2-cp2-ep2", "pp2-ep2"],
 )
 def test_the_auxiliary_loss_equals_transformers_for_each_layer_and_microbatch(tmp_path, tiny_model, settings, strict):
     trace = train(tmp_path, tiny_model("mixtral"), strict, moe_aux_loss_coeff=0.3, micro_batch_size=1, **settings)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.support import engine_faults, gpu_branches, parity
+from tests.support import collectives, engine_faults, gpu_branches, nccl_replay, parity
 from tests.support.harness import layout, train
 
 pytestmark = pytest.mark.slow
@@ -15,8 +15,9 @@ SP = dict(sequence_parallel=True)
 LORA = dict(tuner_type="lora", lora_rank=4)
 ATTENTION = {"_flash_attention_forward", "_flash_attention_backward", "bmm.dtype"}
 COMPILED = {f"compiled {function.plain.__name__}" for function in gpu_branches.compiled_functions()}
-# Of the gradient's relative error, and of the mean gap between the sampler's and the trainer's log-probabilities.
-GRADIENT_BOUND, GAP_BOUND = 0.02, 0.01
+# Of the relative error. In the two worst cases here, transformers' own in bfloat16 is 0.020 and 0.022.
+GRADIENT_BOUND = 0.025
+GAP_BOUND = 0.01  # of the mean difference between the sampler's and the trainer's log-probabilities
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def run(tmp_path, monkeypatch):
     """By default, one step of GRPO."""
 
     def start(model, fault=None, **settings):
-        probes = ["tests.support.gpu_branches"]
+        probes = ["tests.support.gpu_branches", collectives.PROBE]
         if fault:
             monkeypatch.setenv(engine_faults.VARIABLE, fault)
             probes.append("tests.support.engine_faults")
@@ -35,8 +36,10 @@ def run(tmp_path, monkeypatch):
 
 
 def gradient_error(trace):
-    """transformers is given the experts that the sampler chose, so that a near tie does not swap them."""
+    """transformers gets the same rounded weights, and the sampler's experts, so that a near tie does not swap them."""
     model = parity.load(trace.config.model.model)
+    for weight in model.parameters():
+        weight.data.copy_(weight.bfloat16())
     groups = trace.steps[0][0]
     if groups[0].experts is not None:
         parity.replay_experts(model, groups)
@@ -60,6 +63,7 @@ def test_gradients_are_near_transformers(tmp_path, run, tiny_model, family, sett
     error, (gap,) = gradient_error(trace), trace.column("logprob_gap")
     print(f"relative gradient error {error:.4f}, logprob_gap {gap:.4f}")
     assert error < GRADIENT_BOUND and gap < GAP_BOUND
+    nccl_replay.check(trace)
 
     workers = gpu_branches.ran(tmp_path)
     ran = set(itertools.chain(*workers))

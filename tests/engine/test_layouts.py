@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.support import parity
+from tests.support import collectives, nccl_replay, parity
 from tests.support.harness import layout, train
 
 SP = dict(sequence_parallel=True)
@@ -34,14 +34,23 @@ TABLE = {
     "pp2-cp2-ep2": (layout(pp=2, cp=2, ep=2, **FULL), ["mixtral"]),
 }
 QUICK = {("one", "llama"), ("dp2", "qwen3")}
+# The strict check more than doubles a run's time, and CI takes these layouts through it in smaller parts.
+LARGE = {
+    "tp4-beyond-kv-heads", "pp4", "interleaved-dp2-overlap", "tp2-cp2", "tp2-ep2-dp2-overlap", "pp2-cp2-ep2",
+}  # fmt: skip
 
 
 def cases():
     """CI takes each layout through strict SFT of its first family, and plain GRPO of the others or the only one."""
     for name, (settings, families) in TABLE.items():
         for family, recipe, strict in itertools.product(families, ["sft", "grpo"], [False, True]):
-            in_ci = family in (families[:1] if strict else families[1:] or families) and strict == (recipe == "sft")
-            marks = [pytest.mark.slow] * ((name, family) not in QUICK) + [pytest.mark.thorough] * (not in_ci)
+            if strict:
+                in_ci = recipe == "sft" and family == families[0] and name not in LARGE
+            else:
+                in_ci = recipe == "grpo" and family in (families[1:] or families)
+            marks = [] if (name, family) in QUICK else [pytest.mark.slow]
+            if not in_ci:
+                marks.append(pytest.mark.thorough)
             title = f"{'strict' if strict else 'plain'}-{name}-{family}-{recipe}"
             yield pytest.param(settings, family, recipe, strict, id=title, marks=marks)
 
@@ -49,7 +58,8 @@ def cases():
 @pytest.mark.parametrize(("settings", "family", "recipe", "strict"), list(cases()))
 def test_training_equals_transformers(tmp_path, tiny_model, settings, family, recipe, strict):
     settings = {key: value for key, value in settings.items() if recipe == "grpo" or key != "sleep_level"}
-    trace = train(tmp_path, tiny_model(family), strict, recipe=recipe, **settings)
+    trace = train(tmp_path, tiny_model(family), strict, probes=[collectives.PROBE], recipe=recipe, **settings)
+    nccl_replay.check(trace)
     reference = parity.assert_matches(trace)
 
     ids = torch.arange(3, 30)[None]

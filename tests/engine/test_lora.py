@@ -1,9 +1,11 @@
+import itertools
+
 import peft
 import pytest
 import torch
 
 from suite.common.errors import ConfigError
-from tests.support import parity
+from tests.support import collectives, nccl_replay, parity
 from tests.support.harness import layout, train
 
 LORA = dict(tuner_type="lora", lora_rank=4, lora_alpha=6)
@@ -18,14 +20,22 @@ CASES = {
     "tp2-ep2": ("qwen3_moe", "grpo", layout(tp=2, ep=2)),
     "tp2-pp2-dp2": ("mixtral", "sft", layout(tp=2, pp=2, dp=2, ep=2)),
 }
+IN_CI = {"strict-one", "strict-tp2", "plain-interleaved-dp2-overlap", "plain-cp2", "plain-tp2-pp2-dp2"}
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(name, marks=[] if name == "one" else pytest.mark.slow) for name in CASES]
-)
+def cases():
+    for mode, name in itertools.product(["plain", "strict"], CASES):
+        marks = [] if name == "one" else [pytest.mark.slow]
+        if f"{mode}-{name}" not in IN_CI:
+            marks.append(pytest.mark.thorough)
+        yield pytest.param(name, mode == "strict", id=f"{mode}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("case", "strict"), list(cases()))
 def test_lora_equals_peft(tmp_path, tiny_model, case, strict):
     family, recipe, settings = CASES[case]
-    trace = train(tmp_path, tiny_model(family), strict, recipe=recipe, **LORA, **settings)
+    trace = train(tmp_path, tiny_model(family), strict, probes=[collectives.PROBE], recipe=recipe, **LORA, **settings)
+    nccl_replay.check(trace)
     ids = torch.arange(3, 30)[None]
     want = parity.assert_matches(trace)(ids).logits
     assert (want - parity.load(tiny_model(family))(ids).logits).abs().max() > 0.1
@@ -49,7 +59,7 @@ def test_only_the_adapters_are_published_after_the_first_time(tmp_path, tiny_mod
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("sequence_parallel", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_dropout_replays_under_recomputation(tmp_path, tiny_model, sequence_parallel):
     common = LORA | layout(tp=2, sequence_parallel=sequence_parallel, train_iters=3)
     plain, recomputed, without = (

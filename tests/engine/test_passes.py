@@ -60,7 +60,7 @@ def test_bfloat16_stays_near_float32(tmp_path, tiny_model, family):
 
 
 @slow
-@pytest.mark.parametrize("pp", [1, 2])
+@pytest.mark.parametrize("pp", [pytest.param(1, marks=pytest.mark.thorough), 2])
 def test_smollm_by_name_gives_transformers_logits(tmp_path, pp):
     """The engine never forms all the logits, so they are read as log-probabilities of 600 tokens after one prompt."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)

@@ -91,11 +91,13 @@ def read_weights(folder):
     weights = {
         name: tensor.clone() for path in Path(folder).glob("*.safetensors") for name, tensor in load_file(path).items()
     }
-    names = {name: name.removeprefix("base_model.model.") for name in weights}
-    return {
-        "model." * short.startswith(("embed_", "layers.", "norm.")) + short: weights[name]
-        for name, short in names.items()
-    }
+    return {_full_name(name): tensor for name, tensor in weights.items()}
+
+
+def _full_name(name):
+    """As in a causal language model, also for a weight of an adapter or of a model without a head."""
+    name = name.removeprefix("base_model.model.")
+    return f"model.{name}" if name.startswith(("embed_", "layers.", "norm.")) else name
 
 
 def with_adapters(model, config, task="CAUSAL_LM"):

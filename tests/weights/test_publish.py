@@ -12,10 +12,10 @@ BUCKET = int(0.01 * 2**20)  # the harness's weight_bucket_mb, which is less than
     [
         ("llama", layout(tp=2, pp=2) | {"rollout": {"gpus": 3}}),
         ("qwen3_moe", layout(dp=2, ep=2, overlap_param_gather=True) | {"rollout": {"gpus": 1}, "transport": "gloo"}),
-        ("qwen2", layout(dp=2, tp=2) | {"rollout": {"gpus": 1}}),
+        pytest.param("qwen2", layout(dp=2, tp=2) | {"rollout": {"gpus": 1}}, marks=pytest.mark.thorough),
         ("qwen2", layout(dp=2) | {"rollout": {"gpus": 2}, "transport": "gloo"}),
-        ("qwen3_moe", {"rollout": {"gpus": 2}}),
-        ("mixtral", layout(tp=2, sleep_level=2)),
+        pytest.param("qwen3_moe", {"rollout": {"gpus": 2}}, marks=pytest.mark.thorough),
+        pytest.param("mixtral", layout(tp=2, sleep_level=2), marks=pytest.mark.thorough),
     ],
 )
 def test_every_sampler_gets_the_trainers_weights_within_two_buckets(tmp_path, tiny_model, family, settings):
