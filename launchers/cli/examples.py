@@ -7,9 +7,8 @@ from pathlib import Path
 from suite.common.errors import ConfigError
 
 _PACKAGE = Path(__file__).parents[1]
-FOLDER = (
-    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-)  # a wheel, or a checkout
+# In a wheel, or else in a checkout.
+FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 def examples() -> dict[str, str]:

@@ -28,6 +28,6 @@ def _choose(run: Path, which: str) -> Checkpoint:
         raise ConfigError(f"{run} holds no checkpoint. Give a run's `output_dir`, or a checkpoint in it.")
     named = {name: found for name, found in (("last", checkpoints.latest()), ("best", checkpoints.best())) if found}
     if which not in choices | named:
-        reason = ", as it has no validation rows" * (which == "best")
+        reason = ", as it has no validation rows" if which == "best" else ""
         raise ConfigError(f"{run} has no checkpoint {which!r}{reason}. Choose from {', '.join(choices | named)}.")
     return (choices | named)[which]

@@ -12,8 +12,8 @@ from typing import Any
 
 from launchers.cli.status import status_of
 from launchers.slurm import cluster
+from launchers.slurm.checks import check_request
 from launchers.slurm.job import components, options, requests
-from launchers.slurm.request import check_request
 from launchers.start.srun import step_options
 from suite.common.errors import ConfigError
 from suite.config.config import Config
@@ -38,9 +38,11 @@ def shell(config: Config, command: list[str], site: str | None = None) -> int:
         from suite.controller.inputs import read_inputs
 
         read_inputs(config)  # the node may have no internet
-        environment |= {"HF_HUB_OFFLINE": "1"} if config.pools[0].slurm.offline else {}
+        if config.pools[0].slurm.offline:
+            environment["HF_HUB_OFFLINE"] = "1"
         step = ["--nodes=1", "--ntasks=1", f"--cpus-per-task={job[0].request.cpus_per_node}", "--overlap"]
-        step += ["--het-group=0"] * bool(others)
+        if others:
+            step.append("--het-group=0")
         program = ["srun", *step, "--cpu-bind=none", "--export=ALL", *_terminal(), *program]
     if not command:
         print(f"In this shell: hetsuite run {config.name}. Leaving it frees the allocation.", file=sys.stderr)
@@ -51,10 +53,11 @@ def attach(run: Path, role: str, rank: int, command: list[str]) -> int:
     """Run a shell, or `command`, beside a worker. Return its exit status."""
     if not (status := status_of(run))["workers"]:
         raise ConfigError(f"{run} has no workers now. It is {status['state']}; `hetsuite status` says more.")
-    worker, job_id = _worker(run, status["workers"], role, rank), status.get("job_id")
+    worker = _worker(run, status["workers"], role, rank)
     print(f"{role} rank {rank} is process {worker['pid']} ($HETSUITE_PID) on {worker['host']}.", file=sys.stderr)
-    program, variables = command or [_login_shell()], {"HETSUITE_PID": str(worker["pid"])}
-    if not job_id:
+    program = command or [_login_shell()]
+    variables = {"HETSUITE_PID": str(worker["pid"])}
+    if not (job_id := status.get("job_id")):
         if status.get("host") != socket.gethostname():
             raise ConfigError(f"{run} runs on {status.get('host')}, outside Slurm. Give the command there.")
         return _foreground(program, os.environ | variables)

@@ -35,17 +35,19 @@ class Tail:
 def show_logs(run: Path, role: str, rank: int | None, lines: int | None, follow: bool) -> None:
     """With `follow`, until the run ends."""
     open_status(run)
-    tails, asked, alive = dict[Path, Tail](), 0.0, follow
+    tails: dict[Path, Tail] = {}
+    alive = follow
+    asked = 0.0  # when it last looked whether the run is alive
     while True:
         if follow and time.monotonic() - asked > 5:
             alive, asked = is_alive(run, read_status(run)), time.monotonic()
         paths = _files(run, role, rank)
         if not (paths or alive):
-            which = role + f" rank {rank}" * (rank is not None)
+            which = role if rank is None else f"{role} rank {rank}"
             raise ConfigError(f"{run / 'logs'} has no log of {which}. `hetsuite status` lists the run's workers.")
         for path in paths:
             for line in tails.setdefault(path, Tail(path, lines)).read():
-                print(f"{path.stem}: " * (len(paths) > 1) + line, flush=True)
+                print(f"{path.stem}: {line}" if len(paths) > 1 else line, flush=True)
         if not alive:
             return
         time.sleep(0.5)

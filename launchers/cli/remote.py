@@ -1,4 +1,4 @@
-"""`cancel` and `stacks`: asking a running controller for something, through its attendant."""
+"""`cancel` and `stacks`: asking a running controller for something, through files in its folder."""
 
 import contextlib
 import secrets

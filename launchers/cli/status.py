@@ -42,13 +42,15 @@ def status_of(run: Path) -> Status:
     if found["state"] in ACTIVE and not alive:
         found["state"] = "lost"
     if found["state"] in ("lost", "failed", "stopped", "cancelled", "interrupted"):
-        cause = f"`hetsuite logs {shlex.quote(str(run))}` says more. " * (found["state"] in ("lost", "failed"))
-        found["advice"] = f"{cause}To resume, run or submit the same config again."
+        found["advice"] = "To resume, run or submit the same config again."
+    if found["state"] in ("lost", "failed"):
+        found["advice"] = f"`hetsuite logs {shlex.quote(str(run))}` says more. {found['advice']}"
     return found if found["state"] == "running" else found | {"workers": []}
 
 
 def headline(status: Status) -> str:
-    parts = [status["state"], f"step {status['step']}" + f"/{status.get('steps')}" * ("steps" in status)]
+    of_all = f"/{status['steps']}" if "steps" in status else ""
+    parts = [status["state"], f"step {status['step']}{of_all}"]
     if name := next((name for name in ("reward", "loss") if status.get(name) is not None), None):
         parts.append(f"{name} {status[name]:.4g}")
     if status["state"] == "running":
@@ -62,8 +64,7 @@ def describe(status: Status) -> str:
     lines = [headline(status)]
     if status["job_id"]:
         lines.append(f"Job {status['job_id']}: {status.get('slurm', 'Slurm does not answer')}")
-    for key in ("requeues", "restarts", "checkpoint"):
-        lines += [f"{key.capitalize()}: {status[key]}"] if status.get(key) else []
+    lines += [f"{key.capitalize()}: {status[key]}" for key in ("requeues", "restarts", "checkpoint") if status.get(key)]
     workers = status["workers"]
     lines += [
         f"  {'+'.join(w['roles'])} rank {w['rank']}: {w['host']}, pid {w['pid']}" for w in workers[:_WORKERS_SHOWN]

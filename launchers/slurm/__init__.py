@@ -1,1 +1,1 @@
-"""Asking Slurm about the cluster, and sizing and checking a request."""
+"""Asking Slurm about the cluster, sizing and writing a request, and checking it (checks.py)."""

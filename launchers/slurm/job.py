@@ -68,7 +68,8 @@ def batch_script(config: Config, job: list[Component], command: str) -> str:
     # PYTHONSAFEPATH keeps the files of the working folder, which are not frozen, off the module path.
     variables = "SUBMITIT_EXECUTOR=slurm SUBMITIT_LOG_LEVEL=WARNING PYTHONSAFEPATH=1"
     body = ["trap '' USR2  # until the controller handles it", f"export {variables}"]
-    body += ["export HF_HUB_OFFLINE=1  # submit has filled the caches"] * slurm.offline
+    if slurm.offline:
+        body.append("export HF_HUB_OFFLINE=1  # submit has filled the caches")
     return "\n".join(["#!/bin/bash", "#SBATCH hetjob\n".join(headers), *body, f"exec {command}\n"])
 
 
@@ -89,7 +90,7 @@ def options(config: Config, request: ResourceRequest) -> list[str]:
     extra = [option for option in slurm.sbatch_options if not option.startswith("--gres=")]
     if others := [option.removeprefix("--gres=") for option in slurm.sbatch_options if option not in extra]:
         values["gres"] = ",".join(filter(None, [values.get("gres"), *others]))  # a second --gres would replace it
-    whole = ["--exclusive"] * (slurm.gpu_request == "exclusive")
+    whole = ["--exclusive"] if slurm.gpu_request == "exclusive" else []
     return [f"--{name}={value}" for name, value in values.items() if value is not None] + whole + extra
 
 

@@ -4,30 +4,10 @@ from dataclasses import dataclass
 
 from launchers.slurm import cluster
 from suite.common.errors import RunError
+from suite.config.slurm import seconds
 
-_ENDED = {
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "BOOT_FAIL",
-    "DEADLINE",
-    "PREEMPTED",
-}
-_FIELDS = (
-    "JobID",
-    "HetJobID",
-    "HetJobOffset",
-    "State",
-    "RestartCnt",
-    "BatchFlag",
-    "PreemptTime",
-    "TimeLeft",
-    "NodeList",
-    "Reason",
-)
+_ENDED = set("COMPLETED FAILED CANCELLED TIMEOUT NODE_FAIL OUT_OF_MEMORY BOOT_FAIL DEADLINE PREEMPTED".split())  # noqa: SIM905
+_FIELDS = "JobID HetJobID HetJobOffset State RestartCnt BatchFlag PreemptTime TimeLeft NodeList Reason".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -82,7 +62,7 @@ class JobState:
         return min((part.seconds_left for part in self.parts if part.seconds_left is not None), default=None)
 
     def __str__(self) -> str:
-        shown = (part.state + f" ({part.reason})" * (part.reason != "None") for part in self.parts)
+        shown = (part.state if part.reason == "None" else f"{part.state} ({part.reason})" for part in self.parts)
         return ", ".join(dict.fromkeys(shown)) or "no longer known to Slurm"
 
 
@@ -100,7 +80,7 @@ def job_state(job_id: str) -> JobState | None:
         own, leader, offset, state, restarts, batch, preempted, left, nodes, reason = line.split("|")[: len(_FIELDS)]
         if job_id in (own, leader):  # and not another task of its array
             part = ComponentState(
-                state, int(restarts), batch != "0", preempted[:1].isdigit(), _seconds(left), nodes, reason
+                state, int(restarts), batch != "0", preempted[:1].isdigit(), _seconds_left(left), nodes, reason
             )
             parts[int(offset) if offset.isdigit() else 0] = part
     return JobState([parts[offset] for offset in sorted(parts)])
@@ -116,9 +96,7 @@ def has_lost_nodes(job: JobState) -> bool:
     return any(state.endswith("*") or state.startswith("down") for state in states)
 
 
-def _seconds(text: str) -> int | None:
-    """Of [[DAYS-]HOURS:]MINUTES:SECONDS. Slurm calls a negative time INVALID."""
-    if not text[:1].isdigit():
-        return 0 if text == "INVALID" else None
-    numbers = reversed(text.replace("-", ":").split(":"))
-    return sum(int(number) * unit for number, unit in zip(numbers, (1, 60, 3600, 86400), strict=False))
+def _seconds_left(text: str) -> int | None:
+    if text == "INVALID":  # as Slurm calls a negative time
+        return 0
+    return seconds(text) if text[:1].isdigit() else None

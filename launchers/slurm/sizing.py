@@ -1,5 +1,6 @@
 """How many nodes, GPUs and CPUs, and how much memory, pools need of the nodes that a cluster has."""
 
+import math
 from dataclasses import dataclass
 
 from launchers.slurm.cluster import count_gpus
@@ -8,7 +9,7 @@ from launchers.slurm.slices import divide
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.config.placement import Pool
-from suite.config.slurm import SlurmSettings, seconds
+from suite.config.slurm import SlurmSettings, megabytes, seconds
 from suite.memory.host_memory import host_bytes
 
 CONTROLLER_CPUS = 2
@@ -27,6 +28,7 @@ class ResourceRequest:
     gpus_per_node: int
     cpus_per_node: int  # with the controller's, in the first request
     mem: str | None  # per node
+    mem_wanted: str | None  # the estimate, if no node has that much and `mem` is less
     seconds: int | None  # its time limit, given or the partition's
 
     @property
@@ -61,9 +63,8 @@ def size_request(config: Config, pools: list[Pool], inventory: Inventory) -> Res
     total = max(working, min([working + reserved, *(machine.cpus for machine in fitting)]))
     limits = [partition.default_seconds for partition in partitions if partition.default_seconds]
     limit = seconds(slurm.time) if slurm.time else min(limits, default=None)
-    return ResourceRequest(
-        tuple(pools), cpus, len(tenants), gpus, total, _memory(config, pools, tenants, fitting), limit
-    )
+    mem, mem_wanted = _memory(config, pools, tenants, fitting)
+    return ResourceRequest(tuple(pools), cpus, len(tenants), gpus, total, mem, mem_wanted, limit)
 
 
 def _most_gpus(pool: Pool, sizes: list[int]) -> int:
@@ -102,14 +103,26 @@ def _cpus_per_gpu(slurm: SlurmSettings, machines: list[Machine], gpus: int, rese
     return min(max(1, min(shares, default=_ASSUMED_CPUS_PER_GPU)), _MOST_CPUS_PER_GPU)
 
 
-def _memory(config: Config, pools: list[Pool], tenants: list[list[Pool]], machines: list[Machine]) -> str | None:
+def _memory(
+    config: Config, pools: list[Pool], tenants: list[list[Pool]], machines: list[Machine]
+) -> tuple[str | None, str | None]:
+    """What to ask of each node, and the estimate if that is more."""
     given = {pool.slurm.mem for pool in pools if pool.slurm.mem}
     if len(given) > 1:
         problem = f"packed pools share their nodes, but `slurm.mem` is {' and '.join(sorted(given))}"
         raise ConfigError(f"{config.name}: {problem}. Set it once, to what a node needs for all of them.")
     if "none" in given or (machines and not given and not any(machine.megabytes for machine in machines)):
-        return None
+        return None, None
     if given:
-        return given.pop()
-    needs = {pool.name: host_bytes(config, config.pool(pool.name), pool.nnodes or 1) for pool in pools}
-    return f"{-(-max(sum(needs[pool.name] for pool in node) for node in tenants) // 2**30)}G"
+        return given.pop(), None
+
+    def estimate(pinning: bool) -> str:
+        needs = {pool.name: host_bytes(config, config.pool(pool.name), pool.nnodes or 1, pinning) for pool in pools}
+        fullest = max(sum(needs[pool.name] for pool in node) for node in tenants)
+        return f"{math.ceil(fullest / 2**30)}G"
+
+    wanted = estimate(pinning=True)
+    most = max((machine.megabytes or 0 for machine in machines), default=0)
+    if 0 < most < megabytes(wanted) and megabytes(estimate(pinning=False)) <= most:
+        return f"{most}M", wanted  # how pinned buffers round up is too uncertain to refuse a job for
+    return wanted, None

@@ -3,12 +3,9 @@
 import contextlib
 import os
 import shlex
-import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 
-from suite.common.errors import ConfigError
-from suite.config.config import Config
 from suite.config.placement import Pool
 
 # The values of `slurm.env` in a queued job, by pool. Slurm keeps a job's environment private, also over a requeue.
@@ -24,25 +21,10 @@ def worker_command(pool: Pool) -> list[str]:
     return [pool.slurm.python or sys.executable, "-u", "-P", "-m", "suite.worker.process"]
 
 
-def check_python(config: Config, pool: Pool) -> None:
-    """That a pool's own Python has hetsuite, unless it may work only in the surroundings that it gets on a node."""
-    slurm = pool.slurm
-    if not slurm.python or slurm.modules or slurm.setup or slurm.prefix or slurm.srun_options:
-        return
-    try:
-        command = [slurm.python, "-P", "-c", "import suite.worker"]
-        subprocess.run(command, env=os.environ | slurm.env, capture_output=True, timeout=120, check=True)
-    except (OSError, subprocess.SubprocessError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it cannot import hetsuite"
-        raise ConfigError(
-            f"{config.name}: `slurm.python: {slurm.python}` cannot run the {pool.name} pool ({reason}). Name a Python "
-            "3.11 or later with hetsuite installed; if it works only on compute nodes, set `slurm.check: false`."
-        ) from None
-
-
 def on_node(pool: Pool, command: list[str]) -> tuple[list[str], dict[str, str]]:
     """What srun must start, and the variables that it needs, for `command` to run in the pool's surroundings."""
-    slurm, lines = pool.slurm, list[str]()
+    slurm = pool.slurm
+    lines: list[str] = []
     if slurm.modules:
         lines += [_FIND_MODULE, f"module load {shlex.join(slurm.modules)} || exit"]
     # NCCL takes a plain name as a prefix.
@@ -58,6 +40,7 @@ def on_node(pool: Pool, command: list[str]) -> tuple[list[str], dict[str, str]]:
 
 @contextlib.contextmanager
 def exported(variables: Mapping[str, str]) -> Iterator[None]:
+    """Unlike mock.patch.dict, it never empties the environment, which other threads may be reading."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:

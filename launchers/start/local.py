@@ -31,10 +31,11 @@ class LocalLauncher:
 
     def start(self, pool: Pool, ticket: Ticket) -> list[Process]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = min(cores // sum(each.gpus for each in (self._pools if self._at_once else [pool])), 16)
-        command, environment = self._command or worker_command(pool), os.environ | pool.slurm.env
+        sharing = self._pools if self._at_once else [pool]
+        threads = min(cores // sum(each.gpus for each in sharing), 16)
+        command = self._command or worker_command(pool)
         tickets = (msgspec.structs.replace(ticket, rank=rank) for rank in range(pool.gpus))
-        return [spawn(command, each, threads, environment) for each in tickets]
+        return [spawn(command, each, threads, os.environ | pool.slurm.env) for each in tickets]
 
     def first_gpu(self, pool: Pool, node: str) -> int:
         return sum(earlier.gpus for earlier in self._pools[: self._pools.index(pool)])

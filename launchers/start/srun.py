@@ -57,7 +57,9 @@ class SrunLauncher:
         self._options: dict[str, list[str]] = {}
         self._first_gpus: dict[tuple[str, str], int] = {}
         self._steps: dict[str, str] = {}  # the name of each pool's last step
-        components, taken, chosen = cluster.job_components(job_id), collections.Counter[str](), dict[str, list[Node]]()
+        components = cluster.job_components(job_id)
+        taken = collections.Counter[str]()  # GPUs, by node
+        chosen: dict[str, list[Node]] = {}  # by pool
         for pool, index in zip(config.pools, _component_indices(config, job_id, len(components)), strict=True):
             nodes = chosen[pool.name] = _choose_nodes(config, pool, components[index], taken)
             per_node = pool.gpus // len(nodes)

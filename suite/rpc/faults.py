@@ -32,7 +32,7 @@ def failure(worker: "Worker", report: Failure) -> Exception:
 
 
 def death(worker: "Worker", logs: Path) -> WorkerFault:
-    status = worker.process and worker.process.poll()
+    status = worker.process.poll() if worker.process else None
     text = f"{worker} died"
     if status and status < 0:
         text += f" from {signal.Signals(-status).name}"
@@ -71,4 +71,5 @@ def _by_stack(stacks: dict["Worker", str | None]) -> dict[str | None, list["Work
 
 
 def _names(workers: Sequence["Worker"]) -> str:
-    return ", ".join(map(str, workers[:8])) + f" and {len(workers) - 8} more" * (len(workers) > 8)
+    named = ", ".join(map(str, workers[:8]))
+    return f"{named} and {len(workers) - 8} more" if len(workers) > 8 else named

@@ -91,7 +91,8 @@ class Workers:
         self._by_place = {(worker.pool.name, worker.rank): worker for worker in self.all}
         self._secret = secrets.token_bytes(32)
         self._faults: list[tuple[Worker, Failure | None]] = []  # None: it vanished
-        self._sending, self._closed = threading.RLock(), False
+        self._sending = threading.RLock()
+        self._closed = False
         self._thread = threading.local()
 
     def __enter__(self) -> Self:
@@ -155,7 +156,8 @@ class Workers:
         with phases.phase(phase):
             started = debugger.clock()
             while late := futures.wait(calls, _POLL_SECONDS).not_done:
-                getattr(self._thread, "check", bool)()
+                if also_check := getattr(self._thread, "check", None):
+                    also_check()
                 self.check()
                 if debugger.clock() - max(started, *(call.worker.heard for call in calls)) > timeout:
                     waited_for = [call.worker for call in calls if call in late]

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
+from launchers.slurm.checks import check_request
 from launchers.slurm.cluster import job_components, job_states
 from launchers.slurm.job import batch_script, components
-from launchers.slurm.request import check_request
 from launchers.start.srun import SrunLauncher
 from suite.common.errors import ConfigError
 from suite.config.load import load_config
@@ -117,6 +117,13 @@ def test_components_that_may_block_each_other_are_noted(load, capsys):
     assert "train pool needs 2 nodes, which Slurm may give to rollout first" in capsys.readouterr().err
     until(lambda: "n1" in slurm("squeue", "--noheader", "--format=%Y"))  # planned for the rollout pool
     assert job_states(job) == ["PENDING", "PENDING"]
+
+
+@pytest.mark.parametrize(("gib", "mem"), [((50, 60), "60G"), ((50, 70), "64000M")])
+def test_pinned_buffers_alone_never_refuse_a_job(load, capsys, monkeypatch, gib, mem):
+    monkeypatch.setattr("launchers.slurm.sizing.host_bytes", lambda config, pool, nodes, pinning: gib[pinning] << 30)
+    assert f"--mem={mem}\n" in checked_script(load("gpus=1"))
+    assert ("may need 70G of memory with its pinned buffers" in capsys.readouterr().err) == (mem == "64000M")
 
 
 def test_slurm_reads_the_text_that_was_written(load, tmp_path):
