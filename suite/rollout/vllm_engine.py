@@ -1,25 +1,26 @@
-"""vLLM inside this process, on the pool's own torch.distributed world: starting it, and its sleep."""
+"""vLLM inside this process, on the pool's own torch.distributed world: importing and starting it."""
 
-import logging
 import os
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from suite.common.errors import ConfigError
+from suite.common.notices import notify
 from suite.common.scratch import node_cache
 from suite.config.config import Config
 from suite.config.vllm import INSTALL, LORA_RANKS
 from suite.device.device import Device
-from suite.device.pager import PagedPart, Pager
+from suite.device.pager import Pager
+from suite.device.toolchain import compiler_problem
 from suite.models.architecture import Architecture
 from suite.rollout.kv_cache import elements_per_token
 from suite.rpc.messages import Load
 from suite.weights.adapters import Adapters
-
-log = logging.getLogger(__name__)
 
 _TESTED = "0.32."
 _CPU_CACHE_BYTES = 1 << 30
@@ -33,17 +34,48 @@ def import_vllm(address: str) -> None:
         "VLLM_HOST_IP": address,
         "VLLM_CACHE_ROOT": str(cache / "vllm"),
         "FLASHINFER_WORKSPACE_BASE": str(cache),
+        # It serves no request that has a seed, as all of ours do, but vLLM would still build it at start-up.
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     try:
+        _refuse(platform_problem())
         from vllm import LLM, __version__  # noqa: F401 - seconds of imports, spent while the controller reads the data
     except ImportError as error:
-        problem = f"`use_vllm: true`, but {sys.executable} cannot import vLLM ({error})"
-        raise ConfigError(f"{problem}. {INSTALL}; or remove the key to use the built-in sampler.") from None
+        _refuse(f"{sys.executable} cannot import vLLM ({error}). {INSTALL}")
     if not __version__.startswith(_TESTED):
-        log.warning("hetsuite is tested with vLLM %sx, not %s: watch `logprob_gap`", _TESTED, __version__)
+        notify(f"hetsuite is tested with vLLM {_TESTED}x, not {__version__}: watch `logprob_gap`.")
+
+
+def platform_problem(device: Device | None = None) -> str | None:
+    """Why this build of vLLM cannot run on this machine, or on the device. vLLM chooses by the machine alone."""
+    from vllm.platforms import current_platform
+
+    if current_platform.is_unspecified():
+        return "this vLLM is built for GPUs and finds none here. Run on a machine with a GPU and its driver"
+    if device is None or current_platform.is_cpu() != device.gpu:
+        return None
+    if device.gpu:
+        return f"this vLLM is built for CPUs, and the run is on GPUs. {INSTALL}"
+    return "this vLLM is built for GPUs, and the run is on the CPU. Give the run a GPU"
+
+
+def _refuse(problem: str | None) -> None:
+    if problem:
+        raise ConfigError(f"`use_vllm: true`, but {problem}; or remove the key to use the built-in sampler.")
+
+
+def _check_build_tools() -> None:
+    """On a GPU vLLM samples with Triton's kernels, even in eager mode, and has no plain ones to fall back on."""
+    if problem := compiler_problem():
+        raise ConfigError(f"vLLM compiles kernels as it starts. {problem}")
+    if find_spec("flashinfer") and not find_spec("flashinfer_cubin") and torch.cuda.get_device_capability() >= (9, 0):
+        notify(
+            "FlashInfer's precompiled kernels are missing, so vLLM may download or compile some at every start. "
+            f"On a machine with internet, run `{Path(sys.executable).with_name('vllm')} download-kernels` once."
+        )
 
 
 def start_engine(
@@ -56,6 +88,7 @@ def start_engine(
     from vllm import LLM
 
     assert config.vllm
+    _refuse(platform_problem(device))
     dtype = device.dtype(config.model.torch_dtype)
     arguments: dict[str, Any] = {
         "distributed_executor_backend": "external_launcher",
@@ -77,9 +110,12 @@ def start_engine(
     if config.vllm.vllm_enable_expert_parallel and not device.gpu:  # vLLM 0.32's CPU kernel crashes
         raise ConfigError("`vllm_enable_expert_parallel` needs GPUs. Remove it.")
     if device.gpu:
+        _check_build_tools()
         arguments |= {"enable_sleep_mode": level > 0, "gpu_memory_utilization": _memory_share(config, pager, level)}
-    if size := _cache_bytes(config, model, dtype) or (0 if device.gpu else _CPU_CACHE_BYTES):
+    if size := _cache_bytes(config, model, dtype):
         arguments["kv_cache_memory_bytes"] = size
+    elif not device.gpu:
+        arguments["kv_cache_memory_bytes"] = _CPU_CACHE_BYTES
     arguments |= config.vllm.engine_arguments()
     arguments["enforce_eager"] |= not device.gpu
 
@@ -121,7 +157,7 @@ def _memory_share(config: Config, pager: Pager, level: int) -> float:
     if len(config.pool("rollout").roles) == 1:
         return 0.9 * free / total
     if level:
-        return 0.85 * free / total  # NCCL takes more once the trainer's groups are used
+        return 0.85 * free / total  # its CUDA graphs stay on the GPU while it sleeps
     return max(0.05, 0.5 * (free - sum(part.size for part in pager.parts if not part.resident)) / total)
 
 
@@ -133,33 +169,3 @@ def _cache_bytes(config: Config, model: Architecture, dtype: torch.dtype) -> int
         return None
     tokens = max(config.sampling.max_cache_tokens, config.vllm.vllm_max_model_len or model.max_positions) + 256
     return tokens * elements_per_token(model) * dtype.itemsize // min(config.replica_size, model.kv_heads)
-
-
-class SleepingWeights(PagedPart):
-    """vLLM moves its own memory. It falls asleep as a whole, and wakes one part at a time."""
-
-    def __init__(self, engine: Any, level: int) -> None:
-        super().__init__("sampler weights", (), paged=level > 0, kept=level == 1, constant=True)
-        self._engine = engine
-        self.loaded = False  # random weights are not worth keeping
-
-    def release(self) -> None:
-        self.saved = self.kept and self.loaded
-        self._engine.sleep(1 if self.saved else 2)
-        self.resident = False
-
-    def allocate(self) -> None:
-        self._engine.wake_up(["weights"])  # empties torch's cache first
-
-
-class SleepingCache(PagedPart):
-    def __init__(self, engine: Any, weights: SleepingWeights) -> None:
-        super().__init__("sampler cache", (), paged=weights.paged, kept=False, constant=False)
-        self._engine, self._weights = engine, weights
-
-    def release(self) -> None:
-        if self._weights.resident:
-            self._weights.release()
-
-    def allocate(self) -> None:
-        self._engine.wake_up(["kv_cache"])

@@ -26,7 +26,7 @@ class VllmSampler:
         self._engine, self._settings, self._stop_tokens, self._seed = engine, settings, list(stop_tokens), seed
         self._orders = Orders()
         self._adapter: Any = None
-        self._lengths = [0, 0]  # of the finished completions: their sum and count
+        self._finished = self._finished_tokens = 0
 
     @property
     def busy(self) -> bool:
@@ -35,8 +35,8 @@ class VllmSampler:
     @property
     def room(self) -> int:
         """vLLM takes cache as completions grow and copes when it runs out, so they claim only their likely length."""
-        config, (total, count) = self._engine.vllm_config, self._lengths
-        likely = math.ceil(1.5 * total / count) if count else math.inf
+        config = self._engine.vllm_config
+        likely = math.ceil(1.5 * self._finished_tokens / self._finished) if self._finished else math.inf
         claimed = running = 0
         for order in self._orders.open.values():
             samples = len(order.request.seeds) - len(order.completions)
@@ -56,7 +56,17 @@ class VllmSampler:
             for output in self._engine.step():
                 arrival, sample = map(int, output.request_id.split("."))
                 self._orders.finish(self._orders.open[arrival], sample, self._completion(output.outputs[0]))
+        if not self.busy:
+            self._drain()
         return self._orders.collect()
+
+    def _drain(self) -> None:
+        """On a GPU vLLM schedules a step ahead, so one is still under way when the last completion has ended.
+
+        It must not outlast the call: the worker may next sleep, change the weights, or wait for a command.
+        """
+        while self._engine.engine_core.engine_core.batch_queue:
+            self._engine.step()
 
     def load(
         self, weights: Iterable[tuple[str, Tensor]], model: Architecture, adapters: Adapters | None, base: bool
@@ -103,8 +113,9 @@ class VllmSampler:
             raise ConfigError(f"{problem}. Raise `vllm_max_model_len`, or lower `max_length`.")
         prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
         for sample, seed in enumerate(request.seeds):
+            (mixed,) = np.random.SeedSequence([self._seed, len(seed), *seed]).generate_state(1, np.uint64)
             parameters = SamplingParams(
-                seed=int(np.random.SeedSequence([self._seed, len(seed), *seed]).generate_state(1, np.uint64)[0] >> 1),
+                seed=int(mixed) >> 1,  # vLLM keeps it as a signed 64-bit number
                 temperature=settings.temperature,
                 top_p=settings.top_p,
                 top_k=max(settings.top_k, 0),
@@ -125,7 +136,8 @@ class VllmSampler:
             raise RuntimeError(f"vLLM ended a completion early: {output.finish_reason}")
         if not np.isfinite(logprobs).all():
             raise FloatingPointError("the sampler's probabilities are not finite: the weights have diverged")
-        self._lengths = [self._lengths[0] + len(tokens), self._lengths[1] + 1]
+        self._finished += 1
+        self._finished_tokens += len(tokens)
         return Completion(tokens, logprobs, int(tokens[-1]) not in self._stop_tokens, None)
 
 

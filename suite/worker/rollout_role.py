@@ -16,8 +16,9 @@ from suite.models.families import read_architecture
 from suite.models.hub import weight_files
 from suite.rollout.network import Network
 from suite.rollout.sampler import Sampler
-from suite.rollout.vllm_engine import SleepingCache, SleepingWeights, start_engine
+from suite.rollout.vllm_engine import start_engine
 from suite.rollout.vllm_sampler import VllmSampler
+from suite.rollout.vllm_sleep import SleepingCache, SleepingWeights
 from suite.rpc.messages import Generate, Generated, Load
 from suite.weights.adapters import choose_adapters
 from suite.weights.files import WeightFiles
@@ -109,12 +110,13 @@ class VllmRole(RolloutRole):
     def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
         super().__init__(config, load, device, pager)
         assert config.sampling
-        level, self._answers = paging.sleep_level or 0, dist.get_rank() % config.replica_size == 0
+        level = paging.sleep_level or 0
+        self._answers = dist.get_rank() % config.replica_size == 0  # for its whole replica
         self._llm = start_engine(config, load, self._model, self._adapters, device, pager, level)
         engine = self._llm.llm_engine
         self.sampler = VllmSampler(engine, config.sampling, load.stop_tokens, config.run.seed)
-        self._weights = SleepingWeights(engine, level)
-        self._cache = [SleepingCache(engine, self._weights)]
+        self._weights = SleepingWeights(engine, level, device)
+        self._cache = [SleepingCache(self._weights)]
         pager.parts += [self._weights, *self._cache]
 
     def weights(self, everything: bool = True) -> list[PagedPart]:
