@@ -162,13 +162,12 @@ def doctor(
     overrides: Overrides = None,
     site: Site = None,
 ) -> None:
-    """Check this machine or allocation: versions, devices, and the bandwidth between pools."""
-    from launchers.cli import doctor
+    """Check this machine or allocation: driver, compiler, kernels, vLLM, and the groups within and between pools."""
+    from launchers.cli.doctor import Doctor
     from launchers.submit.run import interruptible
 
     with interruptible():
-        for line in doctor.examine(checked(config, overrides, site)[0] if config else doctor.config_for_hardware(site)):
-            print(line, flush=True)
+        (Doctor(*checked(config, overrides, site)) if config else Doctor.for_hardware(site)).examine()
 
 
 @app.command()

@@ -11,8 +11,12 @@ _NO_GPUS = ("", "-1", "NoDevFiles")  # in CUDA_VISIBLE_DEVICES; the last is Slur
 
 
 def describe_driver() -> str:
-    nvml.nvmlInit()
-    return f"driver {nvml.nvmlSystemGetDriverVersion()} runs torch {torch.__version__} with CUDA {torch.version.cuda}"
+    try:
+        nvml.nvmlInit()
+        driver = f"driver {nvml.nvmlSystemGetDriverVersion()}"
+    except nvml.NVMLError:  # a container may get CUDA's library without NVML's
+        driver = "the driver"
+    return f"{driver} runs torch {torch.__version__} with CUDA {torch.version.cuda}"
 
 
 def why_no_gpus() -> str | None:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from suite.batch.groups import Array, Group
 from suite.losses.loss import HeadSpec, Loss
+from suite.models.architecture import Architecture
 from suite.rpc.usage import Usage
 
 L = TypeVar("L", bound=Loss)
@@ -202,15 +203,17 @@ class Committed(Message):
 
 
 class Measure(Message):
-    """Time a transfer over each group that the worker is in."""
+    """Form the groups that a run of these models would, and time a transfer within the pool and over each link."""
 
     size: int  # bytes
+    models: dict[str, Architecture]
 
 
 class Measured(Message):
     device: str
     rates: dict[str, float]  # bytes per second, by group
-    nccl_bytes: int | None = None  # of GPU memory that the groups took at their first use
+    outside_torch_bytes: int  # of the GPU's memory, once every group has been used; 0 on a CPU
+    nccl_bytes: int  # the part of that which came with the groups
 
 
 class Check(Message):

@@ -19,7 +19,7 @@ class Startup:
         """Return whether the run is on GPUs."""
         workers = self._workers.all
         found: list[Probed] = self._wait(self._probes)
-        self.versions = [probed.versions for probed in found]
+        self.versions = {worker: probed.versions for worker, probed in zip(workers, found, strict=True)}
         gpus = [self._gpu(worker, probed, found) for worker, probed in zip(workers, found, strict=True)]
         self._compare_versions(found)
         store = found[0].store

@@ -1,4 +1,4 @@
-"""Timing a worker's groups, for `hetsuite doctor`."""
+"""The speed and the memory of a worker's groups, for `hetsuite doctor`."""
 
 import functools
 import time
@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 from suite.device.device import Device
-from suite.device.rendezvous import Link
+from suite.device.rendezvous import Link, memory_outside_torch
 from suite.rpc.messages import Measured
 
 _ROUNDS = 4
 
 
-def measure(size: int, device: Device, links: dict[str, Link], nccl_bytes: int | None = None) -> Measured:
+def measure(size: int, device: Device, links: dict[str, Link], outside_before_groups: int) -> Measured:
     tensor = torch.zeros(size // 4, device=device.handle)
 
     def rate(transfer: Callable[[], object]) -> float:
@@ -35,4 +35,6 @@ def measure(size: int, device: Device, links: dict[str, Link], nccl_bytes: int |
         rates["pool"] = rate(lambda: dist.all_reduce(tensor))
     for name, link in links.items():
         rates[name] = rate(functools.partial(broadcast, link))
-    return Measured(device.identity()[0] or "CPU", rates, nccl_bytes)
+    gpu_name, _ = device.identity()
+    outside = memory_outside_torch(device)
+    return Measured(gpu_name or "CPU", rates, outside, nccl_bytes=outside - outside_before_groups)

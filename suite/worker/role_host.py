@@ -141,9 +141,8 @@ class RoleHost:
     def _measure(self, command: messages.Measure) -> messages.Measured:
         """For `hetsuite doctor`, which loads no model."""
         if self._layout:
-            self.form_groups({})
-        taken = rendezvous.memory_outside_torch(self._device) - self._memory_before_groups
-        return bandwidth.measure(command.size, self._device, self._links, taken if self._device.gpu else None)
+            self.form_groups(command.models)
+        return bandwidth.measure(command.size, self._device, self._links, self._memory_before_groups)
 
     def _load(self, command: Load) -> None:
         config, roles = self._config, self._pool.roles
