@@ -3,18 +3,21 @@
 import collections
 import contextlib
 import itertools
-import queue
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from suite.common.errors import ConfigError, RunError
 from suite.config.sections import SamplingSettings
 from suite.data.messages import ChatMessage, turn
+from suite.environments import tools
 from suite.environments.calls import Schema, ToolCall
 from suite.environments.dialogue import tool_message
-from suite.environments.process import Outcome, ToolProcess
-from suite.rewards.plugins import check_reward
+from suite.plugins.loading import check_spec
+from suite.plugins.pool import CallFailed, PluginPool, PluginProcess
+
+Outcome = Literal["ok", "raised", "malformed", "timeout", "fatal"]
 
 
 @dataclass
@@ -27,108 +30,103 @@ class Observation:
     done: bool = False
 
 
-def check_tools(settings: SamplingSettings | None) -> None:
+def check_tools(settings: SamplingSettings) -> None:
     """What can be told without running the user's code."""
-    for key, specs in {"tools": settings.tools, "environment": [settings.environment]}.items() if settings else ():
-        for spec in filter(None, specs):
-            try:
-                check_reward(spec)
-            except ConfigError as error:
-                problem = str(error).replace("`reward_funcs`", f"`{key}`")
-                raise ConfigError(
-                    problem.replace("no function", "no class") if key == "environment" else problem
-                ) from None
+    for spec in settings.tools:
+        check_spec("tools", spec)
+    if settings.environment:
+        check_spec("environment", settings.environment, "class")
 
 
 def describe_tools(settings: SamplingSettings) -> list[Schema]:
     """Loading them, and the environment, also shows any mistake in their files."""
-    with contextlib.closing(ToolProcess(settings.tools, settings.environment, 60)) as process:
-        outcome, schemas = process.ask("describe")
-    if outcome != "ok":
-        raise ConfigError(f"`tools` cannot be described to the model: {schemas}.")
-    return schemas
+    with contextlib.closing(PluginProcess("tool", partial(tools.load_tools, *settings.tools), 300)) as process:
+        try:
+            if settings.environment:
+                process.call(tools.load_environment, settings.environment)
+            return process.call(tools.tool_schemas)
+        except CallFailed as failure:
+            problem = f"Loading `tools` or `environment` failed: {failure}."
+            raise ConfigError(str(failure) if failure.outcome == "fatal" else problem) from None
 
 
 class Toolbox:
     """A process runs one thing at a time. A call takes any that is idle; an environment stays in its own."""
 
     def __init__(self, settings: SamplingSettings) -> None:
-        self._environment, count, timeout = settings.environment, settings.tool_workers, settings.tool_timeout
+        def pool(load: partial[None]) -> PluginPool:
+            workers = range(settings.tool_workers)
+            return PluginPool([PluginProcess("tool", load, settings.tool_timeout) for _ in workers])
+
         self._names = [spec.rpartition(":")[2] for spec in settings.tools]
-        self._callers = [ToolProcess(settings.tools, None, timeout) for _ in range(count)]
-        self._idle: queue.LifoQueue[ToolProcess] = queue.LifoQueue()  # so that no more start than are needed
-        for process in self._callers:
-            self._idle.put(process)
-        self._calling = ThreadPoolExecutor(count, "tools")
-        self._hosts = [
-            (ToolProcess((), settings.environment, timeout), ThreadPoolExecutor(1, "environment")) for _ in range(count)
-        ]
+        self._environment = settings.environment or ""
+        self._tool_pool = pool(partial(tools.load_tools, *settings.tools))
+        self._environment_pool = pool(partial(tools.load_environment, self._environment))
         self._numbers = itertools.count()
 
     def close(self) -> None:
-        for process in (*self._callers, *(process for process, _ in self._hosts)):
-            process.close()
-        for threads in (self._calling, *(thread for _, thread in self._hosts)):
-            threads.shutdown(cancel_futures=True)
+        self._tool_pool.close()
+        self._environment_pool.close()
 
     def call(self, calls: list[ToolCall], first_number: int) -> Future[Observation]:
         """One turn's calls run in the order in which they were written."""
 
-        def run() -> Observation:
+        def run(process: PluginProcess) -> Observation:
             reply = Observation()
             for number, call in enumerate(calls, first_number):
-                outcome, text = self._call(call)
+                outcome, text = self._call(process, call)
                 if outcome != "ok":
                     reply.failures[outcome] += 1
                     text = f"Error: the call is malformed: {text}" if outcome == "malformed" else f"Error: {text}"
                 reply.messages.append(tool_message(call, number, text))
             return reply
 
-        return self._calling.submit(run)
+        return self._tool_pool.submit(run)
 
     def reset(self, row: dict[str, Any], source: str) -> tuple[int, Future[str]]:
         """A new environment's number, and its first observation."""
-        process, thread = self._host(number := next(self._numbers))
+        number = next(self._numbers)
 
-        def run() -> str:
-            outcome, text = process.ask("reset", number, row)
-            if outcome != "ok":
-                hint = ". If it is slow, raise `tool_timeout`." * (outcome == "timeout")
-                raise RunError(f"the environment {self._environment} cannot start on the row {source}:\n{text}{hint}")
-            return text
+        def run(process: PluginProcess) -> str:
+            try:
+                return process.call(tools.reset_environment, self._environment, number, row)
+            except CallFailed as failure:
+                problem = f"the environment {self._environment} cannot start on the row {source}:\n{failure}"
+                if failure.outcome == "timeout":
+                    problem += ". If it is slow, raise `tool_timeout`."
+                raise RunError(problem) from None
 
-        return number, thread.submit(run)
+        return number, self._environment_pool.submit(run, home=number)
 
     def step(self, number: int, action: str, source: str) -> Future[Observation]:
-        process, thread = self._host(number)
-
-        def run() -> Observation:
-            outcome, result = process.ask("step", number, action)
-            if outcome == "fatal":
-                raise RunError(f"the environment {self._environment} failed on the row {source}: {result}")
-            if outcome != "ok":
-                return Observation([turn("user", f"Error: {result}")], collections.Counter([outcome]))
+        def run(process: PluginProcess) -> Observation:
+            try:
+                result = process.call(tools.step_environment, number, action)
+            except CallFailed as failure:
+                if failure.outcome == "fatal":
+                    problem = f"the environment {self._environment} failed on the row {source}: {failure}"
+                    raise RunError(problem) from None
+                return Observation([turn("user", f"Error: {failure}")], collections.Counter([failure.outcome]))
             if result is None:
                 return Observation(failures=collections.Counter(["raised"]), done=True)
             observation, reward, done = result
             return Observation([turn("user", observation)], reward=reward, done=done)
 
-        return thread.submit(run)
+        return self._environment_pool.submit(run, home=number)
 
-    def release(self, number: int) -> Future[Any]:
-        process, thread = self._host(number)
-        return thread.submit(process.ask, "close", number)
+    def release(self, number: int) -> Future[None]:
+        def run(process: PluginProcess) -> None:
+            with contextlib.suppress(CallFailed):  # its episode is over
+                process.call(tools.close_environment, number)
 
-    def _host(self, number: int) -> tuple[ToolProcess, ThreadPoolExecutor]:
-        return self._hosts[number % len(self._hosts)]
+        return self._environment_pool.submit(run, home=number)
 
-    def _call(self, call: ToolCall) -> tuple[Outcome, str]:
+    def _call(self, process: PluginProcess, call: ToolCall) -> tuple[Outcome, str]:
         if call.problem:
             return "malformed", call.problem
         if call.name not in self._names:
             return "malformed", f"there is no tool {call.name[:64]!r}. The tools are: {', '.join(self._names)}"
-        process = self._idle.get()
         try:
-            return process.ask("call", call.name, call.arguments)
-        finally:
-            self._idle.put(process)
+            return process.call(tools.call_tool, call.name, call.arguments)
+        except CallFailed as failure:
+            return failure.outcome, str(failure)

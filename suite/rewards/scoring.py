@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +16,8 @@ from suite.common.errors import RunError
 from suite.common.metrics import Mean, Metrics
 from suite.config.sections import RewardSettings
 from suite.data.messages import ChatMessage, turn
-from suite.rewards.plugins import Keywords, Result, call_reward, load_reward
-from suite.rewards.process import RewardProcess
+from suite.plugins.pool import CallFailed, PluginPool, PluginProcess, ProcessDied
+from suite.rewards.functions import Keywords, RewardResult, call_reward, load_rewards, one_by_one
 
 
 @dataclass(frozen=True)
@@ -29,33 +30,32 @@ class Scores:
 class Rewards:
     def __init__(self, settings: RewardSettings, max_completion_length: int, watch: Callable[[], None]) -> None:
         """`watch` is called while the functions load, and raises if the run has failed elsewhere."""
-        self._settings, self._specs, self._watch = settings, list(settings.reward_funcs), watch
+        self._settings, self._watch = settings, watch
+        self._specs = list(settings.reward_funcs)
         self._options = settings.builtin_options(max_completion_length)
         self._scoring = threading.Lock()  # validation may come while a later batch is being scored
+        self._death = ""  # what to report of a dead process, if the search for its row comes to nothing
         self.columns: set[str] = set()  # of the whole data set, once it is read
         names = [spec.rpartition(":")[2] for spec in self._specs]
         self._names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
-        self._lanes: list[tuple[RewardProcess, ThreadPoolExecutor]] = []
+        workers = settings.reward_workers
+        self._workers = len(self._specs) if workers is None else min(workers, len(self._specs))
+        shares = [self._specs[index :: self._workers] for index in range(self._workers)]
+        self._pool = PluginPool([PluginProcess("reward", partial(load_rewards, *share)) for share in shares])
 
     def __enter__(self) -> Self:
-        workers = self._settings.reward_workers
-        count = len(self._specs) if workers is None else min(workers, len(self._specs))
+        if not self._workers:
+            load_rewards(*self._specs)
         try:
-            for lane in range(count):
-                self._lanes.append((RewardProcess(self._specs[lane::count]), ThreadPoolExecutor(1)))
-            loading = [thread.submit(process.await_loading) for process, thread in self._lanes]
-            self._wait(loading, "loading", self._watch)
+            loading = [self._pool.submit(PluginProcess.start, home) for home in range(self._workers)]
+            self._wait(loading, "loading", max(self._settings.reward_timeout, 300), self._watch)
         except BaseException:
-            self.__exit__()
+            self._pool.close()
             raise
-        for spec in () if self._lanes else self._specs:
-            load_reward(spec)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process, thread in self._lanes:
-            process.close()
-            thread.shutdown(wait=False, cancel_futures=True)
+        self._pool.close()
 
     def score(
         self,
@@ -82,18 +82,30 @@ class Rewards:
             metrics |= {f"rewards/{name}/{key}": Mean(value * len(row), len(row)) for key, value in logged.items()}
         return Scores(total, values[0], metrics)
 
-    def _call_all(self, keywords: Keywords, sources: list[str], watch: Callable[[], None]) -> list[Result]:
-        if not self._lanes:
+    def _call_all(self, keywords: Keywords, sources: list[str], watch: Callable[[], None]) -> list[RewardResult]:
+        if not self._workers:
             return [call_reward(spec, keywords, sources, self._options) for spec in self._specs]
-        calls = []
-        for index, spec in enumerate(self._specs):
-            process, thread = self._lanes[index % len(self._lanes)]
-            calls.append(thread.submit(process.call, spec, keywords, sources, self._options))
-        return self._wait(calls, f"scoring the rows {', '.join(list(dict.fromkeys(sources))[:4])}", watch)
+        tasks = [partial(self._call, spec, keywords, sources) for spec in self._specs]
+        calls = [self._pool.submit(task, home) for home, task in enumerate(tasks)]
+        rows = ", ".join(list(dict.fromkeys(sources))[:4])
+        return self._wait(calls, f"scoring the rows {rows}", self._settings.reward_timeout, watch)
 
-    def _wait(self, calls: list[Future[Any]], doing: str, watch: Callable[[], None]) -> list[Any]:
-        limit = self._settings.reward_timeout
-        deadline = debugger.clock() + (max(limit, 300) if doing == "loading" else limit)
+    def _call(self, spec: str, keywords: Keywords, sources: list[str], process: PluginProcess) -> RewardResult:
+        try:
+            return process.call(call_reward, spec, keywords, sources, self._options)
+        except ProcessDied as death:
+            self._death = f"the reward {spec} failed on the batch that starts with {sources[0]}: {death}."
+        for source, single in one_by_one(keywords, sources):
+            try:
+                process.call(call_reward, spec, single, [source], self._options)
+            except ProcessDied as death:
+                raise RunError(f"the reward {spec} failed on the row {source}: {death}.") from None
+            except CallFailed:
+                continue  # it may need a whole group
+        raise RunError(self._death)
+
+    def _wait(self, calls: list[Future[Any]], doing: str, limit: float, watch: Callable[[], None]) -> list[Any]:
+        deadline = debugger.clock() + limit
         while True:
             done, waiting = futures.wait(calls, 0.1, futures.FIRST_EXCEPTION)
             results = [call.result() for call in calls if call in done]
@@ -102,9 +114,8 @@ class Rewards:
             watch()
             if debugger.clock() > deadline:
                 late = next(spec for spec, call in zip(self._specs, calls, strict=False) if call in waiting)
-                raise RunError(
-                    f"the reward {late} was still {doing} after {limit:g} s. If it is slow, raise `reward_timeout`."
-                )
+                problem = f"the reward {late} was still {doing} after {limit:g} s"
+                raise RunError(self._death or f"{problem}. If it is slow, raise `reward_timeout`.")
 
 
 def _keywords(

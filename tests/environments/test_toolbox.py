@@ -1,5 +1,6 @@
 import contextlib
 import runpy
+from concurrent import futures
 
 import psutil
 import pytest
@@ -88,7 +89,9 @@ def test_episodes_call_at_the_same_time_and_closing_ends_what_is_under_way(tmp_p
         replies = [box.call([ToolCall("meet", {"folder": str(tmp_path), "count": 3})], 0) for _ in range(3)]
         assert [texts(reply.result()) for reply in replies] == [["met"]] * 3
         hanging = box.call([ToolCall("act", {"how": "resist"})], 0)
-    assert hanging.done() and set(psutil.Process().children()) <= before
+    assert set(psutil.Process().children()) <= before
+    with contextlib.suppress(futures.CancelledError):
+        assert hanging.exception(timeout=60) or hanging.result().failures
 
 
 def test_environments_keep_their_own_state_through_failures():

@@ -9,13 +9,13 @@ from suite.batch.groups import Example, Group
 from suite.common.errors import ConfigError, RunError
 from suite.config.sections import RewardSettings
 from suite.rewards.builtin import BUILT_IN, accuracy
-from suite.rewards.plugins import check_reward
+from suite.rewards.functions import check_reward
 from suite.rewards.scoring import Rewards
 from tests.support.harness import SAMPLE_DATA
 
 GSM8K = SAMPLE_DATA / "gsm8k" / "test.jsonl"
 PLUGIN = """
-import os, time
+import ctypes, os, sys, time
 
 def length(prompts, completions, completion_ids, level, log_metric, **_):
     print("printing is harmless")
@@ -33,7 +33,12 @@ def nothing(**_): pass
 def nan(**_): return [0, 0, float("nan")]
 def text(**_): return ["1", 0, 0]
 def hangs(**_): time.sleep(600)
-def exits(**_): os._exit(7)
+def exits(level): return [os._exit(7) if each == 3 else 0 for each in level]
+def crashes(level): return [ctypes.string_at(0) if each == 3 else 0 for each in level]
+def exits_on_many(level): return [0] if len(level) == 1 else os._exit(7)
+def quits(level): return [sys.exit(0) if each == 3 else 0 for each in level]
+def strings(): return list(__import__("numpy").array(["1", "2", "3"]))
+def arrays(): return list(__import__("numpy").ones((3, 2)))
 """
 NOTHING = Group(np.zeros(0), [])
 EXAMPLES = [
@@ -73,13 +78,23 @@ def test_rewards_are_called_as_trl_calls_them_and_none_leaves_a_completion_out(t
         ("nothing", "nothing returned None for 3 completions"),
         ("nan", "nan returned nan for the row rows.jsonl:3"),
         ("text", "text returned '1' for the row rows.jsonl:1"),
-        ("exits", "exits died with status 7"),
+        ("exits", "exits failed on the row rows.jsonl:3: its process died with status 7"),
+        ("crashes", "crashes failed on the row rows.jsonl:3: its process died from SIGSEGV"),
+        ("exits_on_many", "failed on the batch that starts with rows.jsonl:1: its process died with status 7"),
+        ("quits", "(?s)quits raised an error on the row rows.jsonl:3.*SystemExit: 0"),
+        ("strings", "strings returned .*'1'.* for the row rows.jsonl:1"),
+        ("arrays", "arrays returned array.* for the row rows.jsonl:1"),
         ("hangs", "hangs was still scoring the rows rows.jsonl:1.*reward_timeout"),
     ],
 )
 def test_a_faulty_reward_is_named_with_its_row(tmp_path, name, message):
     with pytest.raises(RunError, match=message):
         score(tmp_path, name, reward_timeout=1 if name == "hangs" else 100)
+
+
+def test_a_reward_that_exits_in_the_controller_is_an_error(tmp_path):
+    with pytest.raises(RunError, match="(?s)on the row rows.jsonl:3.*SystemExit: 0"):
+        score(tmp_path, "quits", reward_workers=0)
 
 
 @pytest.mark.parametrize(
