@@ -14,9 +14,19 @@ Options = dict[str, Any]
 def accuracy(_: Options, /, completions: list[Any], **columns: Any) -> list[float | None]:
     """1 where the final answer equals the row's, else 0; None for a row that has no answer."""
     present = [columns[name] for name in answer_columns(columns)]
-    answers = [next((value for value in row if value not in (None, "")), None) for row in zip(*present, strict=True)]
-    pairs = zip(_texts(completions), answers, strict=True)
-    return [None if answer is None else float(is_right(text, str(answer))) for text, answer in pairs]
+    rewards: list[float | None] = []
+    for text, *values in zip(_texts(completions), *present, strict=True):
+        answers = next(filter(None, map(_accepted_answers, values)), [])
+        rewards.append(float(any(is_right(text, answer) for answer in answers)) if answers else None)
+    return rewards
+
+
+def _accepted_answers(value: Any) -> list[str]:
+    """A list holds several forms of the answer, or is itself the answer."""
+    if value in (None, "", []):
+        return []
+    forms = [*value, value] if isinstance(value, list) else [value]
+    return [str(form) for form in forms if form not in (None, "")]
 
 
 def think_then_answer(_: Options, /, completions: list[Any]) -> list[float]:
@@ -28,16 +38,18 @@ def think_then_answer(_: Options, /, completions: list[Any]) -> list[float]:
 
 def repetition(options: Options, /, completions: list[Any]) -> list[float]:
     """The largest penalty, times the share of word n-grams that repeat an earlier one."""
+    size = options["repetition_n_grams"]
     rewards = []
     for words in (text.lower().split() for text in _texts(completions)):
-        grams = list(zip(*(words[start:] for start in range(options["repetition_n_grams"])), strict=False))
+        grams = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
         rewards.append((1 - len(set(grams)) / len(grams)) * options["repetition_max_penalty"] if grams else 0.0)
     return rewards
 
 
 def soft_overlong(options: Options, /, completion_ids: list[list[int]]) -> list[float]:
     """DAPO's penalty: it falls from 0 to -1 over the last `soft_cache_length` tokens before `soft_max_length`."""
-    room, slope = options["soft_max_length"] - options["soft_cache_length"], options["soft_cache_length"]
+    slope = options["soft_cache_length"]
+    room = options["soft_max_length"] - slope
     return [max(-1.0, min(0.0, (room - len(ids)) / slope)) for ids in completion_ids]
 
 
@@ -47,7 +59,9 @@ def cosine(
     """Along a cosine from the value for the shortest completion to that for the longest, for right and for wrong."""
 
     def value(right: float, length: int) -> float:
-        short, long = (options[f"cosine_{end}_len_value_{'correct' if right else 'wrong'}"] for end in ("min", "max"))
+        verdict = "correct" if right else "wrong"
+        short = options[f"cosine_min_len_value_{verdict}"]
+        long = options[f"cosine_max_len_value_{verdict}"]
         return long + (short - long) * (1 + math.cos(math.pi * min(1, length / options["cosine_max_len"]))) / 2
 
     verdicts = zip(accuracy(options, completions, **columns), completion_ids, strict=True)

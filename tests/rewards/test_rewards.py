@@ -145,13 +145,58 @@ def test_a_reward_that_cannot_load_is_a_config_error(tmp_path, source, message):
         ("0", 0, 1),
         ("9" * 5000, "9", 0),
         ("4", None, None),
+        # An equation is more than its last right side.
+        ("\\boxed{p=2, q=9}", "p=5, q=9", 0),
+        ("\\boxed{q=9, p=5}", "p=5, q=9", 1),
+        ("\\boxed{x=3 \\text{ or } x=9}", "9", 0),
+        ("\\boxed{0}", "2x-y+5=0", 0),
+        ("\\boxed{x+y=0}", "2x-y+5=0", 0),
+        ("\\boxed{y=2x+5}", "2x-y+5=0", 1),
+        ("So it is 5.", "x = 5", 1),
+        ("<answer>4 pens + 5 pens = 9 pens</answer>", 9, 1),
+        # A number inside a fraction, a root or a power is not the answer.
+        ("Answer: $\\frac{2}{7}$", "7", 0),
+        ("That leaves $\\frac{2}{7}$ of it.", "7", 0),
+        ("That leaves $\\frac{2}{7}$ of it.", "\\frac{2}{7}", 1),
+        ("It is $\\sqrt{5}$", "5", 0),
+        ("It is $2^{5}$", "5", 0),
+        ("It is $2^{5}$", "32", 1),
+        ("Answer: $1+x$", "1", 0),
+        ("Answer: (3, 4)", "4", 0),
+        ("It is \N{MINUS SIGN}12", "12", 0),
+        ("It is \N{MINUS SIGN}12", "-12", 1),
+        ("\\boxed{-12}", "\N{MINUS SIGN}12", 1),
+        ("\\boxed{2\\frac{1}{2}}", "10.5", 0),
+        ("\\boxed{2\\frac{1}{2}}", "2.5", 1),
+        ("It takes $2\\frac{1}{2}$ hours", "2.5", 1),
+        ("<think>Perhaps 3, or else 41", "41", 0),
+        ("<think>Perhaps \\boxed{41}", "41", 0),
+        ("Answer: $\\frac{3}{11}$", "\\frac{3}{11}", 1),
+        ("Answer: $\\left( 1, \\frac{\\pi}{3} \\right)$.", "(1,\\frac{\\pi}{3})", 1),
+        ("Answer: $x \\in [1, 4]$", "x \\in [1,4]", 1),
+        ("Not A.\n**Final answer:** B", "B", 1),
+        ("Answer: B", "D", 0),
+        ("Answer: \\(\\text{Mara}\\)", "\\text{Mara}", 1),
+        ("Answer: with 3 bags, she has 41 km/h", 41, 1),
+        ("Answer: **$1,041.50**", 1041.5, 1),
+        ("Answer: 41 (approx.)", 41, 1),
+        ("\\boxed{0.00007}", 7e-05, 1),
+        ("\\boxed{7 \\times 10^{-9}}", 7e-09, 1),
+        ("\\boxed{8 \\times 10^{-9}}", 7e-09, 0),
+        ("\\boxed{0.000000008}", "7 \\cdot 10^{-9}", 0),
+        ("\\boxed{4.5 \\times 10^{33}}", "4.5e33", 1),
+        ("<answer>Mumbai</answer>", ["Bombay", "Mumbai"], 1),
+        ("<answer>Pune</answer>", ["Bombay", "Mumbai"], 0),
+        ("\\boxed{0.5}", ["\\frac{1}{2}"], 1),
+        ("<answer>[1, 2]</answer>", [1, 2], 1),
+        ("<answer>Lemon</answer>", "Melon", 0),
+        ("<answer>dog</answer>", "god", 0),
+        ("\\boxed{2e+1}", "1+2e", 1),
+        ("4", [], None),
     ],
     ids=lambda value: str(value)[:20],
 )
-@pytest.mark.parametrize("with_math_verify", [False, True])
-def test_accuracy(monkeypatch, reply, answer, right, with_math_verify):
-    if not with_math_verify:
-        monkeypatch.setattr("suite.rewards.answers._math_verify", lambda: None)
+def test_accuracy(reply, answer, right):
     assert accuracy({}, [reply], answer=[answer]) == accuracy({}, [[{"content": reply}]], Solution=[answer]) == [right]
 
 
@@ -161,6 +206,11 @@ def test_accuracy_reads_every_gsm8k_answer():
     finals = [int(answer.rpartition("#### ")[2].replace(",", "")) for answer in answers]
     assert set(accuracy({}, [f"The answer is {final}." for final in finals], answer=answers)) == {1}
     assert set(accuracy({}, [f"The answer is {final + 1}." for final in finals], answer=answers)) == {0}
+    written = [answer.rpartition("#### ")[2] for answer in answers]
+    others = [next(w for w in written[i:] + written if int(w.replace(",", "")) != f) for i, f in enumerate(finals)]
+    for form in ("So \\boxed{%s}.", "Answer: %s", "Answer: $%s$", "Thus:\n#### %s"):
+        assert set(accuracy({}, [form % own for own in written], answer=answers)) == {1}
+        assert set(accuracy({}, [form % other for other in others], answer=answers)) == {0}
 
 
 @pytest.mark.parametrize(
