@@ -12,13 +12,13 @@ from suite.config.data import Spec
 
 
 def _plugins(config: Config) -> None:
-    from suite.environments.plugins import Environments, Tool
-    from suite.rewards.plugins import load_reward
+    from suite.environments.tools import load_environment, load_tools
+    from suite.rewards.functions import load_reward
 
     loaders: dict[str, Callable[[str], object]] = {
         "reward": load_reward,
-        "tool": Tool,
-        "environment": Environments,
+        "tool": load_tools,
+        "environment": load_environment,
     }
     for kind, spec in plugins(config):
         loaders[kind](spec)

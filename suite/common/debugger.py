@@ -24,10 +24,11 @@ def converse(text: str) -> str:
     """In the controller: show a debugger's output, and return the user's next line."""
     global _paused
     with _terminal, hide_progress():
-        earlier, since = _paused = _paused[0], time.monotonic()
+        earlier, since = _paused[0], time.monotonic()
+        _paused = earlier, since
         try:
             print(text, end="", flush=True)
-            if line := sys.stdin.readline() if sys.stdin else "":
+            if sys.stdin and (line := sys.stdin.readline()):
                 return line
             print("continue  # there is no input here: debug with `hetsuite run` in a terminal", flush=True)
             return "continue\n"
@@ -43,7 +44,8 @@ def install(name: str, ask: Callable[[str], str]) -> None:
 
         relay = _Relay(ask)
         session = pdb.Pdb(stdin=relay, stdout=relay, nosigint=True, readrc=False)
-        session.prompt, session.use_rawinput = f"({name}) ", False
+        session.prompt = f"({name}) "
+        session.use_rawinput = False
         session.set_trace(sys._getframe(1))
 
     sys.breakpointhook = stop

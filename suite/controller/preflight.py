@@ -19,7 +19,7 @@ from suite.data.check import check_sources
 from suite.models.architecture import Architecture
 from suite.models.families import read_architecture
 from suite.models.hub import config_folder
-from suite.rewards.plugins import check_reward
+from suite.rewards.functions import check_reward
 from suite.weights.adapters import choose_adapters
 
 _KEYS = {"reference": "ref_model", "critic": "critic_model", "teacher": "teacher_model", "reward": "reward_model"}

@@ -1,18 +1,18 @@
 """An ordered map over child processes that are started only once the work proves long.
 
-multiprocessing would either fork a process that has threads, or import the caller's `__main__` again.
-These children are new interpreters on pipes, and end when their pipe closes, however the parent ends.
+multiprocessing would either fork a process that has threads, or import the caller's `__main__` again, and loky's
+workers outlive a parent that is killed. These children are new interpreters, and end when their connection closes.
 """
 
 import os
-import pickle
 import subprocess
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import chain, islice
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 from suite.common.errors import ConfigError, RunError
@@ -38,10 +38,7 @@ def _in_children(function: Callable[[T], R], items: Iterator[T], processes: int)
     """Each child holds one item at a time, so memory is bounded and no two full pipes can deadlock."""
     first = list(islice(items, processes))
     with ExitStack() as stack:
-        busy: deque[_Child] = deque()
-        for _ in first:
-            busy.append(_Child())
-            stack.callback(busy[-1].end)
+        busy = deque(stack.enter_context(closing(_Child())) for _ in first)
         for child in busy:
             child.send(function)
         for child, item in zip(busy, first, strict=True):
@@ -57,52 +54,42 @@ def _in_children(function: Callable[[T], R], items: Iterator[T], processes: int)
 
 class _Child:
     def __init__(self) -> None:
-        environment = {"PYTHONPATH": os.pathsep.join(sys.path), "TOKENIZERS_PARALLELISM": "false"}
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | environment,
-            process_group=0,  # Ctrl-C is for the parent to handle
-        )
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # what a library prints must not end up in a command's own output
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TOKENIZERS_PARALLELISM": "false"},
+                process_group=0,  # Ctrl-C is for the parent to handle
+            )
 
     def send(self, value: Any) -> None:
-        with suppress(BrokenPipeError):  # `receive` reports a dead child
-            pickle.dump(value, self._process.stdin)
-            self._process.stdin.flush()
+        with suppress(ConnectionError):  # `receive` reports a dead child
+            self._connection.send(value)
 
     def receive(self) -> Any:
         try:
-            result = pickle.load(self._process.stdout)
-        except (EOFError, pickle.UnpicklingError):
+            result = self._connection.recv()
+        except (EOFError, OSError):
             problem = f"A tokenising process ended with status {self._process.wait()}"
             raise RunError(f"{problem}. If memory ran out, lower dataset_num_proc.") from None
         if isinstance(result, ConfigError):
             raise result
         return result
 
-    def end(self) -> None:
+    def close(self) -> None:
         self._process.kill()
         self._process.wait()
-        self._process.stdout.close()
-        with suppress(BrokenPipeError):
-            self._process.stdin.close()
-
-
-def _serve() -> None:
-    results = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # what a library prints must not end up among the results
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # the parent has gone
-        function = pickle.load(sys.stdin.buffer)
-        while True:
-            try:
-                result = function(pickle.load(sys.stdin.buffer))
-            except ConfigError as error:
-                result = error
-            unsent = memoryview(pickle.dumps(result))
-            while unsent:
-                unsent = unsent[results.write(unsent) :]
+        self._connection.close()
 
 
 if __name__ == "__main__":
-    _serve()
+    with Connection(int(sys.argv[1])) as parent, suppress(EOFError, ConnectionError):  # the parent has gone
+        function = parent.recv()
+        while True:
+            try:
+                parent.send(function(parent.recv()))
+            except ConfigError as error:
+                parent.send(error)

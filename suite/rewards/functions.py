@@ -39,9 +39,9 @@ def load_rewards(*specs: str) -> None:
 
 def _adapt_ms_swift_class(found: Any) -> Any:
     """A class is made once, and its instance gets the completions first and as text."""
-    if not inspect.isclass(found):
+    if not isinstance(found, type):
         return found
-    reward = found(None) if "args" in inspect.signature(found).parameters else found()
+    reward: Any = found(None) if "args" in inspect.signature(found).parameters else found()
 
     def call(prompts: list[Any], completions: list[Any], completion_ids: list[list[int]], **columns: Any) -> Any:
         chats = [

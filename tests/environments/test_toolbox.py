@@ -39,6 +39,22 @@ def test_schemas_equal_those_of_transformers():
         calculator("__import__('os')")
 
 
+@pytest.mark.parametrize(
+    ("docstring", "description", "meaning"),
+    [
+        ("", "", None),
+        ("One.\n\nTwo.\n\nExample:\n    f(1)", "One.\n\nTwo.\n\nExample:\n    f(1)", None),
+        ("One.\n\nArgs:\n    None at all\n    a (int): It,\n        too.", "One.", "It, too."),
+        ("One.\n\nArgs:\n\nReturns:\n    a: Not an argument.", "One.", None),
+    ],
+)
+def test_any_part_of_a_docstring_may_be_missing_or_free_text(tmp_path, docstring, description, meaning):
+    (tmp_path / "mine.py").write_text(f"def thing(a):\n    {docstring!r}")
+    (schema,) = describe_tools(SamplingSettings(tools=f"{tmp_path}/mine.py:thing"))
+    assert schema["function"]["description"] == description
+    assert schema["function"]["parameters"]["properties"]["a"].get("description") == meaning
+
+
 def test_every_failure_becomes_a_message_and_later_calls_still_work():
     acts = [ToolCall("act", {"how": how}) for how in ("raise", "crash", "garble")]
     wrong = [ToolCall("add", {"a": "x", "c": 1}), ToolCall("eval"), ToolCall(problem="bad JSON")]
