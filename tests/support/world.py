@@ -15,7 +15,7 @@ def add(a: int, b: int = 1, unit: Literal["m", "s"] = "m"):
     Args:
         a: The first,
             on two lines.
-        b (int): The second.
+        b: The second.
         unit: Of both.
     """
     return {"sum": a + b}
