@@ -101,7 +101,8 @@ class Checkpoints:
         surplus = [each for each in every if each.progress.temporary][:-_TEMPORARY_KEPT]
         if keep and (regular := [each for each in every if not each.progress.temporary]):
             others = [checkpoint for checkpoint in regular[:-1] if checkpoint != best]
-            room = max(0, keep - 1 - (best is not None and best != regular[-1]))
+            always_kept = 1 if best in (None, regular[-1]) else 2  # the last and the best
+            room = max(0, keep - always_kept)
             surplus += others[: max(0, len(others) - room)]
         for checkpoint in surplus:
             for path in (checkpoint.merged, checkpoint.path):

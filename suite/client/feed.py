@@ -62,7 +62,7 @@ class Feed:
 
         def score(generation: Generation) -> tuple[Generation, Samples]:
             generation = self._sampling.score(generation)
-            masked = np.isnan(generation.rewards) & mask_unscored
+            masked = np.isnan(generation.rewards) if mask_unscored else np.zeros(generation.rewards.shape, bool)
             if mask_truncated:
                 masked |= [[episode.truncated for episode in rollout.episodes] for rollout in generation.rollouts]
             groups = [rollout.group(~row) for rollout, row in zip(generation.rollouts, masked, strict=True)]

@@ -1,7 +1,7 @@
 """What every loss is: a pure function of a microbatch's outputs and targets."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from msgspec import Struct
 
@@ -10,6 +10,8 @@ from suite.batch.microbatch import Readout
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+T = TypeVar("T")  # a field of targets: a list in the recipe, and a tensor in the loss
 
 # Each metric is a sum and what it is a sum over, so that means are exact across microbatches and ranks.
 Sums = dict[str, tuple["Tensor", float]]

@@ -1,15 +1,13 @@
 """The clipped policy-gradient objective of the GRPO family and of PPO, and PPO's value loss."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal
 
 import torch
 from torch import Tensor
 
 from suite.batch.groups import Array, Group, branches, scored_tokens
-from suite.losses.loss import HeadSpec, Loss, Outputs, Sums, Targets
-
-T = TypeVar("T")
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums, T, Targets
 
 
 @dataclass(frozen=True)

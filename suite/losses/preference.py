@@ -1,15 +1,13 @@
 """Losses on preferences. In a pair, the chosen sequence comes first and the rejected one second."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from suite.losses.loss import HeadSpec, Loss, Outputs, Sums, Targets
-
-T = TypeVar("T")
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums, T, Targets
 
 
 @dataclass(frozen=True)

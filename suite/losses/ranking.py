@@ -2,16 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from suite.batch.groups import Group, branches
-from suite.losses.loss import HeadSpec, Loss, Outputs, Sums, Targets
-
-T = TypeVar("T")
+from suite.losses.loss import HeadSpec, Loss, Outputs, Sums, T, Targets
 
 
 @dataclass(frozen=True)

@@ -21,25 +21,27 @@ def difference(first, second):
     return parity.largest_difference(*(parity.read_weights(trace.checkpoint) for trace in (first, second)))
 
 
+CHANGES = {
+    "tp2-to-pp2": ("llama", layout(tp=2), layout(pp=2), {}),
+    "interleaved-to-tp2-dp2": ("qwen2", layout(pp=2, vpp=2, dp=2), layout(tp=2, dp=2, overlap_param_gather=True), {}),
+    "ep2-to-tp2": ("qwen3_moe", layout(dp=2, ep=2), layout(tp=2), {}),
+    "lora-grpo": ("qwen3", layout(tp=2), layout(cp=2), dict(tuner_type="lora", recipe="grpo")),
+}
+IN_CI = [("strict", "tp2-to-pp2"), ("plain", "interleaved-to-tp2-dp2"), ("plain", "ep2-to-tp2")]
+
+
+@slow
 @pytest.mark.parametrize(
-    ("family", "before", "after", "common"),
+    ("check", "change"),
     [
-        pytest.param("llama", layout(tp=2), layout(pp=2), {}, marks=slow, id="tp2-to-pp2"),
-        pytest.param(
-            "qwen2",
-            layout(pp=2, vpp=2, dp=2),
-            layout(tp=2, dp=2, overlap_param_gather=True),
-            {},
-            marks=slow,
-            id="interleaved-to-tp2-dp2",
-        ),
-        pytest.param("qwen3_moe", layout(dp=2, ep=2), layout(tp=2), {}, marks=slow, id="ep2-to-tp2"),
-        pytest.param(
-            "qwen3", layout(tp=2), layout(cp=2), dict(tuner_type="lora", recipe="grpo"), marks=slow, id="lora-grpo"
-        ),
+        pytest.param(check, change, marks=[] if (check, change) in IN_CI else [pytest.mark.thorough])
+        for check in ("plain", "strict")
+        for change in CHANGES
     ],
 )
-def test_resuming_in_another_layout_equals_an_unbroken_run(tmp_path, tiny_model, family, before, after, common, strict):
+def test_resuming_in_another_layout_equals_an_unbroken_run(tmp_path, tiny_model, check, change):
+    family, before, after, common = CHANGES[change]
+    strict = check == "strict"
     model, common = tiny_model(family), SCHEDULE | common
     unbroken = train(tmp_path / "unbroken", model, **common)
     train(tmp_path / "broken", model, strict, **common | before | {"train_iters": 2})

@@ -15,6 +15,7 @@ from suite.batch.groups import Branch, Example, Group
 from suite.client import evaluation
 from suite.common.errors import ConfigError
 from suite.losses.embedding import InfoNce
+from tests.recipes.cases import variant
 from tests.support import harness, parity, tiny
 from tests.support.harness import layout
 from tests.support.references import LORA, SMALL, case, in_each_layout, train_and_compare, words, write
@@ -55,8 +56,8 @@ def reference(model, start, rows, config):
     "settings",
     [
         *in_each_layout("infonce", **MILD),
-        *in_each_layout("cosine", loss_type="cosine_similarity"),
-        *in_each_layout("contrastive", loss_type="contrastive", contrastive_margin=0.9),
+        *variant("cosine", loss_type="cosine_similarity"),
+        *variant("contrastive", loss_type="contrastive", contrastive_margin=0.9),
         case("in-batch-only", infonce_hard_negatives=0, **MILD),
         case("hard-only", infonce_use_batch=False, **MILD),
         case("lora-cp2", strict=True, **layout(cp=2), **LORA, **MILD),

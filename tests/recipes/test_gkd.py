@@ -64,6 +64,7 @@ PLACEMENTS = {
     | dict(teacher={"gpus": 2, "tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 1}),
     "cp2-dp2": layout(cp=2, dp=2, max_tokens_per_inference_batch=4096),
 }
+MARKS = {"together": [], "apart": [slow], "teacher-tp2-student-pp2": [slow]}  # CI runs these
 MIXED = dict(recipe="gkd", lmbda=0.5, train_iters=3, split_dataset_ratio=0.2, offload_teacher_model=True)
 
 
@@ -75,7 +76,9 @@ def together(tmp_path_factory, tiny_model):
     return trace
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "together")) for name in PLACEMENTS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=MARKS.get(name, [slow, pytest.mark.thorough])) for name in PLACEMENTS]
+)
 def test_every_placement_gives_the_same_losses_under_the_strict_check(tmp_path, tiny_model, together, name):
     trace = train(tmp_path, tiny_model(), True, teacher_model=tiny_model(**TEACHER), **MIXED | PLACEMENTS[name])
     assert trace.completions == together.completions
@@ -90,7 +93,7 @@ def test_every_placement_gives_the_same_losses_under_the_strict_check(tmp_path, 
 
 
 @slow
-@pytest.mark.parametrize(("student", "teacher"), [(128, 101), (101, 128)])
+@pytest.mark.parametrize(("student", "teacher"), [(128, 101), pytest.param(101, 128, marks=pytest.mark.thorough)])
 def test_embedding_tables_of_different_size_meet_on_the_shared_tokens(tmp_path, tiny_model, student, teacher):
     settings = layout(tp=2) | dict(recipe="gkd", lmbda=1, tuner_type="lora" if student < teacher else "full")
     trace = train(

@@ -7,6 +7,7 @@ from tests.support import parity, tiny
 from tests.support.harness import layout, train
 
 
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.thorough)], ids=["plain", "strict"])
 def test_placement_changes_no_sample_and_the_sampler_follows_the_trainer(tmp_path, tiny_model, strict):
     common = dict(recipe="grpo", train_iters=4)
     together = train(tmp_path / "together", tiny_model(), strict, **common)

@@ -36,7 +36,7 @@ def trl_trainer(model, trace):
     settings = trace.config.algorithm
     arguments = trl.GRPOConfig(
         output_dir=trace.folder / "trl", use_cpu=True, bf16=False, report_to="none", temperature=0.7,
-        max_completion_length=10, beta=0.0, use_bias_correction_kl=False, activation_checkpointing=False,
+        max_completion_length=10, beta=0.0, use_bias_correction_kl=False, gradient_checkpointing=False,
         **settings.model_dump(include={"loss_type", "epsilon", "epsilon_high", "importance_sampling_level"}),
     )  # fmt: skip
     rows = datasets.Dataset.from_list([{"prompt": "a"}])

@@ -26,7 +26,11 @@ def values_of(critic, groups):
 
 
 @pytest.mark.parametrize(
-    "ranks", [pytest.param({}, id="one"), pytest.param(layout(tp=2, pp=2), marks=slow, id="tp2-pp2")]
+    "ranks",
+    [
+        pytest.param({}, marks=pytest.mark.thorough, id="one"),
+        pytest.param(layout(tp=2, pp=2), marks=slow, id="tp2-pp2"),
+    ],
 )
 def test_ppo_equals_a_plain_implementation(tmp_path, tiny_model, ranks):
     """Two steps of two epochs, so that the second has a KL penalty and values, and both losses clip."""

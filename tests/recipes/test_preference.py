@@ -16,6 +16,7 @@ import trl
 from launchers.cli.export import export
 from suite.batch.groups import Branch, Group
 from suite.recipes.kto import mismatched
+from tests.recipes.cases import thorough, variant
 from tests.support import harness, parity, tiny
 from tests.support.harness import layout
 from tests.support.references import (
@@ -49,7 +50,7 @@ def trl_trainer(name, model, rows, models=(), **arguments):
     in_order = mock.patch.object(datasets.Dataset, "shuffle", lambda rows, seed: rows)  # KTO pairs neighbours
     with tempfile.TemporaryDirectory() as folder, in_order:
         arguments = getattr(trl, f"{name}Config")(
-            folder, use_cpu=True, bf16=False, activation_checkpointing=False, report_to=[],
+            folder, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[],
             per_device_train_batch_size=len(rows), **arguments,
         )  # fmt: skip
         return getattr(trl, f"{name}Trainer")(
@@ -113,13 +114,13 @@ def other_model(tmp_path_factory):
     "settings",
     [
         *in_each_layout("sigmoid"),
-        *in_each_layout("ipo", loss_type="ipo", beta=0.5),
-        *in_each_layout("hinge", loss_type="hinge"),
+        *variant("ipo", loss_type="ipo", beta=0.5),
+        *variant("hinge", loss_type="hinge"),
         case("label_smoothing", label_smoothing=0.2),
         case("rpo_alpha", rpo_alpha=0.3),
         case("rpo_alpha-dp2", rpo_alpha=0.3, **layout(dp=2)),
         case("reference_free", reference_free=True),
-        case("lora-cp2", strict=True, **LORA_CP2),
+        thorough(case("lora-cp2", strict=True, **LORA_CP2)),
     ],
 )
 def test_dpo_equals_trl(tmp_path, tiny_model, settings):
@@ -128,7 +129,7 @@ def test_dpo_equals_trl(tmp_path, tiny_model, settings):
 
 
 @pytest.mark.parametrize(
-    "settings", [case("one"), case("lora", **LORA), case("interleaved", strict=True, **layout(pp=2, vpp=2))]
+    "settings", [case("one"), case("lora", **LORA), thorough(case("interleaved", strict=True, **layout(pp=2, vpp=2)))]
 )
 def test_dpo_against_another_reference_equals_trl(tmp_path, tiny_model, other_model, settings):
     trace, _ = train_and_compare(
@@ -151,7 +152,7 @@ def test_dpo_metrics_equal_trl(tmp_path, tiny_model, other_model):
 KTO = {"recipe": "kto", "desirable_weight": 0.7, "undesirable_weight": 1.5}
 
 
-@pytest.mark.parametrize("settings", [*in_each_layout("kto"), case("lora-cp2", strict=True, **LORA_CP2)])
+@pytest.mark.parametrize("settings", [*in_each_layout("kto"), thorough(case("lora-cp2", strict=True, **LORA_CP2))])
 def test_kto_equals_trl(tmp_path, tiny_model, other_model, settings):
     reference = {} if "tuner_type" in settings else {"ref_model": other_model}
     trace, _ = train_and_compare(tmp_path, tiny_model(**SMALL), VERDICTS, trl_kto, **KTO, **reference, **settings)
@@ -185,7 +186,7 @@ RM = {"recipe": "rm", "center_rewards_coefficient": 0.1}
     [
         *in_each_layout("rm"),
         case("uncentered", center_rewards_coefficient=0),
-        case("lora-cp2", strict=True, **LORA_CP2),
+        thorough(case("lora-cp2", strict=True, **LORA_CP2)),
     ],
 )
 def test_reward_model_equals_trl(tmp_path, tiny_model, settings):

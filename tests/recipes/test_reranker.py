@@ -14,6 +14,7 @@ from launchers.cli.export import export
 from suite.client.models import Policy
 from suite.losses.loss import Outputs
 from suite.losses.ranking import RankingLoss, RankingTargets
+from tests.recipes.cases import variant
 from tests.support import harness, tiny
 from tests.support.harness import layout
 from tests.support.references import (
@@ -98,7 +99,7 @@ def reference(model, start, rows, config):
 
 
 CASES = [
-    *in_each_layout("pointwise"),
+    *variant("pointwise"),
     *in_each_layout("listwise", **LISTWISE),
     case("lora-cp2", strict=True, **layout(cp=2), **LORA, **LISTWISE),
 ]

@@ -16,7 +16,7 @@ FASTEST = {
     "use_cpu": True,
     "bf16": False,
     "model_init_kwargs": {"dtype": "float32"},
-    "activation_checkpointing": False,
+    "gradient_checkpointing": False,
     "pad_to_multiple_of": None,
     "optim": "adamw_torch_fused",
     "lr_scheduler_type": "constant",
