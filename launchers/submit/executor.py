@@ -11,8 +11,8 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from launchers.slurm import cluster
+from launchers.slurm.checks import check_request
 from launchers.slurm.job import batch_script, components
-from launchers.slurm.request import check_request
 from launchers.submit import run
 from launchers.submit.freeze import frozen, thaw
 from launchers.submit.run_lock import check_free, record_queued

@@ -41,7 +41,7 @@ def score(**_):
 JOB = """
 import json, pathlib, sys
 from launchers.submit.freeze import thaw
-from suite.rewards.plugins import load_reward
+from suite.rewards.functions import load_reward
 config = thaw(sys.stdin.read())
 values = [value for spec in config.rewards.reward_funcs for value in load_reward(spec)()]
 print(json.dumps([*values, pathlib.Path(config.data.chat_template).read_text()]))
