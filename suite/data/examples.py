@@ -106,7 +106,8 @@ class ExampleMaker:
     def _embedding(self, row: Retrieval, notes: list[str]) -> Example:
         _check_label(row.label, self.loss)
         (positive,) = _first(row.positives, 1, "only its first positive is used", notes)
-        negatives, wanted = row.negatives, self.settings.infonce_hard_negatives
+        negatives = row.negatives
+        wanted = self.settings.infonce_hard_negatives
         if wanted is not None:
             if len(negatives) < wanted:
                 notes.append("it has fewer negatives than `infonce_hard_negatives`, so any it has are repeated")
@@ -134,7 +135,8 @@ class ExampleMaker:
             branches = [up_to_score(self._framed(text), self.tokenizer) for text in texts]
             ending = len(self.tokenizer.closing)
         else:
-            branches, ending = [self._question(text) for text in texts], self._question_ending
+            branches = [self._question(text) for text in texts]
+            ending = self._question_ending
         fitted = self._fit(branches, notes, ending)
         if len(fitted) > 1 and len({branch.tokens.tobytes() for branch in fitted}) == 1:
             raise too_long(self.max_length, "nothing is left to tell its documents apart")
@@ -161,7 +163,8 @@ class ExampleMaker:
     def _fit(self, branches: list[Branch], notes: list[str], ending: int = 0) -> list[Branch]:
         """Apply `truncation_strategy`. A cut keeps the BOS, and the last `ending` tokens."""
         longest = max(len(branch.tokens) for branch in branches)
-        excess, strategy = longest - self.max_length, self.settings.truncation_strategy
+        excess = longest - self.max_length
+        strategy = self.settings.truncation_strategy
         if excess <= 0:
             return branches
         opening = len(self.tokenizer.opening)

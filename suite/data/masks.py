@@ -113,7 +113,8 @@ class Masker:
 
 def _marked(encoding: Any, spans: list[TextSpan]) -> Branch:
     """A token is scored if it overlaps a span."""
-    branch, offsets = unscored(encoding.ids), encoding.offsets
+    branch = unscored(encoding.ids)
+    offsets = encoding.offsets
     for start, end in spans:
         first = bisect_right(offsets, start, key=itemgetter(1))
         branch.scored[first : bisect_left(offsets, end, key=itemgetter(0))] = True

@@ -17,6 +17,7 @@ _CURVES = (*_PICTURES, "entropy", "step_time", "tokens_per_second", "mfu")
 _HARDWARE = {
     "utilisation": "GPU utilisation",
     "memory_gib": "GPU memory, GiB",
+    "outside_torch_gib": "GPU memory outside torch, GiB",
     "power_watts": "GPU power, W",
     "temperature_celsius": "GPU temperature, °C",
     "sm_clock_mhz": "GPU clock, MHz",
