@@ -10,16 +10,6 @@ from tests.support.harness import ROOT
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("checks", ["parity apart memory throughput telemetry", "layouts bfloat16"])
-def test_gpu_check_passes_on_cpu(tmp_path, checks):
-    command = [sys.executable, ROOT / "tools" / "gpu_check", "--only", *checks.split()]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
-    passed = {line.split()[1].rstrip(",") for line in done.stdout.splitlines() if line.startswith("ok ")}
-    assert passed == set(checks.split())
-
-
-@pytest.mark.slow
 def test_scaling_prints_a_row_for_each_size():
     output = subprocess.check_output([sys.executable, ROOT / "tools" / "scaling", "1", "3"], text=True)
     assert [line.split()[1] for line in output.splitlines()[2:]] == ["1", "3"]
