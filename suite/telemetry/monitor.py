@@ -63,8 +63,7 @@ class Monitor:
             reserved = self._reserved_bytes()
             values = self._gpu.read()
             outside = values.get("memory_gib", 0) - reserved / 2**30
-            # torch may allocate during the reading, and it still counts the memory that a sleeping vLLM has given back.
-            if outside > 0 and reserved == self._reserved_bytes():
+            if outside > 0 and reserved == self._reserved_bytes():  # torch may allocate during the reading
                 values["outside_torch_gib"] = outside
             return values
         except Exception as error:

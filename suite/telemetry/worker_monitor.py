@@ -1,7 +1,6 @@
 """A worker's measurements of itself."""
 
 import contextlib
-import functools
 import logging
 import os
 import queue
@@ -47,7 +46,10 @@ class WorkerMonitor:
         with _harmless():
             self._device_name, uuid = device.identity()
         first_here = int(os.environ.get("SLURM_LOCALID", self._rank)) == 0
-        reserved = functools.partial(torch.cuda.memory_reserved, device.handle)
+
+        def reserved() -> int:
+            return torch.cuda.memory_reserved(device.handle) - device.unmapped
+
         seconds = config.tracking.telemetry_seconds
         self.monitor = Monitor(seconds, self._watch, uuid, first_here, self._hold, reserved)
         phases.on_own_work_done(self._mark)

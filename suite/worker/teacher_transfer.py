@@ -3,7 +3,6 @@
 On the link, the teacher's ranks come first, and the train pool's follow unless they are the same processes.
 """
 
-import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,14 +40,14 @@ class TeacherTransfer:
         self._device, self._link, self._train, self._teacher = device, link, train, teacher
         self._model = read_architecture(Path(load.models["teacher"]))
         self._dtype = device.dtype(config.model.torch_dtype)
-        self._bucket_bytes, self._first_train_rank = config.runtime.weight_bucket_bytes, first_train_rank(config)
+        self._bucket_bytes = config.runtime.weight_bucket_bytes
+        self._first_train_rank = first_train_rank(config)
 
     def send_head(self, pager: Pager) -> None:
         shapes: Shapes = {EMBEDDING if self._model.tied else LM_HEAD: (self._model.vocab, self._model.hidden)}
         source = self._teacher.models["teacher"] if self._teacher else None
-        pager.need(
-            *[source.weights] if source else [], overwrite=self._train.teacher_outputs.parts if self._train else []
-        )
+        read = [source.weights] if source else []
+        pager.need(*read, overwrite=self._train.teacher_outputs.parts if self._train else [])
         if source:
             stream = source.model.stream(shapes, self._bucket_bytes, everywhere=True)
         else:
@@ -64,7 +63,6 @@ class TeacherTransfer:
     def deliver(self, command: Deliver, rank: int) -> None:
         """All ranks go through the same list, so the earliest transfer left always has both its ends ready."""
         here = self._link.rank if self._link else rank
-        new = functools.partial(torch.empty, dtype=self._dtype, device="cpu")
         held = self._teacher.teacher_outputs.undelivered.pop(command.batch, {}) if self._teacher else {}
         for transfer in command.transfers:
             heartbeat.beat()
@@ -72,7 +70,8 @@ class TeacherTransfer:
             if here == transfer.source and self._teacher:
                 states = torch.cat([held[place] for place in transfer.places])
             else:
-                states = new(sum(transfer.sizes) if here == target else 0, self._model.hidden)
+                tokens = sum(transfer.sizes) if here == target else 0
+                states = torch.empty(tokens, self._model.hidden, dtype=self._dtype, device="cpu")
             if self._link and here in (transfer.source, target) and transfer.source != target:
                 self._link.pass_on(states.view(-1), transfer.source, target, self._bucket_bytes)
             if here == target and self._train:

@@ -145,9 +145,11 @@ def test_memory_outside_torch_is_nvmls_use_less_torchs_reserve(driver, worker):
     with monitor.measuring(Publish(0, True)):
         pass
     assert next(usage.work for usage in usages if usage.work).memory == {"outside_torch": 2.5 * 2**30}
+    monitor._device.set_unmapped(2**28)  # vLLM sleeps
+    assert next(sample for sample in samples(usages) if sample.outside_torch_gib != 2.5).outside_torch_gib == 2.75
 
 
-@pytest.mark.parametrize("reserves", [itertools.count(), itertools.repeat(2**36)], ids=["changing", "vllm asleep"])
+@pytest.mark.parametrize("reserves", [itertools.count(), itertools.repeat(2**36)], ids=["changing", "above the use"])
 def test_a_reserve_that_cannot_be_trusted_gives_no_figure(driver, worker, monkeypatch, reserves):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: next(reserves))
     sample = next(samples(worker(2)[1]))
