@@ -92,6 +92,16 @@ def test_a_faulty_reward_is_named_with_its_row(tmp_path, name, message):
         score(tmp_path, name, reward_timeout=1 if name == "hangs" else 100)
 
 
+def test_a_class_is_called_as_ms_swift_calls_it(tmp_path):
+    source = (
+        "class Length:\n"
+        "    def __init__(self, args): ...\n"
+        "    async def __call__(self, texts, messages):\n"
+        "        return [10 * len(text) + len(chat) for text, chat in zip(texts, messages)]\n"
+    )
+    assert score(tmp_path, "Length", source=source).total.tolist() == [12, 22, 12]
+
+
 def test_a_reward_that_exits_in_the_controller_is_an_error(tmp_path):
     with pytest.raises(RunError, match="(?s)on the row rows.jsonl:3.*SystemExit: 0"):
         score(tmp_path, "quits", reward_workers=0)
