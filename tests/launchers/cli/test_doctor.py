@@ -8,7 +8,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from launchers.cli import doctor
+from launchers.cli import doctor, hardware
 from launchers.start.local import spawn
 from suite.common.errors import ConfigError, RunError
 from suite.controller.preflight import load_checked
@@ -139,3 +139,20 @@ def test_a_vllm_that_keeps_its_old_weights_fails(examine):
     assert "vLLM in rollout" in str(error)
     gap = re.search(r"FAILED  vLLM .*after a weight update, .* log-probabilities (\S+) away", output)
     assert gap and float(gap[1]) > 0.5, output
+
+
+@pytest.mark.parametrize(
+    ("components", "pools"),
+    [
+        ([(1, 1)], [("train", 1)]),
+        ([(2, 3)], [("train", 4), ("rollout", 2)]),
+        ([(2, 8), (1, 4), (1, 2)], [("train", 16), ("rollout", 4), ("teacher", 2)]),
+    ],
+)
+def test_without_a_config_all_the_hardware_is_in_pools(monkeypatch, components, pools):
+    monkeypatch.setattr(hardware, "_components", lambda: components)
+    for use_vllm in (False, True):
+        config = hardware.config_for_hardware(None, use_vllm)
+        assert [(pool.name, pool.gpus) for pool in config.pools] == pools
+        assert config.uses_vllm == use_vllm
+        assert config.algorithm.needs_teacher_states == (len(pools) == 3)
