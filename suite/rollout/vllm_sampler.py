@@ -15,7 +15,7 @@ from suite.common import heartbeat
 from suite.common.errors import ConfigError
 from suite.config.sections import SamplingSettings
 from suite.models.architecture import EMBEDDING, LM_HEAD, Architecture
-from suite.rollout.pending import Orders, PendingRequest
+from suite.rollout.pending import PendingRequest, PendingRequests
 from suite.rpc.messages import Completion, Generate, Sampled
 from suite.weights.adapters import PEFT_PREFIX, Adapters
 from suite.weights.files import ADAPTER_FILE
@@ -24,13 +24,13 @@ from suite.weights.files import ADAPTER_FILE
 class VllmSampler:
     def __init__(self, engine: Any, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
         self._engine, self._settings, self._stop_tokens, self._seed = engine, settings, list(stop_tokens), seed
-        self._orders = Orders()
+        self._pending = PendingRequests()
         self._adapter: Any = None
         self._finished = self._finished_tokens = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._orders.open)
+        return bool(self._pending.open)
 
     @property
     def room(self) -> int:
@@ -38,9 +38,9 @@ class VllmSampler:
         config = self._engine.vllm_config
         likely = math.ceil(1.5 * self._finished_tokens / self._finished) if self._finished else math.inf
         claimed = running = 0
-        for order in self._orders.open.values():
-            samples = len(order.request.seeds) - len(order.completions)
-            claimed += len(order.request.prompt) + samples * int(min(likely, order.request.max_tokens))
+        for pending in self._pending.open.values():
+            samples = len(pending.request.seeds) - len(pending.completions)
+            claimed += len(pending.request.prompt) + samples * int(min(likely, pending.request.max_tokens))
             running += samples
         tokens = self._settings.max_cache_tokens or config.cache_config.num_gpu_blocks * config.cache_config.block_size
         return tokens - claimed if running < config.scheduler_config.max_num_seqs else min(0, tokens - claimed)
@@ -48,17 +48,17 @@ class VllmSampler:
     def generate(self, command: Generate) -> list[Sampled]:
         """The requests that end during this call."""
         for request in command.requests:
-            self._submit(self._orders.add(request))
+            self._submit(self._pending.add(request))
         for _ in itertools.count() if command.steps is None else range(command.steps):
             if not self.busy:
                 break
             heartbeat.beat()
             for output in self._engine.step():
                 arrival, sample = map(int, output.request_id.split("."))
-                self._orders.finish(self._orders.open[arrival], sample, self._completion(output.outputs[0]))
+                self._pending.finish(self._pending.open[arrival], sample, self._completion(output.outputs[0]))
         if not self.busy:
             self._drain()
-        return self._orders.collect()
+        return self._pending.collect()
 
     def _drain(self) -> None:
         """On a GPU vLLM schedules a step ahead, so one is still under way when the last completion has ended.
@@ -103,11 +103,11 @@ class VllmSampler:
             self._adapter = LoRARequest(f"policy-{number}", number, folder)
             self._engine.add_lora(self._adapter)
 
-    def _submit(self, order: PendingRequest) -> None:
+    def _submit(self, pending: PendingRequest) -> None:
         """Each sample is a request with its own seed. They share their prompt through the prefix cache."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        request, settings = order.request, self._settings
+        request, settings = pending.request, self._settings
         if len(request.prompt) >= (limit := self._engine.model_config.max_model_len):
             problem = f"a prompt of {len(request.prompt)} tokens leaves no room in the {limit} that vLLM takes"
             raise ConfigError(f"{problem}. Raise `vllm_max_model_len`, or lower `max_length`.")
@@ -127,7 +127,7 @@ class VllmSampler:
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
-            self._engine.add_request(f"{order.arrival}.{sample}", prompt, parameters, lora_request=self._adapter)
+            self._engine.add_request(f"{pending.arrival}.{sample}", prompt, parameters, lora_request=self._adapter)
 
     def _completion(self, output: Any) -> Completion:
         tokens = np.array(output.token_ids, np.int32)
