@@ -43,6 +43,3 @@ class PendingRequests:
             )
             for pending in done
         ]
-
-
-Orders = PendingRequests

@@ -1,6 +1,7 @@
 """What both samplers promise, in real workers, on weights that two training steps and publishes have changed."""
 
 import contextlib
+import itertools
 import re
 
 import numpy as np
@@ -80,14 +81,17 @@ def trained_rig(case, use_vllm, folder, tiny_model):
         yield rig
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param((case, use_vllm), id=f"{name}-{case}", marks=[pytest.mark.xdist_group(name), *marks])
-        for name, use_vllm, marks in (("built_in", False, []), ("vllm", True, [pytest.mark.vllm]))
-        for case in CASES
-    ],
-)
+def rigs():
+    for name, case in itertools.product(["built_in", "vllm"], CASES):
+        marks = [pytest.mark.xdist_group(name)]
+        if name == "vllm":
+            marks.append(pytest.mark.vllm)
+        if name == "vllm" and case != "apart":
+            marks.append(pytest.mark.thorough)
+        yield pytest.param((case, name == "vllm"), id=f"{name}-{case}", marks=marks)
+
+
+@pytest.fixture(scope="module", params=list(rigs()))
 def rig(request, tmp_path_factory, tiny_model):
     with trained_rig(*request.param, tmp_path_factory.mktemp("samplers"), tiny_model) as rig:
         yield rig
