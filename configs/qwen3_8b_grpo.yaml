@@ -1,7 +1,7 @@
 # Real size: GRPO on Qwen3-8B, with 16 GPUs that train while 8 others sample with vLLM.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train: 65 GiB per GPU, 129 GiB of host memory per node
+#   train: 64 GiB per GPU, 129 GiB of host memory per node
 #   rollout: 71 GiB per GPU, 64 GiB of host memory per node
 recipe: grpo
 model: Qwen/Qwen3-8B

@@ -85,8 +85,14 @@ class Footprint:
 
     def inference(self, tokens: int, reading: str = "logprobs") -> float:
         """The most that a pass without gradients holds."""
-        layer = self._own(tokens) * (3 * self._stream + max(self._mlp_passing, self._attention_passing))
-        return max(layer, self._head(tokens, reading, training=False))
+        # Four hidden states stay alive in a block: the stage's input, the layer's, the residual and the norm's output.
+        layer = self._own(tokens) * (4 * self._stream + max(self._mlp_inference, self._attention_passing))
+        # A pipeline holds on to what it last sent. Interleaved, it also holds inputs that arrived early.
+        in_transit = 3 if self.layout.vpp > 1 else int(not self.last)
+        # Each layer's dispatcher keeps its tokens' routing: a weight and a flag per expert, two indices per choice.
+        routing = sum(self.chunks) * ((self.width + 1) * self.model.experts + 16 * self.model.top_k) / self.layout.tp
+        held = self._own(tokens) * (in_transit * self._stream + routing)
+        return held + max(layer, self._head(tokens, reading, training=False))
 
     def training(self, tokens: int, microbatches: int, shared: bool, reading: str = "logprobs") -> float:
         """The most that forward and backward hold, beyond the gradient buffers. With `shared`, rows share prefixes."""
@@ -120,7 +126,8 @@ class Footprint:
         states = own * (self._stream + hidden) + scored * (1 + training) * hidden
         if reading not in ("logprobs", "divergence"):
             return states
-        chunk, each = (2048 if self.gpu else 512), self.width + 4  # and a float32 copy
+        chunk = 2048 if self.gpu else 512
+        each = 2 if self.gpu and self.width == 2 else self.width + 4  # only compiled kernels need no float32 copy
         if reading == "divergence":
             chunk, each = chunk // 4, 28  # seven float32 tensors
         logits = min(scored, chunk) * self.words
@@ -175,6 +182,17 @@ class Footprint:
             return 3 * inner
         inputs = 0 if self.lora else self._stream + inner  # frozen experts need no copy of theirs
         return model.top_k * (3 * inner + inputs) + 9 * model.experts / self.layout.tp
+
+    @property
+    def _mlp_inference(self) -> float:
+        model, inner = self.model, 3 * self.width * self._ffn  # gate, up and their product
+        if model.experts:
+            # A routed token is permuted, exchanged and sorted by expert. So is its output, on the way back.
+            copies = 2 if self.layout.ep == 1 else 3
+            return model.top_k * (copies * self._stream + max(inner, 2 * self._stream))
+        if self.last and not self.layout.sequence_parallel and self.scored < 0.9:
+            return max(inner, self.scored * (self._stream + inner))  # the last MLP takes a copy of the scored tokens
+        return inner
 
     @property
     def _mlp_passing(self) -> float:

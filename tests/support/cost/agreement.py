@@ -6,17 +6,20 @@ from tests.support.cost.rank import measure
 
 TOLERANCE = 0.1
 GRPO, GKD, MOE = "qwen3_8b_grpo", "qwen3_32b_to_8b", "qwen3_30b_a3b_grpo"
-# An example, and overrides.
+_INTERLEAVED = "train.pipeline_model_parallel_size=2 train.virtual_pipeline_model_parallel_size=2"
+# An example, and overrides. No formula was written against the variations: if one is, replace the variation.
 CASES = {
     "8b": (GRPO, ""),
-    "8b-tp4-16k": (GRPO, "train.tensor_model_parallel_size=4 max_completion_length=16000"),
-    "8b-pp2": (GRPO, "train.pipeline_model_parallel_size=2"),
-    "8b-lora": (GRPO, "tuner_type=lora"),
-    "8b-recompute": (GRPO, "recompute_granularity=full max_tokens_per_microbatch=32768"),
     "gkd": (GKD, ""),
-    "gkd-cp2": (GKD, "train.context_parallel_size=2 teacher.tensor_model_parallel_size=4"),
     "30b": (MOE, ""),
-    "30b-tp2-ep16": (MOE, "train.tensor_model_parallel_size=2 train.expert_model_parallel_size=16"),
+    "8b-tp4-cp2": (
+        GRPO,
+        "train.tensor_model_parallel_size=4 train.context_parallel_size=2 max_completion_length=24000",
+    ),
+    "8b-lora-interleaved": (GRPO, f"{_INTERLEAVED} tuner_type=lora lora_rank=32 max_completion_length=9000"),
+    "gkd-recompute": (GKD, "recompute_granularity=full teacher.sequence_parallel=true max_completion_length=14000"),
+    "30b-tp1-ep16": (MOE, "train.tensor_model_parallel_size=1 train.expert_model_parallel_size=16 beta=0.04"),
+    "30b-recompute": (MOE, "recompute_granularity=full max_completion_length=30000"),
 }
 # The pager's names for each of the planner's parts.
 _PARTS = {
@@ -30,7 +33,7 @@ _PARTS = {
 
 
 def compare(name):
-    """For each pool and pipeline stage, the counted and the planned bytes of each part and each phase."""
+    """For each pool and pipeline stage, what was counted, and each part's counted and planned bytes."""
     example, overrides = CASES[name]
     with loaded(example, overrides.split()) as (config, models):
         return {
@@ -50,16 +53,16 @@ def _compare_rank(counted, planned):
     for name, phase in counted["phases"].items():
         found[f"{name} activations"] = phase["activation_bytes"], planned.working(name)
     peaks = [planned.phases.get(name, 0) for name in (*counted["phases"], "update")]
-    return found | {"peak": (max(phase["peak_bytes"] for phase in counted["phases"].values()), max(peaks))}
+    return counted, found | {"peak": (max(phase["peak_bytes"] for phase in counted["phases"].values()), max(peaks))}
 
 
 def main(names):
     worst = 0
     for name in names or CASES:
-        for rank, found in compare(name).items():
+        for rank, (_, found) in compare(name).items():
             errors = {part: planned / counted - 1 for part, (counted, planned) in found.items()}
             listed = ", ".join(f"{part} {found[part][0] / 2**30:.2f} {error:+.1%}" for part, error in errors.items())
-            print(f"{name:16}{rank:11}{listed}", flush=True)
+            print(f"{name:21}{rank:11}{listed}", flush=True)
             worst = max(worst, *map(abs, errors.values()))
     print(f"Each figure is the counted GiB, and the plan's error. The largest is {worst:.1%}.")
     return int(worst > TOLERANCE)

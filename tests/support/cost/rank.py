@@ -53,7 +53,8 @@ def _world(config, models, pool, stage):
     layout = config.pool_layout(pool)
     if "train" not in pool.roles:
         layout = layout.for_another(any(models[name].experts for name in config.algorithm.teachers))
-    dist.init_process_group("fake", store=FakeStore(), rank=stage * pool.gpus // layout.pp, world_size=pool.gpus)
+    rank = stage * pool.gpus // layout.pp + (layout.cp - 1) * layout.tp  # the row's last stretch has no prompt in it
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=pool.gpus)
     try:
         decoder.initialize(layout, timedelta(minutes=1))
         yield
@@ -140,22 +141,21 @@ class _Rank:
         """They last from the first forward pass to the reduction of gradients. Gives the parts' bytes meanwhile."""
         ledger, resident = self._gpu.ledger, []
 
-        def begin(*_):
-            ledger.section = "microbatches"
-            resident.append(self._resident())
+        def mark(owner, name, section):
+            original = getattr(owner, name)
 
-        def ending(finalize):
-            def end(*args, **kwargs):
-                ledger.section = "once"
-                finalize(*args, **kwargs)
+            def marked(*args, **kwargs):
+                ledger.section = section
+                resident.append(self._resident())
+                return original(*args, **kwargs)
 
-            return end
+            return mock.patch.object(owner, name, marked)
 
         with contextlib.ExitStack() as undo:
-            for model in self._built:
-                undo.enter_context(model.chunks[0].register_forward_pre_hook(begin))
-                if finalize := model.config.finalize_model_grads_func:
-                    undo.enter_context(mock.patch.object(model.config, "finalize_model_grads_func", ending(finalize)))
+            for model in self._built:  # Megatron's schedules call these two
+                undo.enter_context(mark(model.chunks[0], "set_input_tensor", "microbatches"))
+                if model.config.finalize_model_grads_func:
+                    undo.enter_context(mark(model.config, "finalize_model_grads_func", "once"))
             yield resident
 
 
