@@ -8,7 +8,7 @@ import numpy as np
 
 from suite.batch.groups import Array, Branch, Example, Group, branches
 from suite.data.messages import ChatMessage
-from suite.environments.process import Outcome
+from suite.environments.toolbox import Outcome
 from suite.rpc.messages import Completion
 
 

@@ -1,5 +1,0 @@
-"""Former names."""
-
-from suite.environments.toolbox import Outcome
-
-__all__ = ["Outcome"]
