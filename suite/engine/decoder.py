@@ -85,6 +85,7 @@ def build_chunks(
         for layer in chunk.decoder.layers:
             if model.experts:
                 layer.register_forward_pre_hook(_show_row_to_router, with_kwargs=True)
+                layer.mlp.register_forward_hook(_release_routing)
             elif layer.layer_number == model.layers and not config.sequence_parallel:
                 _skip_unread_tokens(layer)
         chunks.append(chunk.to(device.handle))
@@ -93,6 +94,11 @@ def build_chunks(
 
 def _show_row_to_router(layer: Any, _: Any, keywords: dict[str, Any]) -> None:
     layer.mlp.router.row = keywords["packed_seq_params"]
+
+
+def _release_routing(mlp: Any, *_: Any) -> None:
+    """The dispatcher keeps the routing weights, whose graph holds a recomputed layer's input and its gradient."""
+    mlp.token_dispatcher.probs = mlp.token_dispatcher.probs.detach()
 
 
 def _skip_unread_tokens(layer: Any) -> None:

@@ -100,7 +100,9 @@ def rig(request, tmp_path_factory, tiny_model):
 def test_log_probabilities_equal_the_trainers_on_the_new_weights(rig):
     results = rig.generate(REQUESTS).results
     sampled = np.concatenate([each.logprobs for each in completions(results)])
-    np.testing.assert_allclose(sampled, np.concatenate(rig.policy.logprobs(groups(results), TEMPERATURE)), atol=1e-4)
+    np.testing.assert_allclose(
+        sampled, np.concatenate(rig.policy.logprobs(groups(results), temperature=TEMPERATURE)), atol=1e-4
+    )
     rig.publish()  # at sleep level 2 the trainer's pass has cost the sampler its weights
     before = parity.logprobs(parity.load(rig.config.model.model), groups(results), TEMPERATURE)
     assert np.abs(sampled - np.concatenate([each.detach() for each in before])).mean() > 0.1, "the weights have moved"
