@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from launchers.slurm.checks import check_request
 from launchers.slurm.job import Component, batch_script, components
-from launchers.slurm.request import check_request
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.config.layouts import stage_layers

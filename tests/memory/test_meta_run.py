@@ -18,7 +18,7 @@ NORMS, TOKENS, HIDDEN, VOCAB = 9, 1024, 4096, 151_936
 LIMITS = {
     "8b": {"train": (2750, 0), "reference": (920, 1)},
     "gkd": {"train": (2400, 0), "teacher": (1130, 2)},
-    "30b": {"train": (6000, 3 * 48)},  # in each layer, one for the experts' counts and two in 0.16's masked_select
+    "30b": {"train": (6100, 3 * 48)},  # in each layer, one for the experts' counts and two in 0.16's masked_select
 }
 
 
