@@ -1,14 +1,11 @@
 import functools
 import gc
 import os
-import re
 import signal
 import tempfile
 from pathlib import Path
 
 import pytest
-
-from tests import thorough
 
 gc.set_threshold(50_000)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # as a background job, it and its children would ignore Ctrl-C
@@ -26,11 +23,7 @@ for _name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_
     del os.environ[_name]  # the tests must never reach a real cluster
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if any(re.search(case, item.nodeid) for case in thorough.CASES):
-            item.add_marker("thorough")
     items.sort(key=lambda item: not item.get_closest_marker("slurm"))  # the longest must not start last
 
 

@@ -133,9 +133,6 @@ def read_usage(folder: Path) -> UsageRecord | None:
         raise ValueError(f"{FILE} is damaged ({error})") from None
 
 
-read_ledger = read_usage  # until tests/support/device_checks.py has the new name
-
-
 def add(totals: ByPhase, more: ByPhase, scale: float = 1.0) -> None:
     for name, value in more.items():
         totals[name] = totals.get(name, 0.0) + value * scale

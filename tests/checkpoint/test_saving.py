@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from launchers.slurm.job_state import _seconds
+from launchers.slurm.job_state import _seconds_left
 from suite.controller.control import TIME_LIMIT, Control
 from suite.controller.save_policy import SavePolicy
 from suite.weights import background
@@ -48,4 +48,4 @@ def test_a_run_stops_when_another_step_and_a_save_would_not_fit(monkeypatch, lef
 
 def test_slurms_times_are_read():
     texts = "0:59", "12:34", "1:00:00", "2-00:00:01", "INVALID", "UNLIMITED", "NOT_SET"
-    assert list(map(_seconds, texts)) == [59, 754, 3600, 172801, 0, None, None]
+    assert list(map(_seconds_left, texts)) == [59, 754, 3600, 172801, 0, None, None]
