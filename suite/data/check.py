@@ -1,6 +1,5 @@
 """What can be said about the data without a tokenizer, quickly enough for `plan`."""
 
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -20,10 +19,15 @@ _CHEAP_BYTES = 4 * 2**20
 def check_sources(settings: DataSettings, kind: RowKind) -> None:
     """Local sources exist, and each has a usable row among its first ones."""
     check_settings(settings, kind)
-    for validation, texts in ((False, settings.dataset), (True, settings.val_dataset)):
-        for spec in map(Spec.parse, texts):
-            if not needs_hub_library(spec):
-                _check_first_rows(find_source(spec, validation), settings, kind)
+    for spec, validation in specs_of(settings):
+        if not needs_hub_library(spec):
+            _check_first_rows(find_source(spec, validation), settings, kind)
+
+
+def specs_of(settings: DataSettings) -> list[tuple[Spec, bool]]:
+    """Each source, and whether it is for validation."""
+    train = [(Spec.parse(text), False) for text in settings.dataset]
+    return train + [(Spec.parse(text), True) for text in settings.val_dataset]
 
 
 def check_settings(settings: DataSettings, kind: RowKind) -> None:
@@ -61,31 +65,23 @@ def _check_first_rows(source: Source, settings: DataSettings, kind: RowKind) -> 
 
 def count_rows(settings: DataSettings) -> tuple[int, int] | None:
     """Training and validation rows before any is dropped, or None where counting would take long."""
-    try:
-        train = list(_counts(settings.dataset, settings, validation=False))
-        validation = sum(wanted for wanted, _ in _counts(settings.val_dataset, settings, validation=True))
-    except _NotCheapError:
+    trained = validated = 0
+    for spec, validation in specs_of(settings):
+        splits = not validation and held_out(2, settings)
+        rows = spec.sample if spec.sample and not splits else _count(spec, validation, settings)
+        if rows is None:
+            return None
+        wanted = spec.sample or rows
+        held = wanted if validation else held_out(min(wanted, rows), settings)
+        trained += wanted - held
+        validated += held
+    return trained, validated
+
+
+def _count(spec: Spec, validation: bool, settings: DataSettings) -> int | None:
+    if needs_hub_library(spec):
         return None
-    held = sum(held_out(distinct, settings) for _, distinct in train)
-    return sum(wanted for wanted, _ in train) - held, validation + held
-
-
-class _NotCheapError(Exception):
-    pass
-
-
-def _counts(texts: tuple[str, ...], settings: DataSettings, validation: bool) -> Iterator[tuple[int, int]]:
-    """Each source's rows, with and without those that `#N` repeats."""
-    for spec in map(Spec.parse, texts):
-        if spec.sample and (validation or not held_out(2, settings)):
-            yield spec.sample, spec.sample
-            continue
-        if needs_hub_library(spec):
-            raise _NotCheapError
-        source = find_source(spec, validation)
-        # Compressed rows are many to the byte.
-        sizes = (p.stat().st_size * (8 if p.suffix.lower() in (".gz", ".zst", ".parquet") else 1) for p in source.files)
-        if sum(sizes) > _CHEAP_BYTES:
-            raise _NotCheapError
-        rows = source.count(settings)
-        yield spec.sample or rows, min(spec.sample or rows, rows)
+    source = find_source(spec, validation)
+    # Compressed rows are many to the byte.
+    sizes = (p.stat().st_size * (8 if p.suffix.lower() in (".gz", ".zst", ".parquet") else 1) for p in source.files)
+    return source.count(settings) if sum(sizes) <= _CHEAP_BYTES else None

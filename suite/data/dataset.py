@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from suite.batch.groups import Array, Example, RowKind
-from suite.config.data import DataSettings, Spec
-from suite.data.check import check_settings
+from suite.config.data import DataSettings
+from suite.data.check import check_settings, specs_of
 from suite.data.examples import ExampleMaker
 from suite.data.selection import choose, held_out, repeat
 from suite.data.sources import find_source
@@ -79,8 +79,7 @@ def load_data(
     maker = ExampleMaker(settings, kind, tokenizer, max_length, loss, tools)
     draw = seed if settings.dataset_shuffle else None
     # Every source is found first, so that a misspelt one does not wait for the others' tokens.
-    sources = [(find_source(Spec.parse(text), False), False) for text in settings.dataset]
-    sources += [(find_source(Spec.parse(text), True), True) for text in settings.val_dataset]
+    sources = [(find_source(spec, validates), validates) for spec, validates in specs_of(settings)]
     train: list[SourceSlice] = []
     validation: list[SourceSlice] = []
     notices, dropped = [], 0

@@ -14,7 +14,7 @@ from suite.data.columns import Columns
 from suite.data.masks import Masker, too_long, unscored
 from suite.data.messages import turn
 from suite.data.row_notices import RowError
-from suite.data.rows import READERS, Chat, Pair, Prompt, Retrieval, Verdict
+from suite.data.rows import READERS, Chat, Pair, Retrieval
 from suite.data.template import shared_length
 from suite.data.tokenizer import Tokenizer
 
@@ -63,15 +63,15 @@ class ExampleMaker:
         scale = f"{default}+{scale}" if scale == "ignore_empty_think" else scale
         return Masker(self.tokenizer, self.settings, scale, self.max_length)
 
-    def _prompt(self, row: Prompt, notes: list[str]) -> Example:
-        chat = row.chat
+    def _prompt(self, row: tuple[Chat, dict[str, Any]], notes: list[str]) -> Example:
+        chat, columns = row
         if self.tools is not None:
             if chat.tools:
                 notes.append("its own tools are left out, since only the config's `tools` can be called")
             chat = Chat(chat.messages, self.tools or None)
         (prompt,) = self._fit([unscored(self._masker.prompt(chat, notes))], notes)
         given = chat.messages if chat.text is None else chat.text
-        return Example("", Group(prompt.tokens, []), prompt=given, columns=row.columns)
+        return Example("", Group(prompt.tokens, []), prompt=given, columns=columns)
 
     def _chat(self, chat: Chat, notes: list[str]) -> Example:
         return Example("", Group(_NO_PREFIX, self._fit([self._masker.chat(chat, notes)], notes)))
@@ -99,9 +99,10 @@ class ExampleMaker:
             raise RowError("its chosen and rejected answers are the same")
         return Example("", share_prefix([chosen, rejected]), [pair.margin])
 
-    def _verdict(self, row: Verdict, notes: list[str]) -> Example:
-        answer = self._fit([_to_last_stop(self._masker.chat(row.chat, notes))], notes)
-        return Example("", share_prefix(answer), [float(row.desirable)])
+    def _verdict(self, row: tuple[Chat, bool], notes: list[str]) -> Example:
+        chat, desirable = row
+        answer = self._fit([_to_last_stop(self._masker.chat(chat, notes))], notes)
+        return Example("", share_prefix(answer), [float(desirable)])
 
     def _embedding(self, row: Retrieval, notes: list[str]) -> Example:
         _check_label(row.label, self.loss)

@@ -7,6 +7,7 @@ no line numbers and refuses trailing commas, NaN and tabs in strings, and json5 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -28,48 +29,25 @@ _CHAT = re.compile(r'\[\s*\{\s*"role"\s*:\s*"(?:system|user)"\s*,\s*"content"') 
 _WRAPPER_END = re.compile(rf"(?:\s*,{_SIMPLE_MEMBER})*\s*\}}\s*")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | RowError:
+    """Raising here would lose the position of the row's end, and with it the rest of an array."""
     members = dict(pairs)
-    if len(members) < len(pairs):
-        for key, value in pairs:
-            if members[key] is not value and members[key] != value:
-                return {_REPEATED: key} | members
+    for key, value in pairs:
+        if members[key] is not value and members[key] != value:
+            return RowError("it has a key twice, with different values; keep one", brief(key))
     return members
 
 
-# Raising in the decoder would lose the position of the row's end, and with it the rest of an array.
-_REPEATED = "\0repeated"
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
 def read_json(path: Path, name: str) -> Iterator[Numbered]:
-    for line, value in _values(path, name):
-        if repeated := _repeated_key(value):
-            yield line, RowError("it has a key twice, with different values; keep one", brief(repeated))
-        elif isinstance(value, dict) and isinstance(value.get("paragraphs"), list) and _is_squad(value):
-            yield from ((line, row) for row in _squad_rows(value["paragraphs"]))
-        else:
-            yield line, value
-
-
-def _values(path: Path, name: str) -> Iterator[Numbered]:
     with open_text(path) as file:
         head = file.read(_BLOCK)
     with open_text(path) as file:  # again, since a compressed stream cannot go back
-        yield from _read_lines(file) if _is_json_lines(head) else _Stream(file, name).values()
-
-
-def _repeated_key(value: Any) -> str | None:
-    pending = [value]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, dict):
-            if _REPEATED in item:
-                return item[_REPEATED]
-            pending.extend(item.values())
-        elif isinstance(item, list):
-            pending.extend(item)
-    return None
+        for line, value in _read_lines(file) if _is_json_lines(head) else _Stream(file, name).values():
+            for row in _squad_rows(value["paragraphs"]) if _is_squad(value) else [value]:
+                yield line, row
 
 
 def _after_space(text: str, at: int = 0) -> int:
@@ -97,19 +75,18 @@ def _read_lines(file: TextIO) -> Iterator[Numbered]:
             continue
         text = line.strip().removesuffix("\x1a").removesuffix(",")  # \x1a ends a DOS file
         if not _SPACE.fullmatch(text + "\n"):
-            try:
-                yield number, _decode(text)
-            except RecursionError:
-                yield number, RowError(TOO_DEEP)
-            except ValueError as error:
-                yield number, RowError("it is not valid JSON; write one object per line", _explain(error))
+            yield number, _decode(text)
 
 
 def _decode(text: str) -> Any:
     try:
-        return _DECODER.decode(text)
-    except ValueError:
+        with suppress(ValueError):
+            return _DECODER.decode(text)
         return _DECODER.decode(_without_last_commas(text))
+    except RecursionError:
+        return RowError(TOO_DEEP)
+    except ValueError as error:
+        return RowError("it is not valid JSON; write one object per line", _explain(error))
 
 
 def _explain(error: ValueError) -> str:
@@ -200,10 +177,12 @@ class _Stream:
         return ConfigError(f"{self._name}:{self._line}: {problem}.")
 
 
-def _is_squad(article: dict[str, Any]) -> bool:
-    return bool(article["paragraphs"]) and all(
-        isinstance(paragraph, dict) and "context" in paragraph and isinstance(paragraph.get("qas"), list)
-        for paragraph in article["paragraphs"]
+def _is_squad(article: Any) -> bool:
+    paragraphs = article.get("paragraphs") if isinstance(article, dict) else None
+    if not isinstance(paragraphs, list) or not paragraphs:
+        return False
+    return all(
+        isinstance(each, dict) and "context" in each and isinstance(each.get("qas"), list) for each in paragraphs
     )
 
 

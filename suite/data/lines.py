@@ -66,7 +66,9 @@ def read_plain(file: TextIO) -> Iterator[Numbered]:
 
 
 def check_value(value: Any, depth: int = 1) -> None:
-    """Refuse what would break a tokenizer or a template."""
+    """Refuse what would break a tokenizer or a template, and a part that could not be read."""
+    if isinstance(value, RowError):
+        raise value
     if isinstance(value, str):
         try:
             value.encode()

@@ -29,10 +29,6 @@ def brief(value: Any) -> str:
     return shortener.repr(value)
 
 
-def rows_of(count: int) -> str:
-    return f"{count:,} row" + ("" if count == 1 else "s")
-
-
 class RowNotice(Struct):
     count: int
     first: list[tuple[RowLocation, str]]
@@ -44,18 +40,14 @@ class Tally(Struct):
     findings: dict[str, RowNotice] = {}
 
     def add(self, reason: str, place: RowLocation, detail: str = "") -> None:
-        self._absorb(reason, RowNotice(1, [(place, detail)]))
+        self.merge(Tally({reason: RowNotice(1, [(place, detail)])}))
 
     def merge(self, other: "Tally") -> None:
         for reason, finding in other.findings.items():
-            self._absorb(reason, finding)
-
-    def _absorb(self, reason: str, finding: RowNotice) -> None:
-        if reason not in self.findings and len(self.findings) >= _MAX_REASONS:
-            reason = "other reasons"
-        known = self.findings.setdefault(reason, RowNotice(0, []))
-        known.count += finding.count
-        known.first = (known.first + finding.first)[:_SHOWN]
+            has_room = reason in self.findings or len(self.findings) < _MAX_REASONS
+            known = self.findings.setdefault(reason if has_room else "other reasons", RowNotice(0, []))
+            known.count += finding.count
+            known.first = (known.first + finding.first)[:_SHOWN]
 
     @property
     def total(self) -> int:
@@ -70,7 +62,8 @@ class Tally(Struct):
                 for (file, line), detail in finding.first[:shown]
             ]
             more = ", ..." if finding.count > len(places) else ""
-            lines.append(f"{rows_of(finding.count)}: {reason}. At {', '.join(places)}{more}")
+            rows = "1 row" if finding.count == 1 else f"{finding.count:,} rows"
+            lines.append(f"{rows}: {reason}. At {', '.join(places)}{more}")
         return lines
 
     def earliest(self, files: list[str]) -> str:

@@ -30,22 +30,10 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Prompt:
-    chat: Chat
-    columns: dict[str, Any]
-
-
-@dataclass(frozen=True)
 class Pair:
     chosen: Chat | str  # a string is a whole text, prompt included
     rejected: Chat | str
     margin: float
-
-
-@dataclass(frozen=True)
-class Verdict:
-    chat: Chat
-    desirable: bool
 
 
 @dataclass(frozen=True)
@@ -148,7 +136,8 @@ def read_chat(row: Columns, settings: DataSettings) -> Chat:
     return _complete(chat, row)
 
 
-def read_prompt(row: Columns, settings: DataSettings) -> Prompt:
+def read_prompt(row: Columns, settings: DataSettings) -> tuple[Chat, dict[str, Any]]:
+    """The prompt, and the columns that rewards get."""
     chat = _context(row, settings)
     if not chat.last_round and row.find("text") and not row.find(*names.MESSAGES):
         text = as_text(row.take("text"), "text")
@@ -160,7 +149,7 @@ def read_prompt(row: Columns, settings: DataSettings) -> Prompt:
     if chat.messages[-1]["role"] == "assistant":
         columns.setdefault("solution", chat.messages[-1]["content"])
         chat = replace(chat, messages=chat.messages[:-1])
-    return Prompt(chat, columns)
+    return chat, columns
 
 
 def read_text(row: Columns, settings: DataSettings) -> str:
@@ -200,10 +189,11 @@ def read_pair(row: Columns, settings: DataSettings) -> Pair:
     return Pair(better, _complete(_answered(context, rejected), row), margin)
 
 
-def read_verdict(row: Columns, settings: DataSettings) -> Verdict:
+def read_verdict(row: Columns, settings: DataSettings) -> tuple[Chat, bool]:
+    """The chat, and whether its answer is desirable."""
     if (label := row.take(*names.LABEL)) is None:
         raise row.missing("label", names.LABEL)
-    return Verdict(read_chat(row, settings), as_flag(label, "label"))
+    return read_chat(row, settings), as_flag(label, "label")
 
 
 def _documents(value: Any) -> list[str]:

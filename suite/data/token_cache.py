@@ -79,14 +79,6 @@ class TokenCache:
         return Example(f"{self._names[file]}:{line}", group, labels, prompt, columns)
 
 
-def open_cache(path: Path, names: list[str]) -> TokenCache | None:
-    """None for a file that is missing or was cut short, which is then written anew."""
-    try:
-        return TokenCache(path, names)
-    except (OSError, ValueError):
-        return None
-
-
 def write_cache(path: Path, names: list[str], chunks: Iterable[Chunk], available: int | None) -> TokenCache:
     """Writers that race each write a whole file of their own, so no lock is needed."""
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")

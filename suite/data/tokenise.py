@@ -28,8 +28,9 @@ def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[Tok
     """The source's examples, and a digest of their content."""
     key = _key(source, maker, seed)
     path = token_cache.cache_folder() / f"{key}.v{token_cache.FORMAT}"
-    cache = token_cache.open_cache(path, source.names)
-    if cache is None:
+    try:
+        cache = TokenCache(path, source.names)
+    except (OSError, ValueError):  # it is missing, or was cut short
         counted = source.spec.sample or sys.stderr.isatty()
         available = source.count(maker.settings) if counted else None
         with closing(_tokenised(source, maker, available, seed)) as chunks:

@@ -7,8 +7,10 @@ from typing import Any
 
 import msgspec
 
+from suite.data.lines import check_value
+from suite.data.row_notices import RowError
+
 Schema = dict[str, Any]  # a tool as chat templates take it
-_DEEPEST = 32
 
 
 @dataclass(frozen=True)
@@ -90,18 +92,12 @@ def _json(text: str) -> Any:
     """The value, or else the malformed call. msgspec refuses NaN and lone surrogates, which no log could hold."""
     try:
         value = msgspec.json.decode(text)
-        if _is_shallow(value, _DEEPEST):
-            return value
+        check_value(value)
     except msgspec.DecodeError as error:
         return ToolCall(problem=str(error))
-    except RecursionError:
-        pass
-    return ToolCall(problem="its JSON is nested too deeply")
-
-
-def _is_shallow(value: Any, depth: int) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return all(depth and _is_shallow(each, depth - 1) for each in inner)
+    except (RecursionError, RowError):
+        return ToolCall(problem="its JSON is nested too deeply")
+    return value
 
 
 def _call(value: Any) -> ToolCall:
