@@ -1,10 +1,10 @@
 """The example configs that ship with the package."""
 
-import difflib
 import re
 from pathlib import Path
 
 from suite.common.errors import ConfigError
+from suite.config.entries import suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # In a wheel, or else in a checkout.
@@ -20,11 +20,8 @@ def copy_example(name: str, folder: Path) -> list[Path]:
     """Copy it with the files that it names. Nothing is written if that would replace a file that differs."""
     name = name.removesuffix(".yaml")
     if name not in examples():
-        close = difflib.get_close_matches(name, examples(), n=1)
-        raise ConfigError(
-            f"there is no example {name!r}. "
-            + (f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(examples())}.")
-        )
+        fix = suggest(name, examples()) or f"Choose from {', '.join(examples())}."
+        raise ConfigError(f"there is no example {name!r}. {fix}")
     mentioned = re.findall(r"\w+/\w+\.\w+", (FOLDER / f"{name}.yaml").read_text())
     files = [f"{name}.yaml", *(file for file in dict.fromkeys(mentioned) if (FOLDER / file).is_file())]
     for file in files:

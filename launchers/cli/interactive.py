@@ -13,13 +13,12 @@ from typing import Any
 from launchers.cli.status import status_of
 from launchers.slurm import cluster
 from launchers.slurm.checks import check_request
-from launchers.slurm.job import components, options, requests
+from launchers.slurm.job import components, inherited_keys, options
 from launchers.start.srun import step_options
+from launchers.submit.run import handling
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.config.site import SITE_VARIABLE, find_site
-
-_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 def shell(config: Config, command: list[str], site: str | None = None) -> int:
@@ -28,10 +27,10 @@ def shell(config: Config, command: list[str], site: str | None = None) -> int:
         raise ConfigError("salloc is not installed here. Use a login node; `hetsuite run` needs no allocation.")
     job = components(config, ask_cluster=True)
     check_request(config, job)
-    first, *others = (options(config, request) for request in requests(job))
+    first, *others = (options(config, request) for request in job)
     environment = _outside_any_job() | {SITE_VARIABLE: str(find_site(site) or "none")}
-    for key in ("ACCOUNT", "PARTITION", "QOS", "RESERVATION"):  # so that it asks for what `submit` would
-        if f"SBATCH_{key}" in environment and not any(getattr(pool.slurm, key.lower()) for pool in config.pools):
+    for key in inherited_keys(config):  # so that it asks for what `submit` would
+        if f"SBATCH_{key}" in environment:
             environment.setdefault(f"SALLOC_{key}", environment[f"SBATCH_{key}"])
     program = command or [_login_shell()]
     if config.pools[0].slurm.shell_on_node:
@@ -40,7 +39,7 @@ def shell(config: Config, command: list[str], site: str | None = None) -> int:
         read_inputs(config)  # the node may have no internet
         if config.pools[0].slurm.offline:
             environment["HF_HUB_OFFLINE"] = "1"
-        step = ["--nodes=1", "--ntasks=1", f"--cpus-per-task={job[0].request.cpus_per_node}", "--overlap"]
+        step = ["--nodes=1", "--ntasks=1", f"--cpus-per-task={job[0].cpus_per_node}", "--overlap"]
         if others:
             step.append("--het-group=0")
         program = ["srun", *step, "--cpu-bind=none", "--export=ALL", *_terminal(), *program]
@@ -80,11 +79,7 @@ def _worker(run: Path, workers: list[dict[str, Any]], role: str, rank: int) -> d
 
 
 def _outside_any_job() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name in _CLUSTER_VARIABLES or not name.startswith(("SLURM_", "SLURMD_", "SRUN_"))
-    }
+    return {name: value for name, value in os.environ.items() if not cluster.describes_a_job(name)}
 
 
 def _login_shell() -> str:
@@ -97,14 +92,10 @@ def _terminal() -> list[str]:
 
 def _foreground(command: list[str], environment: Mapping[str, str]) -> int:
     """Ctrl-C reaches the command from the terminal, and is its to handle. SIGTERM is passed on as a hang-up."""
-    with subprocess.Popen(command, env=environment) as process:
-        before = {
-            signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN),
-            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: process.send_signal(signal.SIGHUP)),
-        }
-        try:
-            status = process.wait()
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    with (
+        subprocess.Popen(command, env=environment) as process,
+        handling([signal.SIGINT], lambda _: None),
+        handling([signal.SIGTERM], lambda _: process.send_signal(signal.SIGHUP)),
+    ):
+        status = process.wait()
     return status if status >= 0 else 128 - status

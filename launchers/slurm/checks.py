@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from launchers.slurm.inventory import Inventory, Machine, Partition, partition_names, read_inventory
-from launchers.slurm.job import Component, requests
 from launchers.slurm.sizing import ResourceRequest
 from suite.common.errors import ConfigError
 from suite.config.config import Config
@@ -31,13 +30,13 @@ class _Demand(NamedTuple):
     fix: str
 
 
-def check_request(config: Config, job: list[Component]) -> None:
+def check_request(config: Config, job: list[ResourceRequest]) -> None:
     if not config.pools[0].slurm.check or not (inventory := read_inventory()):
         return
     for pool in config.pools:
         _check_python(config, pool)
     try:
-        machines = {request: _machines(config, request, inventory) for request in requests(job)}
+        machines = {request: _machines(config, request, inventory) for request in job}
         _check_enough_nodes_for_all(machines)
     except _Unfit as problem:
         raise ConfigError(

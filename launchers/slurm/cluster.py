@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from suite.common.errors import RunError
 
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+
 
 def ask(*command: str, timeout: float = 60) -> str:
     try:
@@ -16,6 +18,11 @@ def ask(*command: str, timeout: float = 60) -> str:
     if done.returncode:
         raise RunError(f"{' '.join(command)} failed: {done.stderr.strip()}")
     return done.stdout
+
+
+def describes_a_job(variable: str) -> bool:
+    """Such variables of a surrounding job must not reach a new one."""
+    return variable.startswith(("SLURM_", "SLURMD_", "SRUN_")) and variable not in _CLUSTER_VARIABLES
 
 
 def count_gpus(gres: str, gpu_type: str | None = None) -> int:
@@ -54,16 +61,6 @@ def job_components(job_id: str) -> list[list[Node]]:
 def node_address(name: str) -> str:
     found = re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", name))
     return found[1] if found else name
-
-
-def job_states(job_id: str) -> list[str]:
-    """One per component; none once Slurm has forgotten the job."""
-    try:
-        return ask("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job_id}").split()
-    except RunError as error:
-        if "Invalid job id" in str(error):
-            return []
-        raise
 
 
 def named_steps(name: str) -> list[str]:

@@ -1,7 +1,6 @@
 """What a run asks of Slurm: a component for each pool, as options of sbatch and salloc and as the batch script."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from launchers.slurm.inventory import read_inventory
@@ -15,44 +14,29 @@ _LONGEST_LEAD = 600
 _LEAD_WITHOUT_LIMIT = 120
 
 
-@dataclass(frozen=True)
-class Component:
-    """A pool's part of the job. Packed pools share their request."""
-
-    pool: Pool
-    nodes: int
-    cpus_per_gpu: int
-    request: ResourceRequest
-
-    @property
-    def gpus_per_node(self) -> int:
-        return self.pool.gpus // self.nodes
-
-    @property
-    def mem(self) -> str | None:
-        return self.request.mem
-
-
-def components(config: Config, ask_cluster: bool) -> list[Component]:
-    """One per pool, in order. What the config leaves out follows from the partition's nodes."""
+def components(config: Config, ask_cluster: bool) -> list[ResourceRequest]:
+    """One per pool, or per set of packed pools. What the config leaves out follows from the partition's nodes."""
     inventory = read_inventory() if ask_cluster else {}
-    parts = {
-        pool.name: Component(config.pool(pool.name), pool.nnodes or 1, request.cpus_per_gpu[pool.name], request)
-        for request in (size_request(config, pools, inventory) for pools in packed(config.pools))
-        for pool in request.pools
-    }
-    return [parts[pool.name] for pool in config.pools]
+    return [size_request(config, pools, inventory) for pools in packed(config.pools)]
 
 
-def requests(job: list[Component]) -> list[ResourceRequest]:
-    return list(dict.fromkeys(component.request for component in job))
+def sized_pools(config: Config, job: list[ResourceRequest]) -> list[tuple[Pool, ResourceRequest]]:
+    """The pools in the config's order, with `nnodes` filled in, each with its component."""
+    found = {pool.name: (pool, request) for request in job for pool in request.pools}
+    return [found[pool.name] for pool in config.pools]
+
+
+def inherited_keys(config: Config) -> list[str]:
+    """The options that no pool sets, and that may therefore come from an SBATCH_ variable."""
+    keys = ("account", "partition", "qos", "reservation")
+    return [key.upper() for key in keys if not any(getattr(pool.slurm, key) for pool in config.pools)]
 
 
 def slurm_log(config: Config, job_id: str = "%j") -> Path:
     return config.run.output_dir / "logs" / f"slurm-{job_id}.log"
 
 
-def batch_script(config: Config, job: list[Component], command: str) -> str:
+def batch_script(config: Config, job: list[ResourceRequest], command: str) -> str:
     """Every component states every option, since Slurm carries only some of them over from the first."""
     if re.search(r'[%"\\\x00-\x1f\x7f]', str(config.run.output_dir)):
         problem = f'Slurm gives a meaning to %, ", \\ and line breaks in `output_dir: {str(config.run.output_dir)!r}`'
@@ -64,7 +48,7 @@ def batch_script(config: Config, job: list[Component], command: str) -> str:
         f"--signal=B:USR2@{slurm.signal_lead or _default_lead(job)}",
         "--requeue" if slurm.requeue else "--no-requeue",
     ]
-    headers = ["".join(map(_directive, [*options(config, request), *batch])) for request in requests(job)]
+    headers = ["".join(map(_directive, [*options(config, request), *batch])) for request in job]
     # PYTHONSAFEPATH keeps the files of the working folder, which are not frozen, off the module path.
     variables = "SUBMITIT_EXECUTOR=slurm SUBMITIT_LOG_LEVEL=WARNING PYTHONSAFEPATH=1"
     body = ["trap '' USR2  # until the controller handles it", f"export {variables}"]
@@ -108,8 +92,8 @@ def _gpus(request: ResourceRequest) -> dict[str, str]:
     return {"gres": f"gpu:{typed}"}
 
 
-def _default_lead(job: list[Component]) -> int:
-    limits = [component.request.seconds for component in job if component.request.seconds]
+def _default_lead(job: list[ResourceRequest]) -> int:
+    limits = [request.seconds for request in job if request.seconds]
     return min(_LONGEST_LEAD, max(1, min(limits) // 4)) if limits else _LEAD_WITHOUT_LIMIT
 
 

@@ -12,14 +12,13 @@ from submitit.core.utils import FailedJobError
 
 from launchers.slurm import cluster
 from launchers.slurm.checks import check_request
-from launchers.slurm.job import batch_script, components
+from launchers.slurm.job import batch_script, components, inherited_keys, sized_pools
 from launchers.submit import run
 from launchers.submit.freeze import frozen, thaw
 from launchers.submit.run_lock import check_free, record_queued
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 
-_ENVIRONMENT_KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
 _DEVICES = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"
 
 
@@ -46,8 +45,7 @@ def submit(config: Config) -> str:
     job = components(config, ask_cluster=True)
     check_request(config, job)
     batch_script(config, job, "")  # refuses a path that Slurm would misread
-    pools = tuple(component.pool.model_copy(update={"nnodes": component.nodes}) for component in job)
-    config = config.model_copy(update={"pools": pools})
+    config = config.model_copy(update={"pools": tuple(pool for pool, _ in sized_pools(config, job))})
     check_free(config)
     check_inputs(config)
     with frozen(config) as text, _without_inherited_job(config):
@@ -88,12 +86,10 @@ def _batch_step(text: str) -> None:
 @contextlib.contextmanager
 def _without_inherited_job(config: Config) -> Iterator[None]:
     """Variables of a surrounding job would reach the new one, and SBATCH_ ones would override its script."""
-    kept = set(_ENVIRONMENT_KEPT)
-    for key in ("account", "qos", "partition", "reservation"):
-        if not any(getattr(pool.slurm, key) for pool in config.pools):
-            kept.add(f"SBATCH_{key.upper()}")
-    prefixes = "SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_", *(_DEVICES if "SLURM_JOB_ID" in os.environ else ())
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(prefixes) and name not in kept}
+    kept = {f"SBATCH_{key}" for key in inherited_keys(config)}
+    prefixes = "SBATCH_", "SUBMITIT_", *(_DEVICES if "SLURM_JOB_ID" in os.environ else ())
+    names = {name for name in os.environ if cluster.describes_a_job(name) or name.startswith(prefixes)}
+    hidden = {name: os.environ.pop(name) for name in names - kept}
     try:
         yield
     finally:

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from launchers.slurm.checks import check_request
-from launchers.slurm.job import Component, batch_script, components
+from launchers.slurm.job import batch_script, components, sized_pools
+from launchers.slurm.sizing import ResourceRequest
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.config.layouts import stage_layers
+from suite.config.placement import Pool
 from suite.config.sections import Layout
 from suite.config.slurm import SlurmSettings
 from suite.data.check import count_rows
@@ -37,7 +39,7 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
     return {
         "recipe": config.algorithm.recipe,
         "model": {"name": config.model.model, "family": model.family, "parameters": model.parameters},
-        "pools": [_pool(config, models, component) for component in job],
+        "pools": [_pool(config, models, pool, request) for pool, request in sized_pools(config, job)],
         "layers_per_stage": stage_layers(layout, model.layers),
         "batch": _batch(config),
         "memory_assumes": {
@@ -50,18 +52,18 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
     }
 
 
-def _pool(config: Config, models: dict[str, Architecture], component: Component) -> dict[str, Any]:
-    pool, layout = component.pool, config.pool_layout(component.pool)
+def _pool(config: Config, models: dict[str, Architecture], pool: Pool, request: ResourceRequest) -> dict[str, Any]:
+    layout = config.pool_layout(pool)
     return {
         "roles": list(pool.roles),
         "gpus": pool.gpus,
         "layout": layout and _sizes(layout, pool.gpus),
-        "nnodes": component.nodes,
+        "nnodes": pool.nnodes,
         "partition": pool.slurm.partition,
         "gpu_type": pool.slurm.gpu_type,
-        "cpus_per_gpu": component.cpus_per_gpu,
-        "mem": component.mem,
-        **_memory(config, models, component),
+        "cpus_per_gpu": request.cpus_per_gpu[pool.name],
+        "mem": request.mem,
+        **_memory(config, models, config.pool(pool.name), pool.nnodes or 1),
     }
 
 
@@ -69,11 +71,11 @@ def _sizes(layout: Layout, gpus: int) -> dict[str, int]:
     return {name: getattr(layout, name) for name in ("tp", "pp", "vpp", "cp", "ep")} | {"dp": layout.dp(gpus)}
 
 
-def _memory(config: Config, models: dict[str, Architecture], component: Component) -> dict[str, Any]:
-    pool, workers = component.pool, ranks(config, models, component.pool)
-    peaks, host = device_peaks(workers), host_needs(config, models, pool, component.nodes)
+def _memory(config: Config, models: dict[str, Architecture], pool: Pool, nodes: int) -> dict[str, Any]:
+    workers = ranks(config, models, pool)
+    peaks, host = device_peaks(workers), host_needs(config, models, pool, nodes)
     fullest = max(workers, key=lambda worker: worker.peak)
-    warning, overrides = advice(config, models, pool, component.gpus_per_node) or (None, [])
+    warning, overrides = advice(config, models, pool, pool.gpus // nodes) or (None, [])
     return {
         "gib_per_gpu": {name: _gib(part.size) for name, part in fullest.parts.items()},
         "memory": {

@@ -31,7 +31,7 @@ def run(
     job_id = os.environ.get("SLURM_JOB_ID")
     control = JobControl(job_id, config.pools[0].slurm.requeue, submit_successor) if job_id else Control()
     warnings = [signal.SIGUSR2, signal.SIGTERM] if job_id else [signal.SIGUSR2]
-    with interruptible(), _handling(warnings, control.signalled), exported(shared_variables(config.pools)):
+    with interruptible(), handling(warnings, control.signalled), exported(shared_variables(config.pools)):
         occupancy = RunLock(config, job_id)
         control.progress["fruitless"] = occupancy.fruitless
         try:
@@ -95,12 +95,12 @@ def interruptible() -> Iterator[None]:
             signal.signal(number, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    with _handling(numbers, interrupt):
+    with handling(numbers, interrupt):
         yield
 
 
 @contextlib.contextmanager
-def _handling(numbers: list[signal.Signals], handle: Callable[[int], None]) -> Iterator[None]:
+def handling(numbers: list[signal.Signals], handle: Callable[[int], None]) -> Iterator[None]:
     allowed = numbers if threading.current_thread() is threading.main_thread() else []
     before = {number: signal.signal(number, lambda number, _: handle(number)) for number in allowed}
     try:

@@ -5,6 +5,7 @@ All else in those folders is linked, so that a file still finds its data through
 
 import ast
 import contextlib
+import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -81,7 +82,7 @@ def _levels(folder: Path) -> list[Path]:
 def _imported(path: Path, nodes: Iterable[ast.AST], texts: set[str], levels: list[Path]) -> Iterator[Path]:
     """What the file may import. A text may be a folder for sys.path, or a name for importlib."""
     named = [level / text for level in levels for text in texts if not text.startswith("/") and ".." not in text]
-    bases = {path.parent, *levels, *filter(_is_folder, named)}
+    bases = {path.parent, *levels, *filter(os.path.isdir, named)}
     names = {text.removesuffix(".py") for text in texts if "/" not in text}
     for node in nodes:
         if isinstance(node, ast.Import):
@@ -105,12 +106,5 @@ def _module_files(base: Path, name: str) -> Iterator[Path]:
             return
         with contextlib.suppress(OSError):
             yield from filter(Path.is_file, (base / f"{part}.py", base / part / "__init__.py"))
-        if not _is_folder(base := base / part):
+        if not os.path.isdir(base := base / part):  # noqa: PTH112 - Path.is_dir raises where it may not look
             return
-
-
-def _is_folder(path: Path) -> bool:
-    try:
-        return path.is_dir()
-    except OSError:
-        return False

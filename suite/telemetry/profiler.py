@@ -1,20 +1,15 @@
-"""torch's profiler around chosen steps, on chosen ranks."""
+"""Having chosen ranks run chosen steps under torch's profiler."""
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
 
+from suite.config.config import Config
 from suite.rpc.messages import Profile
-
-if TYPE_CHECKING:
-    from suite.config.config import Config
-    from suite.rpc.workers import Workers
+from suite.rpc.workers import Workers
 
 
 @contextlib.contextmanager
-def profiled(config: "Config", workers: "Workers", step: int) -> Iterator[None]:
-    """The controller's side, around each step."""
+def profiled(config: Config, workers: Workers, step: int) -> Iterator[None]:
     settings = config.tracking
     if step not in settings.profile_steps:
         yield
@@ -27,24 +22,3 @@ def profiled(config: "Config", workers: "Workers", step: int) -> Iterator[None]:
     tell(Profile(step, begin=True))
     yield
     tell(Profile(step, begin=False))
-
-
-class Profiler:
-    """A worker's side. It runs from when it is made."""
-
-    def __init__(self, gpu: bool) -> None:
-        from torch.profiler import ProfilerActivity, profile
-
-        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if gpu else [ProfilerActivity.CPU]
-        self._profile = profile(activities=activities)
-        self._profile.start()
-
-    def label(self, name: str) -> contextlib.AbstractContextManager[object]:
-        from torch.profiler import record_function
-
-        return record_function(name)
-
-    def save(self, path: Path) -> None:
-        self._profile.stop()
-        path.parent.mkdir(exist_ok=True)
-        self._profile.export_chrome_trace(str(path))

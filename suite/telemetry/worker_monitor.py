@@ -6,20 +6,18 @@ import os
 import queue
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import torch
+from torch.profiler import ProfilerActivity, profile, record_function
 
 from suite.common import phases
+from suite.config.config import Config
+from suite.device.device import Device
 from suite.rpc.messages import Forward, Generate, Message, Profile, phase_of
 from suite.rpc.usage import Sample, Usage, Work
 from suite.telemetry.monitor import Monitor
-from suite.telemetry.profiler import Profiler
-
-if TYPE_CHECKING:
-    from suite.config.config import Config
-    from suite.device.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +30,7 @@ class WorkerMonitor:
         self._pool, self._rank, self._send = pool, rank, send
         self._device: Device | None = None
         self._device_name: str | None = None
-        self._profiler: Profiler | None = None
+        self._profiler: profile | None = None
         self._samples: queue.SimpleQueue[Sample] = queue.SimpleQueue()
         self._marks: list[Any] = []  # where a training pass began, and where this rank's own share of it ended
         self._outside_torch = 0  # bytes, in the latest sample that could tell
@@ -40,7 +38,7 @@ class WorkerMonitor:
         self._watch = phases.Stopwatch("wait", self._lap)
         self._watch.attach()
 
-    def start(self, config: "Config", device: "Device") -> None:
+    def start(self, config: Config, device: Device) -> None:
         """Called once the worker has its device."""
         self._config, self._device, uuid = config, device, None
         with _harmless():
@@ -59,7 +57,7 @@ class WorkerMonitor:
         """Around each command. The reply is sent after it, so what is sent here arrives first."""
         name = "profile" if isinstance(command, Profile) else phase_of(command)
         self._work, self._marks = Work(name, []), []
-        label = self._profiler.label(name) if self._profiler and name != "profile" else contextlib.nullcontext()
+        label = record_function(name) if self._profiler and name != "profile" else contextlib.nullcontext()
         with phases.phase(name), label:
             if isinstance(command, Profile):
                 self._profile(command)
@@ -98,10 +96,13 @@ class WorkerMonitor:
         running, self._profiler = self._profiler, None
         with _harmless():
             if running:
-                name = f"step-{command.step}-{self._pool}-{self._rank}.json.gz"
-                running.save(self._config.run.output_dir / "profiles" / name)
+                running.stop()
+                (folder := self._config.run.output_dir / "profiles").mkdir(exist_ok=True)
+                running.export_chrome_trace(str(folder / f"step-{command.step}-{self._pool}-{self._rank}.json.gz"))
             if command.begin:
-                self._profiler = Profiler(gpu=self._device_name is not None)
+                on_gpu = [ProfilerActivity.CUDA] if self._device_name else []
+                self._profiler = profile(activities=[ProfilerActivity.CPU, *on_gpu])
+                self._profiler.start()
 
     def _hold(self, sample: Sample) -> None:
         self._samples.put(sample)

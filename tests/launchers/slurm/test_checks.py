@@ -6,8 +6,9 @@ import subprocess
 import pytest
 
 from launchers.slurm.checks import check_request
-from launchers.slurm.cluster import job_components, job_states
+from launchers.slurm.cluster import job_components
 from launchers.slurm.job import batch_script, components
+from launchers.slurm.job_state import job_state
 from launchers.start.srun import SrunLauncher
 from suite.common.errors import ConfigError
 from suite.config.load import load_config
@@ -35,6 +36,10 @@ def checked_script(config):
     job = components(config, ask_cluster=True)
     check_request(config, job)
     return batch_script(config, job, "sleep 100")
+
+
+def job_states(job):
+    return [part.state for part in job_state(job).parts]
 
 
 def sbatch(config, script, *options):

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from launchers.slurm import cluster
-from launchers.slurm.job import batch_script, components, requests
+from launchers.slurm.job import batch_script, components
 from launchers.start.srun import SrunLauncher
 from suite.common.errors import ConfigError
 from suite.common.secrets import holds_secret, redact
@@ -56,7 +56,7 @@ def test_memory_is_the_estimate_unless_given(load):
 
 def test_only_pools_on_the_same_hardware_are_packed(load):
     config = load("slurm.pack=true", "train.slurm.partition=big", "rollout.gpus=6", "teacher.gpus=2")
-    found = [(each.name, each.nodes, each.gpus_per_node) for each in requests(components(config, ask_cluster=False))]
+    found = [(each.name, each.nodes, each.gpus_per_node) for each in components(config, ask_cluster=False)]
     assert found == [("train", 1, 1), ("rollout+teacher", 1, 8)]
 
 
@@ -66,12 +66,11 @@ def test_packed_pools_get_disjoint_gpus_of_what_was_asked_for(load, monkeypatch)
     for sizes in itertools.product((1, 4, 6, 16), (1, 3, 12), (2, 8)):
         gpus = (f"{role}.gpus={size}" for role, size in zip(("train", "rollout", "teacher"), sizes, strict=True))
         config = load("slurm.pack=true", "slurm.mem=1G", *gpus)
-        job = components(config, ask_cluster=False)
-        (request,) = requests(job)
+        (request,) = components(config, ask_cluster=False)
         nodes = [cluster.Node(str(n), request.cpus_per_node, request.gpus_per_node) for n in range(request.nodes)]
         monkeypatch.setattr(cluster, "job_components", lambda job_id, nodes=nodes: [nodes])
         first_gpus = SrunLauncher(config, "1")._first_gpus
-        share = {part.pool.name: part.gpus_per_node for part in job}
+        share = {pool.name: pool.gpus // pool.nnodes for pool in request.pools}
         used = [(node, first + i) for (pool, node), first in first_gpus.items() for i in range(share[pool])]
         assert len(used) == len(set(used)) == sum(sizes), sizes
         assert max(gpu for _, gpu in used) < request.gpus_per_node <= 8, sizes
