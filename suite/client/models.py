@@ -153,12 +153,12 @@ class Policy(FrozenModel):
         self, slices: list[GroupSlice], loss: Loss, targets: Any
     ) -> tuple[list[GroupSlice], list[GroupSlice]]:
         """Groups without a gradient, as when all advantages are 0, get only the forward pass that the metrics need."""
-        if not self.training or self._has_aux_loss:
-            return slices, []
+        may_skip = self.training and not self._has_aux_loss
         with_gradient: list[GroupSlice] = []
         without_gradient: list[GroupSlice] = []
         for each in slices:
-            (without_gradient if loss.has_zero_gradient(targets, each.places) else with_gradient).append(each)
+            skipped = may_skip and loss.has_zero_gradient(targets, each.places)
+            (without_gradient if skipped else with_gradient).append(each)
         return with_gradient, without_gradient
 
     def _deliver(self, states: TeacherStates, groups: list[Group], packed: Packed) -> None:

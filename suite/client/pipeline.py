@@ -25,8 +25,8 @@ class Pipeline:
         self._workers = workers
         self._teacher_pool_samples = teacher_pool_samples
         self._closed = False
-        self._sampling = _DaemonExecutor("sampling", self._prepare)
-        self._scoring = _DaemonExecutor("scoring", self._prepare)
+        self._sampling = _DaemonExecutor("sampling")
+        self._scoring = _DaemonExecutor("scoring")
         self._samplers_free: Future[Any] | None = None
         # A teacher's next pass waits for this. Started earlier, it would hold up the states that the trainer needs.
         self.delivered: threading.Event | None = None
@@ -58,11 +58,13 @@ class Pipeline:
             yield self._wait(under_way.popleft())
 
     def _sample(self, sampling: Callable[[], A]) -> A:
+        self._workers.watch_also(self._check_open)
         if self._teacher_pool_samples:
             self._await_delivery()
         return sampling()
 
     def _score(self, score: Callable[[A], B], sampled: Future[A]) -> B:
+        self._workers.watch_also(self._check_open)
         samples = sampled.result()
         self._await_delivery()
         return score(samples)
@@ -80,9 +82,6 @@ class Pipeline:
                 self.check()
         return result.result()
 
-    def _prepare(self) -> None:
-        self._workers.watch_also(self._check_open)
-
     def _check_open(self) -> None:
         if self._closed:
             raise RunError("the run has ended.")
@@ -91,9 +90,9 @@ class Pipeline:
 class _DaemonExecutor:
     """One thread that works in order. Unlike a ThreadPoolExecutor, it lets the process end despite a hung reward."""
 
-    def __init__(self, name: str, prepare: Callable[[], None]) -> None:
+    def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, args=(prepare,), name=name, daemon=True)
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
 
     def submit(self, job: Callable[[], A]) -> Future[A]:
         if not self._thread.ident:
@@ -107,8 +106,7 @@ class _DaemonExecutor:
         if self._thread.ident:
             self._thread.join(2)
 
-    def _work(self, prepare: Callable[[], None]) -> None:
-        prepare()
+    def _work(self) -> None:
         for job, result in iter(self._jobs.get, None):
             try:
                 result.set_result(job())

@@ -21,6 +21,7 @@ class ModelRanks:
         self.workers = workers
         self._role = role
         self._layout = config.layout_of(role)
+        self._width = self._layout.tp * self._layout.cp
         self._gpus = config.pool(role).gpus
         self._timeout = config.runtime.stall_timeout
         self._inference_budget = config.inference_budget(role)
@@ -40,21 +41,17 @@ class ModelRanks:
 
     def last_stage(self, dp_rank: int) -> range:
         """The ranks that run the head for one data-parallel rank. Megatron orders ranks as tp, cp, dp, pp."""
-        width = self._layout.tp * self._layout.cp
-        first = self._gpus - self._gpus // self._layout.pp + dp_rank * width
-        return range(first, first + width)
+        first = self._gpus - self._gpus // self._layout.pp + dp_rank * self._width
+        return range(first, first + self._width)
 
     def forward(self, packed: Packed, command: Forward[Any], targets: Targets) -> list[Forwarded]:
         """Every rank's reply."""
         commands = [replace(command, microbatches=[_input(slices, targets) for slices in own]) for own in packed]
-        width = self._layout.tp * self._layout.cp
-        calls = [(worker, commands[worker.rank // width % len(commands)]) for worker in self.workers.of(self._role)]
+        calls = [(each, commands[each.rank // self._width % len(commands)]) for each in self.workers.of(self._role)]
         return self.call(calls, phase_of(command))
 
     def call(self, calls: Sequence[tuple[Worker, Message]], phase: str) -> list[Any]:
-        with self.workers.together():
-            replies = [self.workers.send(worker, command) for worker, command in calls]
-        return self.workers.wait(replies, phase, self._timeout, "stall_timeout")
+        return self.workers.call_each(calls, phase, self._timeout, "stall_timeout")
 
 
 def places_of(*microbatches: list[GroupSlice]) -> list[int]:

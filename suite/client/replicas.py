@@ -78,13 +78,9 @@ class Replicas:
         return shares
 
     def _round(self, shares: list[list[Request]], active: Sequence[int], steps: int | None) -> list[Sampled]:
-        with self._workers.together():
-            calls = [
-                self._workers.send(rank, Generate(self._version, shares[replica], steps, self._model))
-                for replica in active
-                for rank in self._ranks[replica]
-            ]
-        replies: list[Generated] = self._workers.wait(calls, "generate", *self._limit)[:: len(self._ranks[0])]
+        commands = {replica: Generate(self._version, shares[replica], steps, self._model) for replica in active}
+        calls = [(rank, commands[replica]) for replica in active for rank in self._ranks[replica]]
+        replies: list[Generated] = self._workers.call_each(calls, "generate", *self._limit)[:: len(self._ranks[0])]
         for replica, reply in zip(active, replies, strict=True):
             self._room[replica] = reply.room
             for sampled in reply.results:

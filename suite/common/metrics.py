@@ -26,12 +26,11 @@ def combine(parts: Iterable[Metrics]) -> Metrics:
     combined: Metrics = {}
     for name, value in (item for part in parts for item in part.items()):
         before = combined.get(name)
-        if isinstance(value, Mean):
-            combined[name] = (
-                Mean(before.total + value.total, before.size + value.size) if isinstance(before, Mean) else value
-            )
-        else:
-            combined[name] = value if before is None or isinstance(before, Mean) else before + value
+        if isinstance(value, Mean) and isinstance(before, Mean):
+            value = Mean(before.total + value.total, before.size + value.size)
+        elif not isinstance(value, Mean) and not isinstance(before, Mean | None):
+            value += before
+        combined[name] = value
     return combined
 
 

@@ -53,6 +53,13 @@ class Document:
     def error(self, key: Key, problem: str) -> ConfigError:
         return ConfigError(f"{self.where(key)}: {problem}")
 
+    def get(self, *key: str) -> Any:
+        """None for a key that is not set."""
+        value: Any = self.values
+        for name in key:
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
     def override(self, key: Key, value: Any) -> None:
         block = self.values
         for name in key[:-1]:

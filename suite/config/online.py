@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from suite.batch.groups import RowKind
 from suite.config import recipes
@@ -146,13 +146,7 @@ class GkdSettings(RecipeSettings):
     seq_kd: bool = False  # The other steps train on the teacher's samples instead of the rows' answers.
     gkd_logits_topk: Annotated[int, Field(ge=2)] | None = None
     """Compares only the teacher's k likeliest tokens. It saves no time or memory."""
-    num_generations: Literal[1] = 1  # Any value is read as 1.
-
-    @field_validator("num_generations", mode="before")
-    @classmethod
-    def _always_one(cls, _: Any) -> int:
-        """As in ms-swift, whose files may carry another value."""
-        return 1
+    num_generations: Annotated[Literal[1], BeforeValidator(lambda _: 1)] = 1  # Any value is read as 1.
 
     @property
     def rows(self) -> RowKind:  # type: ignore[override]

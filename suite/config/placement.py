@@ -51,16 +51,17 @@ def place(document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[s
     groups = [[role for role in group if role in hardware] for group in _colocate_groups(document)]
     groups = [group for group in groups if group]
     grouped = {role for group in groups for role in group}
-    groups += [[role] for role in hardware if role not in grouped]
+    groups += [[role] for role in hardware if role not in grouped and not _joins_trainer(document, role)]
     train = next(group for group in groups if "train" in group)
-    for role in hardware:
-        if role != "train" and role not in grouped and not _own_keys(document, role) & {"gpus", "nnodes", "slurm"}:
-            groups.remove([role])
-            train.append(role)
+    train += [role for role in hardware if role not in grouped and _joins_trainer(document, role)]
     shared = _job_keys(document, slurm)
     slurm = {role: settings.model_copy(update=shared) for role, settings in slurm.items()}
     pools = [_pool(document, sorted(group, key=ROLES.index), hardware, slurm) for group in groups]
     return tuple(sorted(pools, key=lambda pool: ROLES.index(pool.name)))
+
+
+def _joins_trainer(document: Document, role: str) -> bool:
+    return role != "train" and all(document.get(role, key) is None for key in ("gpus", "nnodes", "slurm"))
 
 
 def _job_keys(document: Document, slurm: Mapping[str, SlurmSettings]) -> dict[str, Any]:
@@ -81,10 +82,6 @@ def _job_keys(document: Document, slurm: Mapping[str, SlurmSettings]) -> dict[st
     return shared
 
 
-def _own_keys(document: Document, role: str) -> set[str]:
-    return {key for key, value in (document.values.get(role) or {}).items() if value is not None}
-
-
 def _colocate_groups(document: Document) -> list[list[str]]:
     groups = document.values.get("colocate_groups") or []
 
@@ -103,7 +100,7 @@ def _colocate_groups(document: Document) -> list[list[str]]:
             seen.add(role)
         if len(group) < 2:
             raise refuse("has a group of fewer than two roles. Name two or more, or remove the group.")
-    return [list(group) for group in groups]
+    return groups
 
 
 def _pool(
@@ -111,7 +108,7 @@ def _pool(
 ) -> Pool:
     def agreed(key: tuple[str, ...], values: Mapping[str, Any]) -> Any:
         """The one value of a key in this pool. A role's own block beats what the others inherit."""
-        own = {role: value for role, value in values.items() if _is_set(document.values, (role, *key))}
+        own = {role: value for role, value in values.items() if document.get(role, *key) is not None}
         if len(set(own.values())) > 1:
             found = " and ".join(f"{role}.{'.'.join(key)} is {value}" for role, value in own.items())
             problem = f"{found}, but colocated roles share one pool. Make them equal, or run the roles apart."
@@ -142,7 +139,7 @@ def _variables(document: Document, roles: list[str], slurm: Mapping[str, SlurmSe
     """A role's `env` adds to the top level's, variable by variable."""
     own: dict[str, str] = {}
     for role in roles:
-        if not _is_set(document.values, (role, "slurm", "env")):
+        if document.get(role, "slurm", "env") is None:
             continue
         for name, value in slurm[role].env.items():
             if own.setdefault(name, value) != value:
@@ -150,9 +147,3 @@ def _variables(document: Document, roles: list[str], slurm: Mapping[str, SlurmSe
                 raise document.error((role, "slurm", "env", name), f"{problem}. Make them equal.")
     top = read_entries(document, ("slurm",), document.values.get("slurm") or {})
     return build(document, SlurmSettings, top).env | own
-
-
-def _is_set(values: Any, key: tuple[str, ...]) -> bool:
-    for name in key:
-        values = values.get(name) if isinstance(values, dict) else None
-    return values is not None

@@ -189,10 +189,7 @@ class GenerativeRerankerSettings(RankingSettings):
 
     @property
     def label_words(self) -> dict[str, str]:
-        return {
-            "generative_reranker_positive_token": self.generative_reranker_positive_token,
-            "generative_reranker_negative_token": self.generative_reranker_negative_token,
-        }
+        return self.model_dump(include={"generative_reranker_positive_token", "generative_reranker_negative_token"})
 
 
 class DpoSettings(ReferenceSettings):

@@ -1,34 +1,31 @@
 """The controller's half of the rendezvous: see what every worker found, give each a device, form the groups."""
 
-from typing import Any
-
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.rpc.messages import Join, Probe, Probed
-from suite.rpc.workers import Call, Worker, Workers
+from suite.rpc.workers import Worker, Workers
 
 
 class Startup:
     def __init__(self, config: Config, workers: Workers) -> None:
         """Return at once, so that the controller can read the data while the workers import their libraries."""
         self._config, self._workers = config, workers
+        self._limit = config.runtime.startup_timeout, "startup_timeout"
         probe = Probe(config.model_dump_json())
         self._probes = [workers.send(worker, probe) for worker in workers.all]
 
     def join(self) -> bool:
         """Return whether the run is on GPUs."""
         workers = self._workers.all
-        found: list[Probed] = self._wait(self._probes)
+        found: list[Probed] = self._workers.wait(self._probes, "start", *self._limit)
         self.versions = {worker: probed.versions for worker, probed in zip(workers, found, strict=True)}
         gpus = [self._gpu(worker, probed, found) for worker, probed in zip(workers, found, strict=True)]
         self._compare_versions(found)
         store = found[0].store
         assert store
-        self._wait([self._workers.send(worker, Join(gpu, store)) for worker, gpu in zip(workers, gpus, strict=True)])
+        joins = [(worker, Join(gpu, store)) for worker, gpu in zip(workers, gpus, strict=True)]
+        self._workers.call_each(joins, "start", *self._limit)
         return gpus[0] is not None
-
-    def _wait(self, calls: list[Call]) -> list[Any]:
-        return self._workers.wait(calls, "start", self._config.runtime.startup_timeout, "startup_timeout")
 
     def _wants_gpu(self, worker: Worker, found: list[Probed]) -> bool:
         """`device: auto` takes the CPU only where there is no GPU, never because torch cannot use one."""

@@ -18,24 +18,10 @@ from typing import Any, Self
 from suite.common import debugger, phases
 from suite.common.errors import RunError
 from suite.config.placement import Pool
-from suite.rpc import faults
+from suite.rpc import faults, messages
 from suite.rpc.channel import Channel
 from suite.rpc.launcher import Launcher, Process, Ticket
-from suite.rpc.messages import (
-    AskStacks,
-    DebuggerPrompt,
-    Failure,
-    Heartbeat,
-    Hello,
-    Message,
-    Note,
-    Notice,
-    Reply,
-    Signalled,
-    Stacks,
-    Typed,
-    phase_of,
-)
+from suite.rpc.messages import Hello, Message, Notice, Reply, phase_of
 from suite.rpc.usage import Usage
 
 _POLL_SECONDS = 0.1
@@ -90,7 +76,7 @@ class Workers:
         self.all = [Worker(pool, rank) for pool in pools for rank in range(pool.gpus)]
         self._by_place = {(worker.pool.name, worker.rank): worker for worker in self.all}
         self._secret = secrets.token_bytes(32)
-        self._faults: list[tuple[Worker, Failure | None]] = []  # None: it vanished
+        self._faults: list[tuple[Worker, messages.Failure | None]] = []  # None: it vanished
         self._sending = threading.RLock()
         self._closed = False
         self._thread = threading.local()
@@ -101,9 +87,8 @@ class Workers:
         address, port = self._listener.getsockname()
         try:
             for pool in self._pools:
-                started = self.launcher.start(
-                    pool, Ticket(address, port, self._secret.hex(), pool.name, str(self._logs))
-                )
+                ticket = Ticket(address, port, self._secret.hex(), pool.name, str(self._logs))
+                started = self.launcher.start(pool, ticket)
                 for worker in self.of(pool.name):
                     worker.process = started[worker.rank % len(started)]
         except BaseException:
@@ -147,9 +132,12 @@ class Workers:
         return call
 
     def call(self, workers: Sequence[Worker], command: Message, timeout: float, key: str) -> list[Any]:
+        return self.call_each([(worker, command) for worker in workers], phase_of(command), timeout, key)
+
+    def call_each(self, commands: Sequence[tuple[Worker, Message]], phase: str, timeout: float, key: str) -> list[Any]:
         with self.together():
-            calls = [self.send(worker, command) for worker in workers]
-        return self.wait(calls, phase_of(command), timeout, key)
+            calls = [self.send(worker, command) for worker, command in commands]
+        return self.wait(calls, phase, timeout, key)
 
     def wait(self, calls: Sequence[Call], phase: str, timeout: float, key: str) -> list[Any]:
         """Give up after `timeout` seconds in which none of their workers made progress; `key` is its setting."""
@@ -189,7 +177,7 @@ class Workers:
             for worker in () if self._closed else workers:
                 if worker.stack is None or worker.stack.done():
                     worker.stack = Future()
-                    self._post(worker, AskStacks())
+                    self._post(worker, messages.AskStacks())
             asked = {worker: worker.stack for worker in workers if worker.stack}
         futures.wait([stack for worker, stack in asked.items() if worker.channel], _ANSWER_SECONDS)
         return {worker: stack.result() if stack.done() else None for worker, stack in asked.items()}
@@ -233,18 +221,18 @@ class Workers:
         match message:
             case Usage():
                 self._observe(worker.hello.result(), message)
-            case Note():
+            case messages.Note():
                 if message.text not in self._noted and self._noted.setdefault(message.text, worker) is worker:
                     self._say(f"Note: {worker}: {message.text}")
-            case Signalled():
+            case messages.Signalled():
                 self._warn(message.number)
-            case Stacks() if worker.stack:
+            case messages.Stacks() if worker.stack:
                 worker.stack.set_result(message.text)
-            case DebuggerPrompt() if worker.channel:
-                worker.channel.send(Typed(debugger.converse(message.text)))
-            case Failure():
+            case messages.DebuggerPrompt() if worker.channel:
+                worker.channel.send(messages.Typed(debugger.converse(message.text)))
+            case messages.Failure():
                 self._faults.append((worker, message))
             case _:
                 worker.heard = debugger.clock()
-                if not isinstance(message, Heartbeat):
+                if not isinstance(message, messages.Heartbeat):
                     worker.awaited.popleft().set_result(message)
