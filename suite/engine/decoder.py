@@ -12,6 +12,7 @@ from megatron.core import tensor_parallel
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
@@ -25,10 +26,12 @@ from suite.engine.attention import Attention
 from suite.engine.experts import Experts, Router
 from suite.engine.gradients import Lookup
 from suite.engine.heads import OutputHead
+from suite.engine.hosted_chunk import HostedLayers
 from suite.engine.pointwise import RMSNorm, SwiGLU
 from suite.engine.row import PackedRow
 from suite.losses.loss import HeadSpec
 from suite.models.architecture import Architecture, Head
+from suite.models.traced import TracedArchitecture
 
 
 def initialize(layout: Layout, timeout: timedelta) -> None:
@@ -65,9 +68,11 @@ def build_chunks(
     chunks = []
     for virtual in range(layout.vpp):
         stage = virtual * layout.pp + mpu.get_pipeline_model_parallel_rank()
+        own = range(sum(counts[:stage]), sum(counts[: stage + 1]))
+        layers = [IdentityOp if isinstance(model, TracedArchitecture) else _layer(model) for _ in own]
         chunk = Decoder(
             config,
-            TransformerBlockSubmodules([_layer(model) for _ in range(counts[stage])], layer_norm=RMSNorm),
+            TransformerBlockSubmodules(layers, layer_norm=RMSNorm),
             vocab_size=-(-model.vocab // layout.tp) * layout.tp,
             max_sequence_length=model.max_positions,
             pre_process=stage == 0,
@@ -82,6 +87,8 @@ def build_chunks(
             score = nn.Parameter(torch.empty(1, model.hidden, dtype=dtype))
             weight = {"lm": chunk.output_layer.weight, "score": score, "embedding": None}[head]
             chunk.output_layer = OutputHead(weight, vocab, device.head_chunk, config.sequence_parallel)
+        if isinstance(model, TracedArchitecture):
+            chunk.decoder = HostedLayers(model, own, config, device)
         for layer in chunk.decoder.layers:
             if model.experts:
                 layer.register_forward_pre_hook(_show_row_to_router, with_kwargs=True)

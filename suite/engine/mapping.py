@@ -7,8 +7,9 @@ from megatron.core import parallel_state as mpu
 from torch import Tensor
 
 from suite.engine.decoder import Decoder
+from suite.engine.hosted_chunk import HostedLayers
 from suite.engine.row import share
-from suite.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD, SCORE_HEAD, Architecture, Head, Shapes
+from suite.models.architecture import FINAL_NORM, SCORE_HEAD, Architecture, Head, Shapes
 from suite.weights.adapters import adapter_names
 from suite.weights.pieces import Piece, matrix_shape
 
@@ -28,7 +29,20 @@ def linear_layers(chunk: Decoder, model: Architecture) -> Iterator[tuple[Any, li
 
 def chunk_pieces(chunk: Decoder, model: Architecture, head: Head, shapes: Shapes) -> Iterator[Piece]:
     if chunk.pre_process:
-        yield _vocabulary(EMBEDDING, chunk.embedding.word_embeddings.weight, model)
+        yield _vocabulary(model.embedding_name, chunk.embedding.word_embeddings.weight, model)
+    if isinstance(chunk.decoder, HostedLayers):
+        yield from chunk.decoder.pieces()
+    else:
+        yield from _block_pieces(chunk, model, shapes)
+    if chunk.post_process:
+        weight = chunk.output_layer.weight
+        if head == "score":
+            yield from _stacked(weight, [SCORE_HEAD], shapes)
+        elif weight is not None:
+            yield _vocabulary(model.output_name, weight, model, duplicate=model.tied)
+
+
+def _block_pieces(chunk: Decoder, model: Architecture, shapes: Shapes) -> Iterator[Piece]:
     for layer in chunk.decoder.layers:
         yield from _layer_pieces(layer, model, shapes)
     for linear, modules, split in linear_layers(chunk, model):
@@ -42,11 +56,6 @@ def chunk_pieces(chunk: Decoder, model: Architecture, head: Head, shapes: Shapes
                 yield from _stacked(up, [up_name], shapes, split if split == "rows" else "none")
     if chunk.post_process:
         yield from _stacked(chunk.decoder.final_layernorm.weight, [FINAL_NORM], shapes)
-        weight = chunk.output_layer.weight
-        if head == "score":
-            yield from _stacked(weight, [SCORE_HEAD], shapes)
-        elif weight is not None:
-            yield _vocabulary(EMBEDDING if model.tied else LM_HEAD, weight, model, duplicate=model.tied)
 
 
 def _layer_pieces(layer: Any, model: Architecture, shapes: Shapes) -> Iterator[Piece]:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from torch import Tensor
+from torch.nn import Parameter
 
 from suite.config.sections import Layout
 from suite.device.device import Device
@@ -57,7 +58,9 @@ class Model:
         for parameter in self.parameters():
             parameter.detach().zero_()  # for the rows that pad the vocabulary
         for piece in self.pieces:
-            piece.tensor.requires_grad_(not frozen and piece.name in self.trained_shapes)
+            piece.tensor.requires_grad_(
+                not frozen and piece.name in self.trained_shapes and isinstance(piece.tensor, Parameter)
+            )
 
     def parameters(self) -> list[Tensor]:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]

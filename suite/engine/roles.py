@@ -17,7 +17,7 @@ from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs
 from suite.engine.resident import FrozenModel, Learner
 from suite.engine.trainer import Trainer
-from suite.models.architecture import EMBEDDING, LM_HEAD, SCORE_HEAD, Head
+from suite.models.architecture import SCORE_HEAD, Head
 from suite.models.families import read_architecture
 from suite.rpc.messages import Commit, Committed, Forward, Forwarded, Load, Save
 from suite.weights.adapters import choose_adapters
@@ -113,7 +113,7 @@ class TrainRole(_Role):
         first = share * mpu.get_tensor_model_parallel_rank()
         rows = range(first, min(first + share, self._load.vocab))
         head = torch.empty(len(rows), teacher.hidden, dtype=self._dtype, device=self._device.handle)
-        name = EMBEDDING if teacher.tied else LM_HEAD
+        name = teacher.output_name
         self.teacher_outputs.head = head
         self.teacher_outputs.pieces = Pieces([Piece(name, rows, range(teacher.hidden), head)])
         paged = bool(self._paging.offload_model or self._paging.offload_teacher_model)

@@ -37,6 +37,7 @@ class PackedRow(PackedSeqParams):
         balance_weight: float,
     ) -> None:
         super().__init__()
+        self.batch = batch
         mine = share(len(batch.tokens), mpu.get_context_parallel_group())
         self.tokens = device.put(batch.tokens[mine.start : mine.stop])[None]
         self.rotary = Rotary(frequencies, device.put(batch.positions[mine.start : mine.stop]), dtype)

@@ -44,10 +44,17 @@ class Architecture:
     top_k: int = 0
     normalize_top_k: bool = True
     moe_names: MoeNames = MoeNames()
+    embedding_name: str = EMBEDDING
+    head_name: str = LM_HEAD
     float32_router: bool = False  # the run's choice, not the file's
 
     def with_router_dtype(self, name: str | None) -> "Architecture":
         return replace(self, float32_router=name == "fp32")
+
+    @property
+    def output_name(self) -> str:
+        """The weight that gives the logits."""
+        return self.embedding_name if self.tied else self.head_name
 
     def expert_names(self, layer: int, expert: int) -> tuple[str, str, str]:
         """The gate, up and down projections."""

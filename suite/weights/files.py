@@ -68,9 +68,11 @@ class WeightFiles:
         for piece in pieces:
             heartbeat.beat()
             source, rows = self._slices[piece.name], slice(piece.rows.start, piece.rows.stop)
-            matrix = len(source.get_shape()) > 1
+            matrix = len(source.get_shape()) == 2
             piece.data.copy_(
-                source[rows, piece.columns.start : piece.columns.stop] if matrix else source[rows][:, None]
+                source[rows, piece.columns.start : piece.columns.stop]
+                if matrix
+                else source[rows].reshape(len(piece.rows), -1)
             )
 
 

@@ -1,6 +1,7 @@
 """The map between a process's tensors and Hugging Face's. Every tensor counts as a matrix: a vector is one column."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from torch import Tensor
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    return shape[0], shape[1] if len(shape) > 1 else 1
+    return shape[0] if shape else 1, math.prod(shape[1:])
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from suite.config.config import Config
 from suite.device.device import Device
 from suite.device.pager import Pager
 from suite.device.rendezvous import Link
-from suite.models.architecture import EMBEDDING, LM_HEAD, Shapes
+from suite.models.architecture import Shapes
 from suite.models.families import read_architecture
 from suite.rpc.messages import Deliver, Load
 from suite.weights.stream import buckets
@@ -44,7 +44,7 @@ class TeacherTransfer:
         self._bucket_bytes, self._first_train_rank = config.runtime.weight_bucket_bytes, first_train_rank(config)
 
     def send_head(self, pager: Pager) -> None:
-        shapes: Shapes = {EMBEDDING if self._model.tied else LM_HEAD: (self._model.vocab, self._model.hidden)}
+        shapes: Shapes = {self._model.output_name: (self._model.vocab, self._model.hidden)}
         source = self._teacher.models["teacher"] if self._teacher else None
         pager.need(
             *[source.weights] if source else [], overwrite=self._train.teacher_outputs.parts if self._train else []

@@ -8,6 +8,7 @@ from suite.common.errors import ConfigError
 from suite.models.architecture import Architecture
 from suite.models.families import llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from suite.models.fields import Fields
+from suite.models.traced import traced_architecture
 
 FAMILIES = {
     "llama": llama.read,
@@ -38,5 +39,4 @@ def _architecture(fields: Fields) -> Architecture:
         known = {model.family + suffix for suffix in ("ForCausalLM", "ForSequenceClassification", "Model")}
         if known.issuperset(classes):
             return replace(model, classifier=f"{model.family}ForSequenceClassification" in classes)
-    problem = f"`model_type: {kind}` with `architectures: {classes}` is not supported"
-    raise ConfigError(f"{problem}. The families are {', '.join(FAMILIES)}.")
+    return traced_architecture(fields)
