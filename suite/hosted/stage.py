@@ -10,6 +10,7 @@ from suite.hosted.blocks import host
 from suite.hosted.build import compute_buffers, decoder_layers
 from suite.hosted.context import Context
 from suite.hosted.stored_names import stored_weights
+from suite.models.verdict import Verdict
 
 
 class Stage(nn.Module):
@@ -18,8 +19,9 @@ class Stage(nn.Module):
     The caller holds the embedding table and the head. The parameters stay on meta until `build.allocate`.
     """
 
-    def __init__(self, model: Any, own: range, device: torch.device) -> None:
+    def __init__(self, model: Any, own: range, device: torch.device, verdict: Verdict | None = None) -> None:
         super().__init__()
+        self.verdict = verdict or Verdict()
         layers = decoder_layers(model)
         self.stored = stored_weights(model)
         compute_buffers(model, device)
