@@ -1,6 +1,7 @@
 """What both samplers promise, in real workers, on weights that two training steps and publishes have changed."""
 
 import contextlib
+import itertools
 import re
 
 import numpy as np
@@ -80,14 +81,17 @@ def trained_rig(case, use_vllm, folder, tiny_model):
         yield rig
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param((case, use_vllm), id=f"{name}-{case}", marks=[pytest.mark.xdist_group(name), *marks])
-        for name, use_vllm, marks in (("built_in", False, []), ("vllm", True, [pytest.mark.vllm]))
-        for case in CASES
-    ],
-)
+def rigs():
+    for name, case in itertools.product(["built_in", "vllm"], CASES):
+        marks = [pytest.mark.xdist_group(name)]
+        if name == "vllm":
+            marks.append(pytest.mark.vllm)
+        if name == "vllm" and case != "apart":
+            marks.append(pytest.mark.thorough)
+        yield pytest.param((case, name == "vllm"), id=f"{name}-{case}", marks=marks)
+
+
+@pytest.fixture(scope="module", params=list(rigs()))
 def rig(request, tmp_path_factory, tiny_model):
     with trained_rig(*request.param, tmp_path_factory.mktemp("samplers"), tiny_model) as rig:
         yield rig
@@ -96,7 +100,9 @@ def rig(request, tmp_path_factory, tiny_model):
 def test_log_probabilities_equal_the_trainers_on_the_new_weights(rig):
     results = rig.generate(REQUESTS).results
     sampled = np.concatenate([each.logprobs for each in completions(results)])
-    np.testing.assert_allclose(sampled, np.concatenate(rig.policy.logprobs(groups(results), TEMPERATURE)), atol=1e-4)
+    np.testing.assert_allclose(
+        sampled, np.concatenate(rig.policy.logprobs(groups(results), temperature=TEMPERATURE)), atol=1e-4
+    )
     rig.publish()  # at sleep level 2 the trainer's pass has cost the sampler its weights
     before = parity.logprobs(parity.load(rig.config.model.model), groups(results), TEMPERATURE)
     assert np.abs(sampled - np.concatenate([each.detach() for each in before])).mean() > 0.1, "the weights have moved"
