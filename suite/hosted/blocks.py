@@ -12,8 +12,8 @@ def host(model: Any) -> Binding:
     binding = Binding()
     for number, layer in enumerate(decoder_layers(model)):
         for module in layer.modules():
-            module.binding = binding
-            module.layer_number = number
+            vars(module).update(binding=binding, layer_number=number)
+        attention_block.host(layer)
         recurrent_block.host(layer)
     config = model.config.get_text_config()
     config._attn_implementation_internal = attention_block.NAME

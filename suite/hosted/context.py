@@ -2,9 +2,41 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
+
+from suite.batch.groups import Array
+
+
+class UnsupportedBlock(Exception):
+    """A block asked for something that no context computes exactly. The text says what."""
+
+
+@dataclass(frozen=True)
+class Latent:
+    """What multi-head latent attention expands its keys and values from. A cache need hold nothing else.
+
+    Attention from `queries(q)` to `keys` and `values`, then `output`, equals attention over the expanded ones.
+    """
+
+    values: Tensor  # [tokens, 1, rank]
+    rotated: Tensor  # [tokens, 1, dim]: the end of every head's key, which carries the position
+    key_weight: Tensor  # [heads, dim, rank]
+    value_weight: Tensor  # [heads, dim, rank]
+
+    @property
+    def keys(self) -> Tensor:
+        """They begin with the values."""
+        return torch.cat([self.values, self.rotated], dim=-1)
+
+    def queries(self, q: Tensor) -> Tensor:
+        plain, rotated = q.split([self.key_weight.size(1), self.rotated.size(-1)], dim=-1)
+        return torch.cat([torch.einsum("thd,hdr->thr", plain, self.key_weight), rotated], dim=-1)
+
+    def output(self, attended: Tensor) -> Tensor:
+        return torch.einsum("thr,hdr->thd", attended, self.value_weight)
 
 
 @dataclass(frozen=True)
@@ -16,6 +48,7 @@ class AttentionSpec:
     window: int | None = None  # how many keys a token sees, itself included
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]: a logit beside each head's keys, which takes a share of the softmax
+    latent: Latent | None = None
 
 
 class Context(Protocol):
@@ -23,12 +56,20 @@ class Context(Protocol):
 
     tokens: Tensor  # [1, tokens]
     positions: Tensor  # [1, tokens]
+    sequence_lengths: Array  # on the host, for each token or one for all. LongRoPE and dynamic RoPE depend on it.
+    routing: Any  # what the routers replay or record, or None
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Causal attention over [tokens, heads, dim]. Values may be narrower than keys."""
 
+    def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Each channel of [tokens, channels] on its own. The last column of `weight` is for the token itself."""
+
+    def scan(self, layer: int, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        """The gated delta rule: see `suite.device.delta_rule`."""
+
     def mix(self, layer: int, mixer: nn.Module, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        """A recurrent block's output for [1, tokens, hidden]. `run` computes it for one whole sequence."""
+        """Any other recurrent block's output for [1, tokens, hidden]. `run` computes it for one whole sequence."""
 
 
 class Binding:

@@ -1,6 +1,7 @@
 """The context of a packed row with shared prefixes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +12,16 @@ from suite.batch.microbatch import Microbatch
 from suite.device import kernels
 from suite.device.device import Device
 from suite.hosted.context import AttentionSpec
+from suite.hosted.prefix_tree import PrefixTree
 
 
 class PackedContext:
-    def __init__(self, batch: Microbatch, device: Device) -> None:
+    def __init__(self, batch: Microbatch, device: Device, keeps_copies: bool = True) -> None:
+        """Without `keeps_copies`, backward copies each prefix's keys and values for its branches again."""
+        self.keeps_copies = keeps_copies
+        self.routing: Any = None
+        self.tree = PrefixTree(batch, device)
+        self.sequence_lengths = self.tree.longest_in_tree(batch.positions + 1, np.arange(len(batch.tokens)))
         self.tokens = device.put(batch.tokens)[None]
         self.positions = device.put(batch.positions)[None]
         self.segments = kernels.Segments.of(batch, device)
@@ -27,7 +34,13 @@ class PackedContext:
             return torch.cat([_written_out(spec, own, k[seen], v[seen]) for own, seen in parts])
         q = q * (spec.scale * q.size(-1) ** 0.5)
         padded = F.pad(v, (0, q.size(-1) - v.size(-1)))
-        return kernels.attention(q, k, padded, self.segments, spec.window)[..., : v.size(-1)]
+        return kernels.attention(q, k, padded, self.segments, spec.window, self.keeps_copies)[..., : v.size(-1)]
+
+    def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.tree.convolve(x, weight, bias)
+
+    def scan(self, layer: int, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        return self.tree.scan(q, k, v, decay, beta)[0]
 
     def mix(self, layer: int, mixer: nn.Module, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Right for any causal block, which so pays for a prefix once per branch."""

@@ -1,0 +1,122 @@
+"""The gated delta rule, the recurrence of DeltaNet layers. For each token and head, with q and k of unit length:
+
+    state = exp(decay) * state
+    state = state + beta * outer(k, v - k @ state)
+    out = q @ state / sqrt(key dim)
+
+q and k are [tokens, key heads, dim], of any length, and v is [tokens, heads, dim]. A key head serves consecutive heads.
+decay and beta are [tokens, heads]. A state is [heads, key dim, value dim], in float32.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from suite.common.notices import notify
+from suite.device.device import Device, has_fast_kernels
+
+_CHUNK = 64  # tokens that the plain version takes at once
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Stretches of tokens that lie end to end, each with a state of its own."""
+
+    lengths: list[int]
+    bounds: Tensor
+    host_bounds: Tensor
+
+    @classmethod
+    def of(cls, lengths: list[int], device: Device) -> "Runs":
+        bounds = np.cumsum([0, *lengths])
+        return cls(lengths, device.put(bounds), torch.from_numpy(bounds))
+
+
+def scan(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor | None, runs: Runs
+) -> tuple[Tensor, Tensor]:
+    """The outputs, and each run's last state. Without `states`, each starts from zeros."""
+    kernel = fla_scan if has_fast_kernels(q) and fla_kernel() else plain_scan
+    return kernel(q, k, v, decay, beta, states, runs)
+
+
+def step(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor) -> Tensor:
+    """One token for each of `states`, which are changed in place."""
+    q, k = _unit_vectors(q, k, v.size(1))
+    states *= decay.float().exp()[..., None, None]
+    correction = beta[..., None] * (v - (k[:, :, None] @ states)[:, :, 0])
+    states.addcmul_(k[..., None], correction[:, :, None])
+    return (q[:, :, None] @ states)[:, :, 0].to(v.dtype)
+
+
+@functools.cache
+def fla_kernel() -> Callable[..., Any] | None:
+    try:
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    except ImportError as error:
+        notify(
+            f"DeltaNet layers will be far slower and take more memory, since fla-core cannot be imported ({error}). "
+            "Install it with `pip install fla-core`."
+        )
+        return None
+    return chunk_gated_delta_rule
+
+
+def fla_scan(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor | None, runs: Runs
+) -> tuple[Tensor, Tensor]:
+    kernel = fla_kernel()
+    assert kernel
+    out, states = kernel(
+        *(x[None] for x in (q, k, v, decay, beta)),
+        initial_state=states,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        cu_seqlens=runs.bounds,
+        cu_seqlens_cpu=runs.host_bounds,  # or the host would wait for the device's
+    )
+    return out[0], states
+
+
+def plain_scan(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor | None, runs: Runs
+) -> tuple[Tensor, Tensor]:
+    q, k = _unit_vectors(q, k, v.size(1))
+    if states is None:
+        states = q.new_zeros(len(runs.lengths), v.size(1), k.size(2), v.size(2))
+    inputs = [x.float().transpose(0, 1).split(runs.lengths, dim=1) for x in (q, k, v, decay, beta)]
+    outs, ends = [], []
+    for state, *run in zip(states.float(), *inputs, strict=True):
+        for chunk in zip(*(x.split(_CHUNK, dim=1) for x in run), strict=True):
+            out, state = _chunk(state, *chunk)
+            outs.append(out.transpose(0, 1))
+        ends.append(state)
+    return torch.cat(outs).to(v.dtype), torch.stack(ends)
+
+
+def _unit_vectors(q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """In float32 and for each of the values' heads. The queries are scaled too."""
+
+    def unit(x: Tensor) -> Tensor:
+        x = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        return x.repeat_interleave(heads // x.size(1), dim=1)
+
+    return unit(q.float()) * q.size(-1) ** -0.5, unit(k.float())
+
+
+def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """Heads come first here. Each token's correction depends on the earlier ones', which is a triangular system."""
+    from_start = decay.cumsum(-1).exp()[..., None]
+    # The decay from token j to token i is summed on its own: a difference of two long sums would lose digits.
+    between = decay[..., None].expand(-1, -1, decay.size(1)).tril(-1).cumsum(1).exp().tril()
+    beta = beta[..., None]
+    corrections = torch.linalg.solve_triangular(
+        beta * between * (k @ k.mT), beta * (v - from_start * (k @ state)), upper=False, unitriangular=True
+    )
+    out = from_start * (q @ state) + (between * (q @ k.mT)) @ corrections
+    return out, from_start[:, -1:] * state + (between[:, -1, :, None] * k).mT @ corrections
