@@ -1,4 +1,4 @@
-"""This user's folder on the node, for compilers' caches: they race on shared file systems."""
+"""This user's folders for caches."""
 
 import contextlib
 import os
@@ -7,8 +7,18 @@ import tempfile
 from pathlib import Path
 
 
+def user_cache() -> Path:
+    """Usually on a shared file system, so that what a login node prepares serves a job's nodes."""
+    if folder := os.environ.get("HETSUITE_CACHE"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hetsuite"
+
+
 def node_cache() -> Path:
-    """Private, since workers run the code in it. If another user has taken the usual name, a new folder serves."""
+    """On this node, for compilers' caches: they race on shared file systems.
+
+    It is private, since workers run the code in it. If another user has taken the usual name, a new folder serves.
+    """
     folder = Path(tempfile.gettempdir()) / f"hetsuite-{os.getuid()}"
     with contextlib.suppress(FileExistsError):
         folder.mkdir(0o700)

@@ -1,9 +1,10 @@
 """The groups of keys that every recipe shares."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from suite.config.settings import (
     Count,
@@ -25,6 +26,13 @@ METRICS = (
     *("reward", "teacher_kl", "completion_length", "truncated_share"),
 )
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+ROPE_TYPES = ("linear", "dynamic", "yarn", "longrope", "llama3")
+_ROPE_FIELDS = (
+    *("rope_type", "factor", "original_max_position_embeddings", "rope_theta", "attention_factor", "beta_fast"),
+    *("beta_slow", "mscale", "mscale_all_dim", "truncate", "short_factor", "long_factor", "low_freq_factor"),
+    *("high_freq_factor", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
+)
 
 
 class RunSettings(Settings):
@@ -92,6 +100,24 @@ def _model_source(name: str) -> str:
 ModelSource = Annotated[str, AfterValidator(_model_source)]
 
 
+def _rope_scaling(value: Any) -> Any:
+    """From any of ms-swift's forms (a type's name, a mapping, or one as JSON text) to a mapping with a `rope_type`."""
+    if isinstance(value, str):
+        value = json.loads(value) if value.startswith("{") else {"rope_type": value}
+    if not isinstance(value, dict):
+        raise ValueError("it takes a type, such as yarn, or a mapping, such as {rope_type: yarn, factor: 4}")
+    scaling = dict(value)
+    kind = scaling.setdefault("rope_type", scaling.pop("type", None))
+    if kind not in ROPE_TYPES:
+        raise ValueError(f"its `rope_type` must be one of {', '.join(ROPE_TYPES)}")
+    if unknown := [name for name in scaling if name not in _ROPE_FIELDS]:
+        raise ValueError(f"it has no field `{unknown[0]}`. It takes {', '.join(_ROPE_FIELDS)}")
+    for name, kinds in (("factor", (int, float)), ("original_max_position_embeddings", (int,))):
+        if name in scaling and not (type(scaling[name]) in kinds and 1 <= scaling[name] < 2**31):
+            raise ValueError(f"its `{name}` must be a number, 1 or more")
+    return scaling
+
+
 class ModelSettings(Settings):
     model: ModelSource  # A Hugging Face name or a folder, with safetensors weights.
     torch_dtype: Annotated[Literal["bfloat16", "float32"] | None, Mark.COMPARED_WHEN_KNOWN] = None
@@ -101,6 +127,21 @@ class ModelSettings(Settings):
     moe_router_dtype: MayChange[Literal["fp32"] | None] = None
     """`fp32` computes the routers' product in float32, in the trainer and the built-in sampler. Unset: in
     `torch_dtype`."""
+    model_impl: MayChange[Literal["auto", "transformers"]] = "auto"
+    """`transformers` runs its layers even for the families that have a hand-written fast path."""
+    rope_scaling: Annotated[dict[str, Any], BeforeValidator(_rope_scaling)] | None = None
+    """Replaces the RoPE scaling of all the run's models, and of what it saves: transformers' fields, as in
+    `{rope_type: yarn, factor: 4}`, or only a type, such as `yarn`, with `max_model_len`."""
+    max_model_len: Count | None = None
+    """The positions that `rope_scaling` must reach. Without a `factor`, it gets the smallest whole one that does."""
+
+    @model_validator(mode="after")
+    def _scaling_has_a_reach(self) -> Self:
+        if self.max_model_len and not self.rope_scaling:
+            raise ValueError("`max_model_len` needs `rope_scaling`. To limit the rows' length, set `max_length`")
+        if self.rope_scaling and not (self.max_model_len or "factor" in self.rope_scaling):
+            raise ValueError("`rope_scaling` needs a `factor`, or `max_model_len`. Add one")
+        return self
 
 
 class Layout(Settings):

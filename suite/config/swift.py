@@ -84,7 +84,6 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "pipeline_model_parallel_layout": ((), _SPLIT),
     "ref_adapters": (([],), _MERGE),
     "repetition_penalty": ((1,), "The trainer could not score the penalised distribution"),
-    "rope_scaling": ((), "Set it in the model's config.json"),
     "router_replay_mode": ((), "Recipes that sample take R3 and disabled"),
     "sync_ref_model": ((False,), _REMOVE),
     "target_regex": ((), _LORA),

@@ -12,10 +12,10 @@ from suite.client.replicas import Replicas
 from suite.client.reward_model import RewardModel
 from suite.client.run import Run
 from suite.client.sampling import Sampling
+from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.controller.inputs import Inputs
 from suite.environments.toolbox import Toolbox
-from suite.models.families import read_architecture
 from suite.rewards.scoring import Rewards
 from suite.rpc.workers import Workers
 
@@ -23,8 +23,8 @@ from suite.rpc.workers import Workers
 @contextlib.contextmanager
 def assemble(config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, done: int) -> Iterator[Run]:
     """`done` is the step whose checkpoint the workers have loaded. After a restart, a new Run is assembled."""
-    policy = Policy(config, workers, "policy", _costs(inputs, "policy"), version=done)
-    teacher = FrozenModel(config, workers, "teacher", _costs(inputs, "teacher"))
+    policy = Policy(config, workers, "policy", _costs(config, inputs, "policy"), version=done)
+    teacher = FrozenModel(config, workers, "teacher", _costs(config, inputs, "teacher"))
     pipeline = Pipeline(workers, config.teacher_pool_samples)
     with _open_sampling(config, workers, inputs, rewards, pipeline) as sampling, contextlib.closing(pipeline):
         feed = Feed(
@@ -37,8 +37,8 @@ def assemble(config: Config, workers: Workers, inputs: Inputs, rewards: Rewards 
         )
         yield Run(
             policy=policy,
-            critic=Policy(config, workers, "critic", _costs(inputs, "critic"), version=done),
-            reference=FrozenModel(config, workers, "reference", _costs(inputs, "reference")),
+            critic=Policy(config, workers, "critic", _costs(config, inputs, "critic"), version=done),
+            reference=FrozenModel(config, workers, "reference", _costs(config, inputs, "reference")),
             teacher=teacher,
             sampler_correction=config.correction,
             _tokenizer=inputs.tokenizer,
@@ -58,7 +58,7 @@ def _open_sampling(
         replicas["teacher"] = Replicas(config, workers, "teacher")
     reward_model = None
     if inputs.reward_tokenizer:
-        model = FrozenModel(config, workers, "reward", _costs(inputs, "reward"))
+        model = FrozenModel(config, workers, "reward", _costs(config, inputs, "reward"))
         reward_model = RewardModel(model, inputs.reward_tokenizer, config.algorithm.samples_per_row, config.data.system)
     vllm_limit = config.vllm.vllm_max_model_len if config.vllm and config.uses_vllm else None
     with contextlib.closing(Toolbox(config.sampling)) as toolbox:
@@ -67,7 +67,7 @@ def _open_sampling(
             samples=config.algorithm.samples_per_row,
             seed=config.run.seed,
             max_length=inputs.max_length,
-            context=vllm_limit or read_architecture(inputs.models["policy"]).max_positions,
+            context=vllm_limit or run_architecture(config, inputs.models["policy"]).max_positions,
             tokenizer=inputs.tokenizer,
             dialogue=inputs.dialogue,
             toolbox=toolbox,
@@ -76,5 +76,5 @@ def _open_sampling(
         yield Sampling(rollout_config, replicas, rewards, reward_model)
 
 
-def _costs(inputs: Inputs, model: str) -> TokenCosts:
-    return TokenCosts.of(read_architecture(inputs.models.get(model, inputs.models["policy"])))
+def _costs(config: Config, inputs: Inputs, model: str) -> TokenCosts:
+    return TokenCosts.of(run_architecture(config, inputs.models.get(model, inputs.models["policy"])))

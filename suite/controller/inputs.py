@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from suite.common.errors import ConfigError
+from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.controller.preflight import check_same_tokenizer
 from suite.data.columns import answer_columns
@@ -12,7 +13,6 @@ from suite.data.tokenizer import Tokenizer
 from suite.environments.dialogue import Dialogue
 from suite.environments.toolbox import describe_tools
 from suite.models.architecture import SCORE_HEAD
-from suite.models.families import read_architecture
 from suite.models.hub import model_folder, weight_files
 from suite.rewards.builtin import NEED_ANSWERS
 
@@ -35,7 +35,7 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
     for name, folder in models.items():
         if name != "reward":
             check_same_tokenizer(models["policy"], folder, name)
-            if tokenizer.size > (vocab := read_architecture(folder).vocab):
+            if tokenizer.size > (vocab := run_architecture(config, folder).vocab):
                 problem = f"the tokenizer of {config.model.model} has {tokenizer.size} tokens, but {folder} has {vocab}"
                 raise ConfigError(f"{problem}. Resize its embeddings with transformers first.")
     reward_tokenizer = None
@@ -46,7 +46,7 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
             )
         reward_tokenizer = Tokenizer(models["reward"], config.data.model_copy(update={"chat_template": None}), trusted)
 
-    positions = read_architecture(models["policy"]).max_positions
+    positions = run_architecture(config, models["policy"]).max_positions
     room = positions - (config.sampling.max_completion_length if config.sampling else 0)
     max_length = config.data.max_length or (room if room > 0 else positions)
     algorithm = config.algorithm
@@ -57,7 +57,7 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
         config.data, algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed, loss=loss, tools=tools
     )
     _check_recipe(config, tokenizer, data)
-    vocab = min(read_architecture(models[name]).vocab for name in ("policy", "teacher") if name in models)
+    vocab = min(run_architecture(config, models[name]).vocab for name in ("policy", "teacher") if name in models)
     return Inputs(models, vocab, tokenizer, reward_tokenizer, max_length, data, dialogue)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from suite.common.errors import ConfigError
+from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.config.document import read_document
 from suite.config.layouts import check_layout, nodes_for
@@ -17,8 +18,8 @@ from suite.config.site import find_site, lay_under
 from suite.config.vllm import check_vllm, vllm_notices
 from suite.data.check import check_sources
 from suite.models.architecture import Architecture
-from suite.models.families import read_architecture
 from suite.models.hub import config_folder
+from suite.models.traced import TracedArchitecture
 from suite.rewards.functions import check_reward
 from suite.weights.adapters import choose_adapters
 
@@ -41,10 +42,18 @@ def load_checked(
     except ConfigError as error:
         raise ConfigError(f"{config.name}: {error}") from None
     notices = [*config.notices, *vllm_notices(config, models["policy"])]
+    notices += _model_notices(config, models)
     longest = (config.data.max_length or 1) + (config.sampling.max_completion_length if config.sampling else 0)
     if longest > (limit := models["policy"].max_positions):
         notices += [f"`max_length` and `max_completion_length` allow sequences beyond the model's {limit} positions."]
     return config.model_copy(update={"notices": tuple(notices)}), models
+
+
+def _model_notices(config: Config, models: dict[str, Architecture]) -> list[str]:
+    verdicts = {
+        config.models[name]: model.verdict for name, model in models.items() if isinstance(model, TracedArchitecture)
+    }
+    return [f"{source}: {verdict.notice}" for source, verdict in verdicts.items() if verdict.notice]
 
 
 def _preflight(config: Config) -> dict[str, Architecture]:
@@ -57,7 +66,7 @@ def _preflight(config: Config) -> dict[str, Architecture]:
 
         check_tools(config.sampling)
     folders = {name: config_folder(source) for name, source in config.models.items()}
-    models = {name: read_architecture(folder) for name, folder in folders.items()}
+    models = {name: run_architecture(config, folder) for name, folder in folders.items()}
     for name, model in models.items():
         _check_model(config, name, model)
         if name in ("teacher", "reference") and model.classifier:

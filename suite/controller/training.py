@@ -15,6 +15,7 @@ from suite.checkpoint.run_folder import make_folder, write_arguments
 from suite.checkpoint.writer import CheckpointWriter, SavedModel
 from suite.common import debugger
 from suite.common.errors import Stopped, WorkerFault
+from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.config.experiment import check_same, experiment
 from suite.controller.control import Control
@@ -23,7 +24,6 @@ from suite.controller.restarts import Restarts
 from suite.controller.run_log import RunLog
 from suite.controller.save_policy import SavePolicy
 from suite.models.architecture import SCORE_HEAD
-from suite.models.families import read_architecture
 from suite.rewards.scoring import Rewards
 from suite.rpc.launcher import Launcher
 from suite.rpc.messages import Load, SendHead
@@ -133,7 +133,7 @@ def open_run(
         _announce(config, f"{dtype}; {'GPUs' if on_gpu else 'CPU ranks'}", resumed, display)
         model = SavedModel(inputs.models["policy"], inputs.tokenizer, _describe(config, inputs, dtype))
         writer = CheckpointWriter(config, workers, model, identity, saved)
-        recorder.begin(read_architecture(model.source), dtype, done, order.steps)
+        recorder.begin(run_architecture(config, model.source), dtype, done, order.steps)
         loading = _start_loading(config, workers, inputs, order.steps, resumed)
 
         from suite.controller.assembly import assemble  # these import torch, while the workers load

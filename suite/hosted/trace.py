@@ -1,23 +1,47 @@
-"""The process that looks at a model through transformers, for those that must not import torch.
+"""Looking at a model through transformers: its check, its shapes and its costs. models/trace_cache.py keeps the result.
 
-It reads a config.json's fields from its input, and writes a TracedArchitecture to the file that it is given.
+As a program, it reads a config.json's fields from its input, and writes the result or the refusal to the files named.
 """
 
+import contextlib
 import json
+import re
 import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
+import transformers
 from torch import nn
 
+from suite.common.errors import ConfigError
 from suite.hosted.build import decoder_layers, meta_model, read_config
+from suite.hosted.check import check
 from suite.hosted.stored_names import stored_weights
 from suite.models.traced import TracedArchitecture
 
+_OTHER_TASKS = re.compile("For(TokenClassification|QuestionAnswering|MaskedLM|MultipleChoice)")
+
+
+def encoded_trace(config: str) -> bytes:
+    """It leaves no mark on the process that calls it."""
+    with _quiet(), _own_random_state(), torch.inference_mode(False), torch.enable_grad():
+        try:
+            return msgspec.json.encode(trace(json.loads(config)))
+        except ConfigError:
+            raise
+        except Exception as error:  # a model's code raises all kinds for a config that does not fit it
+            reason = " ".join(f"{type(error).__name__}: {error}".split())[:500]
+            problem = f"transformers {transformers.__version__} cannot build or run this model ({reason})"
+            raise ConfigError(f"{problem}. Compare the file with the published one.") from error
+
 
 def trace(fields: dict[str, Any]) -> TracedArchitecture:
+    _check_classes(fields)
+    verdict = check(fields)
     model = meta_model(read_config(fields), torch.float32)
     text, layers, stored = model.config.get_text_config(), decoder_layers(model), stored_weights(model)
     paths = {module: path for path, module in model.named_modules()}
@@ -38,7 +62,7 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
         kv_heads=getattr(text, "num_key_value_heads", None) or heads,
         head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
         norm_eps=0.0,
-        max_positions=getattr(text, "max_position_embeddings", 1 << 20),
+        max_positions=_max_positions(text),
         tied=head.weight is table.weight,
         rope_frequencies=(),
         windows=(None,) * len(layers),
@@ -48,6 +72,8 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
         embedding_name=stored_name(table),
         head_name=stored_name(head),
         config=json.dumps(fields),
+        verdict=verdict,
+        rope_types=_rope_types(model),
         weights={weight.name: weight.shape for weights in stored.values() for weight in weights},
         linears=[
             {
@@ -60,5 +86,54 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
     )
 
 
+def _check_classes(fields: dict[str, Any]) -> None:
+    """`model_type` chooses the code, so it must be the code that the weights were saved from."""
+    for name in fields.get("architectures") or ():
+        if _OTHER_TASKS.search(name):
+            raise ConfigError(f"{name} is not a causal language model. Choose one that is.")
+        if fields.get("auto_map") and not hasattr(transformers, name):
+            problem = f"{name} is the repository's own code, and only transformers' models are run"
+            raise ConfigError(f"{problem}. Choose a copy of the model that was converted for transformers.")
+
+
+def _max_positions(text: Any) -> int:
+    """Many files that scale RoPE state the length from before."""
+    stated = getattr(text, "max_position_embeddings", None) or 1 << 20
+    rope = getattr(text, "rope_parameters", None) or {}
+    rope = rope.get("full_attention") or rope
+    if rope.get("rope_type") == "dynamic":
+        return int(stated * rope["factor"])
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        return max(stated, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    return stated
+
+
+def _rope_types(model: Any) -> frozenset[str]:
+    found: set[str] = set()
+    for module in model.modules():
+        if kinds := getattr(module, "rope_type", None):
+            found.update(kinds.values() if isinstance(kinds, dict) else [kinds])
+    return frozenset(found)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _own_random_state() -> contextlib.AbstractContextManager[None]:
+    return torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
+
+
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(msgspec.json.encode(trace(json.load(sys.stdin))))
+    result, refusal = map(Path, sys.argv[1:])
+    try:
+        result.write_bytes(encoded_trace(sys.stdin.read()))
+    except ConfigError as error:
+        refusal.write_text(str(error), encoding="utf-8")

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.config.placement import Pool
 from suite.memory.communicators import Models, links
 from suite.memory.gpus import GIB
 from suite.memory.pinned import pinned
 from suite.memory.rank import RankEstimate, ranks
-from suite.models.families import read_architecture
 from suite.models.hub import config_folder
 
 # Allowances for the processes themselves, in GiB: on CPUs, and with a CUDA build of torch.
@@ -18,7 +18,7 @@ _REWARD, _TOOL = (0.5, 1), (0.125, 0.5)
 
 def host_bytes(config: Config, pool: Pool, nodes: int, pinning: bool = True) -> int:
     """What each of the pool's nodes needs: with or without what pinned buffers add."""
-    models = {name: read_architecture(config_folder(source)) for name, source in config.models.items()}
+    models = {name: run_architecture(config, config_folder(source)) for name, source in config.models.items()}
     needs = host_needs(config, models, pool, nodes)
     return round(sum(size for name, size in needs.items() if pinning or name != "pinning"))
 

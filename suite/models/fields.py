@@ -1,4 +1,4 @@
-"""Reading the fields of config.json that all families share. Defaults are those of transformers' classes."""
+"""The fields of config.json that the hand-written families share. Defaults are those of transformers' classes."""
 
 import math
 from typing import Any
@@ -9,12 +9,14 @@ from suite.models.architecture import Architecture
 Fields = dict[str, Any]
 
 
+class NotHandWritten(Exception):
+    """The config asks for maths that only transformers' layers have."""
+
+
 def require(fields: Fields, **handled: Any) -> None:
-    """Refuse fields that change the maths, unless they have the one value that is handled."""
-    for name, value in handled.items():
-        if fields.get(name) not in (None, value):
-            only = f" (only {value!r} is)" if value is not None else ""
-            raise ConfigError(f"`{name}: {fields[name]}` is not supported{only}. Choose another model.")
+    """These fields change the maths, and the hand-written layers handle one value of each."""
+    if any(fields.get(name) not in (None, value) for name, value in handled.items()):
+        raise NotHandWritten
 
 
 def size(fields: Fields, name: str) -> int:
@@ -68,8 +70,7 @@ def _rope_frequencies(fields: Fields, head_dim: int) -> tuple[float, ...]:
         return tuple(frequency / rope["factor"] for frequency in plain)
     if kind == "llama3":
         return tuple(_llama3(frequency, rope) for frequency in plain)
-    problem = f"`rope_type: {kind}` in `rope_scaling` or `rope_parameters` is not supported"
-    raise ConfigError(f"{problem} (default, linear and llama3 are). Use the model without that scaling.")
+    raise NotHandWritten
 
 
 def _llama3(frequency: float, rope: Fields) -> float:

@@ -3,18 +3,17 @@
 On the link, the teacher's ranks come first, and the train pool's follow unless they are the same processes.
 """
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from suite.common import heartbeat
+from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.device.device import Device
 from suite.device.pager import Pager
 from suite.device.rendezvous import Link
 from suite.models.architecture import Shapes
-from suite.models.families import read_architecture
 from suite.rpc.messages import Deliver, Load
 from suite.weights.stream import buckets
 
@@ -38,7 +37,7 @@ class TeacherTransfer:
         teacher: "TeacherRole | None",
     ) -> None:
         self._device, self._link, self._train, self._teacher = device, link, train, teacher
-        self._model = read_architecture(Path(load.models["teacher"]))
+        self._model = run_architecture(config, load.models["teacher"])
         self._dtype = device.dtype(config.model.torch_dtype)
         self._bucket_bytes = config.runtime.weight_bucket_bytes
         self._first_train_rank = first_train_rank(config)

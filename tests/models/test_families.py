@@ -66,21 +66,27 @@ def test_published_configs():
 
 
 @pytest.mark.parametrize(
-    ("fields", "message"),
+    "fields",
     [
-        (dict(model_type="gemma2"), "`model_type: gemma2`"),
-        (dict(architectures=["LlamaForTokenClassification"]), "LlamaForTokenClassification"),
-        (dict(rope_scaling={"rope_type": "yarn", "factor": 4}), "`rope_type: yarn`"),
-        (dict(partial_rotary_factor=0.5), "`partial_rotary_factor: 0.5`"),
-        (dict(hidden_act="gelu"), "`hidden_act: gelu`"),
-        (dict(mlp_bias=True), "`mlp_bias: True`"),
-        (dict(attention_bias=True), "`attention_bias: True`"),
-        (dict(quantization_config={"bits": 4}), "`quantization_config"),
-        (dict(model_type="mixtral", router_jitter_noise=0.1), "`router_jitter_noise: 0.1`"),
-        (dict(model_type="qwen3_moe", mlp_only_layers=[0]), "`mlp_only_layers"),
-        (dict(hidden_size="big"), "`hidden_size` is 'big'"),
+        dict(model_type="gemma2"),
+        dict(architectures=["LlamaForTokenClassification"]),
+        dict(rope_scaling={"rope_type": "yarn", "factor": 4}),
+        dict(partial_rotary_factor=0.5),
+        dict(hidden_act="gelu"),
+        dict(mlp_bias=True),
+        dict(attention_bias=True),
+        dict(quantization_config={"quant_method": "fp8"}),
+        dict(model_type="mistral", layer_types=["full_attention", "sliding_attention"]),
+        dict(model_type="mixtral", router_jitter_noise=0.1),
+        dict(model_type="qwen3_moe", mlp_only_layers=[0]),
     ],
 )
-def test_what_would_change_the_maths_is_refused_by_name(tmp_path, fields, message):
-    with pytest.raises(ConfigError, match=message):
-        read(tmp_path, **{"model_type": "llama"} | fields)
+def test_what_would_change_the_maths_leaves_the_fast_path(tmp_path, monkeypatch, fields):
+    monkeypatch.setattr("suite.models.families.traced_architecture", lambda given: ("traced", given))
+    fields = {"model_type": "llama"} | fields
+    assert read(tmp_path, **fields) == ("traced", SIZES | fields)
+
+
+def test_a_broken_size_is_refused_by_name(tmp_path):
+    with pytest.raises(ConfigError, match="`hidden_size` is 'big'"):
+        read(tmp_path, model_type="llama", hidden_size="big")

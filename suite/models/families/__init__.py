@@ -1,14 +1,16 @@
-"""One file per model family. Each turns the fields of config.json into an Architecture."""
+"""Reading a model's Architecture. Six families have a hand-written fast path, one file each; the rest are traced."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from suite.common.errors import ConfigError
 from suite.models.architecture import Architecture
 from suite.models.families import llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
-from suite.models.fields import Fields
-from suite.models.traced import traced_architecture
+from suite.models.fields import Fields, NotHandWritten
+from suite.models.trace_cache import traced_architecture
 
 FAMILIES = {
     "llama": llama.read,
@@ -20,10 +22,23 @@ FAMILIES = {
 }
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_architecture(folder: Path, changes: Fields | None = None, traced: bool = False) -> Architecture:
+    """Of the folder's config.json with `changes`. A run's models come from `config.architectures.run_architecture`."""
+    with reading_config(folder) as stored:
+        fields = stored | (changes or {})
+        model = None if traced else _hand_written(fields)
+    try:
+        return model or traced_architecture(fields)
+    except ConfigError as error:
+        raise ConfigError(f"{folder / 'config.json'}: {error}") from None
+
+
+@contextlib.contextmanager
+def reading_config(folder: Path) -> Iterator[Fields]:
+    """The fields of config.json. What goes wrong in the block is reported as a fault of that file."""
     path = folder / "config.json"
     try:
-        return _architecture(json.loads(path.read_bytes()))
+        yield json.loads(path.read_bytes())
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     except KeyError as error:
@@ -32,11 +47,15 @@ def read_architecture(folder: Path) -> Architecture:
         raise ConfigError(f"{path} is not a model's config ({error}). Download the model again.") from None
 
 
-def _architecture(fields: Fields) -> Architecture:
+def _hand_written(fields: Fields) -> Architecture | None:
     kind, classes = fields.get("model_type"), fields.get("architectures") or []
-    if kind in FAMILIES:
+    if kind not in FAMILIES:
+        return None
+    try:
         model = FAMILIES[kind](fields)
-        known = {model.family + suffix for suffix in ("ForCausalLM", "ForSequenceClassification", "Model")}
-        if known.issuperset(classes):
-            return replace(model, classifier=f"{model.family}ForSequenceClassification" in classes)
-    return traced_architecture(fields)
+    except NotHandWritten:
+        return None
+    known = {model.family + suffix for suffix in ("ForCausalLM", "ForSequenceClassification", "Model")}
+    if not known.issuperset(classes):
+        return None
+    return replace(model, classifier=f"{model.family}ForSequenceClassification" in classes)
