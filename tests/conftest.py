@@ -48,11 +48,12 @@ def cluster(request):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A function from a family, and changes to its config, to the folder of a saved model."""
-    from tests.support import tiny
+    from tests.support import hosted, tiny
 
     @functools.cache
     def make(family="llama", **overrides):
-        return tiny.save_model(tmp_path_factory.mktemp(family), family, **overrides)
+        save = tiny.save_model if family in tiny.FAMILIES else hosted.save_model
+        return save(tmp_path_factory.mktemp(family), family, **overrides)
 
     return make
 

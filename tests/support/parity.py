@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import tempfile
 from pathlib import Path
 
@@ -46,21 +47,30 @@ def replay_experts(model, groups):
     """Make transformers' routers choose, for each of these sequences, the experts that came with it."""
     routings = [np.concatenate([group.experts, branch.experts]) for group in groups for branch in group.branches]
     by_tokens = {tuple(ids.tolist()): routing for (ids, _), routing in zip(sequences(groups), routings, strict=True)}
-    current = []
+    current = {}
+    layers = model.get_decoder().layers
+    blocks = {number: layer.mlp for number, layer in enumerate(layers) if hasattr(layer.mlp, "experts")}
 
-    def route(layer, module, inputs, output):
-        chosen = torch.from_numpy(current[-1][:, layer]).long()
+    def note_logits(router, inputs, output):
+        current["logits"] = output[0] if isinstance(output, tuple) else output
+
+    def route(column, router, experts, inputs):
+        chosen = torch.from_numpy(current["routing"][:, column]).long()
         chosen = torch.cat([chosen, chosen[-1:]])  # nothing reads the last token
-        weights = output[0].softmax(-1).gather(1, chosen)
+        sigmoid = hasattr(router, "e_score_correction_bias")  # which only chooses, and does not weigh
+        weights = (current["logits"].sigmoid() if sigmoid else current["logits"].softmax(-1)).gather(1, chosen)
         if getattr(model.config, "norm_topk_prob", True):
             weights = weights / weights.sum(-1, keepdim=True)
-        return output[0], weights, chosen
+        return inputs[0], chosen, weights * getattr(model.config, "routed_scaling_factor", 1)
 
-    model.model.embed_tokens.register_forward_pre_hook(
-        lambda _, inputs: current.append(by_tokens[tuple(inputs[0][0].tolist())])
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: current.update(routing=by_tokens[tuple(inputs[0][0].tolist())])
     )
-    for number, layer in enumerate(model.model.layers):
-        layer.mlp.gate.register_forward_hook(functools.partial(route, number))
+    columns = blocks if routings[0].shape[1] == len(layers) else range(len(blocks))
+    for column, block in zip(columns, blocks.values(), strict=True):
+        router = block.gate if hasattr(block, "gate") else block.router
+        router.register_forward_hook(note_logits)
+        block.experts.register_forward_pre_hook(functools.partial(route, column, router))
 
 
 def sft_loss(model, start, trace, step):
@@ -106,21 +116,36 @@ def with_adapters(model, config, task="CAUSAL_LM"):
 
     from suite.engine.initial import initial_weight
 
-    lora = config.lora
-    everything = (
-        ["q_proj", "k_proj", "v_proj", "o_proj"]
-        if "moe" in str(type(model.model.layers[0].mlp)).lower()
-        else "all-linear"
+    lora = config.lora.model_dump()
+    saved = list(lora.get("modules_to_save", ()))
+    settings = peft.LoraConfig(
+        r=lora["lora_rank"],
+        lora_alpha=lora["lora_alpha"],
+        target_modules=_linear_layers(model, lora.get("target_regex"), lora["target_modules"]),
+        target_parameters=list(lora.get("target_parameters", ())) or None,
+        modules_to_save=saved or None,
+        ensure_weight_tying=model.config.tie_word_embeddings and "lm_head" in saved,
+        task_type=task,
     )
-    targets = everything if lora.target_modules == ("all-linear",) else list(lora.target_modules)
-    model = peft.get_peft_model(
-        model, peft.LoraConfig(r=lora.lora_rank, lora_alpha=lora.lora_alpha, target_modules=targets, task_type=task)
-    )
-    for name, parameter in model.named_parameters():
-        if "lora_A" in name:
-            short = name.removeprefix("base_model.model.").replace(".default", "")
-            parameter.data.copy_(initial_weight(short, parameter.shape, config.run.seed))
+    model = peft.get_peft_model(model, settings)
+    for path, module in model.named_modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            name = path.removeprefix("base_model.model.").replace(".base_layer", "")
+            if hasattr(module, "parameter_name"):
+                name += f".{module.parameter_name}"
+            down = module.lora_A["default"].weight
+            down.data.copy_(initial_weight(f"{name}.lora_A.weight", down.shape, config.run.seed))
     return model
+
+
+def _linear_layers(model, pattern, names):
+    """By their full names, since PEFT takes `down_proj`, `all-linear` and patterns to mean the experts too."""
+    paths = [path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    if pattern:
+        return [path for path in paths if re.fullmatch(pattern, path)]
+    if "all-linear" in names:
+        return [path for path in paths if ".layers." in path]
+    return [path for path in paths if any(f".{path}".endswith(f".{name}") for name in names)]
 
 
 def compare(trace, loss_function=None, model=None):
@@ -171,20 +196,26 @@ def largest_difference(got, want):
 
 
 def _stored_gradients(model):
+    """As matrices. Infinity stands for no gradient: that of a buffer, or of a weight that the loss does not reach."""
     holder = copy.deepcopy(model)
+    for buffer in holder.buffers():
+        buffer.data = torch.full(buffer.shape, torch.inf)
     for target, source in zip(holder.parameters(), model.parameters(), strict=True):
-        target.data.copy_(torch.zeros_like(source) if source.grad is None else source.grad)
-    return stored(holder)
+        assert source.grad is None or source.grad.isfinite().all()
+        target.data.copy_(torch.inf if source.grad is None else source.grad)
+    return {name: tensor.reshape(len(tensor) if tensor.dim() else 1, -1) for name, tensor in stored(holder).items()}
 
 
 def gradient_differences(rectangles, model):
-    """Every copy on every rank is compared, and together they must cover every element."""
+    """Every copy on every rank is compared, and together they must cover every element that has a gradient."""
     wanted = _stored_gradients(model)
-    covered = {name: torch.zeros(len(tensor), tensor[0].numel(), dtype=torch.bool) for name, tensor in wanted.items()}
+    covered = {name: tensor.isinf() for name, tensor in wanted.items()}
     differences = []
     for name, row, column, values in rectangles:
-        place, known = ((slice(row, row + len(values)), slice(column, column + values.size(1))), ~values.isnan())
-        differences.append((values - wanted[name].view(covered[name].shape)[place])[known])
+        place = slice(row, row + len(values)), slice(column, column + values.size(1))
+        known = ~values.isnan()
+        differences.append((values - wanted[name][place].nan_to_num(torch.nan, posinf=0))[known])
         covered[name][place] |= known
-    assert not [name for name, mask in covered.items() if not mask.all()], "gradients are missing or NaN"
+    missing = [name for name, mask in covered.items() if not mask.all()]
+    assert not missing, f"gradients are missing or NaN: {missing}"
     return torch.cat(differences)
