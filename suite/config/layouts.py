@@ -7,6 +7,7 @@ from suite.common.errors import ConfigError
 from suite.config.placement import Pool
 from suite.config.sections import Layout
 from suite.models.architecture import Architecture
+from suite.models.traced import TracedArchitecture
 
 SIZES = (
     "tensor_model_parallel_size",
@@ -52,31 +53,81 @@ def check_layout(layout: Layout, model: Architecture, gpus: int, gpus_per_node: 
         raise ConfigError(f"{problem}. A valid layout on {gpus} GPUs: {' '.join(changes)}")
 
 
+def pool_problem(layout: Layout, gpus: int, per_node: int) -> str | None:
+    """What is wrong with a layout whatever the model."""
+    tensor, pipeline, virtual, context, expert = _quoted_sizes(layout)
+    has_ends = any(getattr(layout, key) for key in ENDS)
+    return _first_broken(
+        (
+            gpus % (layout.tp * layout.pp * layout.cp),
+            f"`gpus: {gpus}` does not divide by {tensor} x {pipeline} x {context}",
+        ),
+        (per_node % layout.tp, f"{tensor} does not divide the {per_node} GPUs of a node"),
+        (layout.vpp > 1 and layout.pp == 1, f"{virtual} needs a `pipeline_model_parallel_size` above 1"),
+        (has_ends and layout.pp == 1, f"`{ENDS[0]}` and `{ENDS[1]}` need a pipeline"),
+        (gpus % (layout.ep * layout.pp), f"`gpus: {gpus}` does not divide by {expert} x {pipeline}"),
+    )
+
+
 def layout_problem(layout: Layout, model: Architecture, gpus: int, per_node: int) -> str | None:
-    tp, pp, vpp, cp, ep = (getattr(layout, key) for key in SIZES)
-    tensor, pipeline, virtual, context, expert = (f"`{key}: {getattr(layout, key)}`" for key in SIZES)
-    stages = stage_layers(layout, model.layers) if pp * vpp <= model.layers else [0]
-    rules = [
-        (gpus % (tp * pp * cp), f"`gpus: {gpus}` does not divide by {tensor} x {pipeline} x {context}"),
-        (per_node % tp, f"{tensor} does not divide the {per_node} GPUs of a node"),
+    return (
+        pool_problem(layout, gpus, per_node)
+        or _block_problem(layout, model)
+        or _size_problem(layout, model)
+        or _pipeline_problem(layout, model)
+    )
+
+
+def _block_problem(layout: Layout, model: Architecture) -> str | None:
+    """What a traced model's check and blocks rule out."""
+    if not isinstance(model, TracedArchitecture):
+        return None
+    if model.verdict.packed:
+        return model.splits.problem(layout.tp, layout.cp)
+    tensor, _, _, context, expert = _quoted_sizes(layout)
+    reason = "is not possible, since this model runs one sequence at a time"
+    return _first_broken(
+        (layout.tp > 1, f"{tensor} {reason}"),
+        (layout.cp > 1, f"{context} {reason}"),
+        (layout.ep > 1, f"{expert} {reason}"),
+    )
+
+
+def _size_problem(layout: Layout, model: Architecture) -> str | None:
+    tp = layout.tp
+    tensor, _, _, context, expert = _quoted_sizes(layout)
+    has_one_mlp_width = not model.experts and not isinstance(model, TracedArchitecture)
+    return _first_broken(
         (model.heads % tp, f"{tensor} does not divide the model's {model.heads} attention heads"),
         (
             model.kv_heads % tp and (tp % model.kv_heads or model.kv_heads * model.head_dim % tp),
             f"{tensor} is neither a divisor nor a multiple of the model's {model.kv_heads} key-value heads",
         ),
-        (not model.experts and model.ffn % tp, f"{tensor} does not divide the model's MLP width, {model.ffn}"),
-        (model.heads % (tp * cp), f"{tensor} x {context} does not divide the model's {model.heads} attention heads"),
-        (vpp > 1 and pp == 1, f"{virtual} needs a `pipeline_model_parallel_size` above 1"),
-        (pp == 1 and any(getattr(layout, key) for key in ENDS), f"`{ENDS[0]}` and `{ENDS[1]}` need a pipeline"),
-        (pp * vpp > model.layers, f"{pipeline} x {virtual} is more than the model's {model.layers} layers"),
+        (has_one_mlp_width and model.ffn % tp, f"{tensor} does not divide the model's MLP width, {model.ffn}"),
         (
-            min(stages) < 1 or sum(stages) != model.layers,
-            f"`{ENDS[0]}` and `{ENDS[1]}` do not split the model's {model.layers} layers over {pipeline}",
+            model.heads % (tp * layout.cp),
+            f"{tensor} x {context} does not divide the model's {model.heads} attention heads",
         ),
-        (ep > 1 and not model.experts, f"{expert} needs a mixture-of-experts model, and this one is dense"),
-        (model.experts % ep, f"{expert} does not divide the model's {model.experts} experts"),
-        (gpus % (ep * pp), f"`gpus: {gpus}` does not divide by {expert} x {pipeline}"),
-    ]
+        (layout.ep > 1 and not model.experts, f"{expert} needs a mixture-of-experts model, and this one is dense"),
+        (model.experts % layout.ep, f"{expert} does not divide the model's {model.experts} experts"),
+    )
+
+
+def _pipeline_problem(layout: Layout, model: Architecture) -> str | None:
+    _, pipeline, virtual, _, _ = _quoted_sizes(layout)
+    if layout.pp * layout.vpp > model.layers:
+        return f"{pipeline} x {virtual} is more than the model's {model.layers} layers"
+    stages = stage_layers(layout, model.layers)
+    if min(stages) < 1 or sum(stages) != model.layers:
+        return f"`{ENDS[0]}` and `{ENDS[1]}` do not split the model's {model.layers} layers over {pipeline}"
+    return model.verdict.pipeline_problem(stages) if isinstance(model, TracedArchitecture) else None
+
+
+def _quoted_sizes(layout: Layout) -> list[str]:
+    return [f"`{key}: {getattr(layout, key)}`" for key in SIZES]
+
+
+def _first_broken(*rules: tuple[int, str]) -> str | None:
     return next((problem for broken, problem in rules if broken), None)
 
 

@@ -8,11 +8,15 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from suite.device import kernels
+from suite.engine.hosted_chunk import HostedLayers
+from suite.hosted.tensor_parallel import Linear
 
 
 def accumulate_in_place(wrapped: Sequence[Any]) -> None:
@@ -25,12 +29,32 @@ def accumulate_in_place(wrapped: Sequence[Any]) -> None:
         for module in ddp.modules():
             if isinstance(module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
                 module.gradient_accumulation_fusion = True
+            if isinstance(module, Linear) and module.weight.requires_grad:
+                module.product = _linear
         chunk = ddp.module
-        tables = {chunk.embedding.word_embeddings.weight} if chunk.pre_process else set()
-        tables |= {chunk.output_layer.weight} if chunk.post_process else set()
+        optional = {chunk.embedding.word_embeddings.weight} if chunk.pre_process else set()
+        optional |= {chunk.output_layer.weight} if chunk.post_process else set()
+        if isinstance(chunk.decoder, HostedLayers):
+            optional.update(chunk.decoder.parameters())
+            chunk.decoder.allow_overlap(ddp)
         for node in ddp.grad_accs:
-            if node.variable in tables:
+            if node.variable in optional:
                 _allow_no_gradient(node, node.variable)
+
+
+def sum_partial_gradients(wrapped: Sequence[Any]) -> None:
+    """Once per step, for the hosted weights that all tensor-parallel ranks hold, and apply to different inputs."""
+    gradients = [
+        parameter.main_grad
+        for ddp in wrapped
+        for parameter in ddp.parameters()
+        if parameter.requires_grad and getattr(parameter, "partial_gradient", False)
+    ]
+    if gradients:
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(flat, group=mpu.get_tensor_model_parallel_group())
+        for gradient, total in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+            gradient.copy_(total.view_as(gradient))
 
 
 def _allow_no_gradient(node: Any, weight: Any) -> None:
@@ -43,6 +67,23 @@ def _allow_no_gradient(node: Any, weight: Any) -> None:
 
     weight.zero_out_wgrad = False  # with it, DDP adds a tied weight's gradient whatever it is told
     node.register_prehook(stand_in)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _Product.apply(x.reshape(-1, x.size(-1)), weight, bias).view(*x.shape[:-1], len(weight))
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight = weight
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor | None]:
+        kernels.add_product(ctx.weight.main_grad, gradient.T, *ctx.saved_tensors)
+        return gradient @ ctx.weight, None, gradient.sum(0) if ctx.needs_input_grad[2] else None
 
 
 class Lookup(nn.Module):

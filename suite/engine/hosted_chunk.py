@@ -1,36 +1,78 @@
 """A model chunk whose layers are transformers' own, between the engine's embedding table and head."""
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from megatron.core import parallel_state as mpu
 from torch import Tensor, nn
 
 from suite.device.device import Device
+from suite.engine.recompute import recompute, recomputed_runs
 from suite.engine.row import PackedRow
 from suite.hosted.build import allocate, meta_model, read_config
+from suite.hosted.context_parallel import StretchContext
 from suite.hosted.packed import PackedContext
+from suite.hosted.ranks import Ranks
 from suite.hosted.stage import Stage
 from suite.hosted.stored_names import pieces_of
+from suite.hosted.tensor_parallel import split_stage
 from suite.models.traced import TracedArchitecture
 from suite.weights.pieces import Piece
 
 
 class HostedLayers(nn.Module):
-    """It stands in for Megatron's TransformerBlock, so hidden states are [tokens, 1, hidden].
-
-    A parameter that is split between ranks has a TensorShare as its attribute `share`.
-    """
+    """It stands in for Megatron's TransformerBlock, so hidden states are [tokens, 1, hidden]."""
 
     layers = ()  # of Megatron, which its schedules look for
 
     def __init__(self, model: TracedArchitecture, own: range, config: Any, device: Device) -> None:
         super().__init__()
         self.device = device
-        self.stage = Stage(meta_model(read_config(json.loads(model.config)), config.params_dtype), own, device.handle)
-        allocate(self.stage, device.handle)
+        whole = meta_model(read_config(json.loads(model.config)), config.params_dtype)
+        self.stage = Stage(whole, own, device.handle, model.verdict)
+        self.cp = Ranks(mpu.get_context_parallel_group())
+        self.keeps_copies = config.recompute_granularity != "selective"
         self.input_tensor: Tensor | None = None
+        self._reported: list[Tensor] = []
+
+        runs = recomputed_runs(self.stage.own_layers, config)
+        recomputed = [layer for run in runs for layer in run]
+        split_stage(self.stage, Ranks(mpu.get_tensor_model_parallel_group()), config.sequence_parallel, recomputed)
+        for run in runs:
+            recompute(run, self.stage.binding)
+        allocate(self.stage, device.handle)
+        self._transformers_modules = list(self.stage.modules())
+
+    def train(self, mode: bool = True) -> "HostedLayers":
+        """Only adapters take notice. A config's dropout is not applied, as in the rest of the suite."""
+        super().train(mode)
+        for module in self._transformers_modules:
+            module.training = False
+        return self
+
+    def allow_overlap(self, ddp: Any) -> None:
+        """When it overlaps, DDP needs each parameter to report a gradient, and to be read only by its own module."""
+        if ddp.ddp_config.overlap_grad_reduce:
+            self._reported = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        if not ddp.ddp_config.overlap_param_gather:
+            return
+        wait_for_parameters = ddp._make_forward_pre_hook()
+
+        def wait_for_all(modules: list[nn.Module], *_: Any) -> None:
+            for module in modules:
+                wait_for_parameters(module)
+
+        outside = dict.fromkeys(self.stage.modules())
+        for layer in self.stage.own_layers:
+            layer.register_forward_pre_hook(functools.partial(wait_for_all, list(layer.modules())))
+            for module in layer.modules():
+                outside.pop(module, None)
+        # The final norm, whose weights are gathered last, waits for itself.
+        with_matrices = [module for module in outside if any(p.dim() > 1 for p in module.parameters(recurse=False))]
+        self.register_forward_pre_hook(functools.partial(wait_for_all, with_matrices))
 
     def set_input_tensor(self, tensor: Tensor | None) -> None:
         self.input_tensor = tensor
@@ -38,8 +80,15 @@ class HostedLayers(nn.Module):
     def forward(self, hidden_states: Tensor | None, *, packed_seq_params: PackedRow, **_: Any) -> Tensor:
         hidden = hidden_states if self.stage.first else self.input_tensor
         assert hidden is not None
-        out = self.stage(PackedContext(packed_seq_params.batch, self.device), hidden.transpose(0, 1))
-        return out[0, :, None].clone()  # Megatron frees a stage's output, which so must not be a view
+        out = self.stage(self._context(packed_seq_params), hidden.transpose(0, 1))
+        return _Output.apply(out.transpose(0, 1), *self._reported)
+
+    def _context(self, row: PackedRow) -> Any:
+        context: Any = PackedContext(row.batch, self.device, self.keeps_copies)
+        if self.cp.size > 1:
+            context = StretchContext(context, self.cp)
+        context.row = row
+        return context
 
     def pieces(self) -> Iterator[Piece]:
         for name, tensor in self.stage.weights().items():
@@ -48,3 +97,15 @@ class HostedLayers(nn.Module):
             duplicate = share is None and not is_expert and mpu.get_tensor_model_parallel_rank() > 0
             replica = mpu.get_expert_data_parallel_rank() if is_expert else mpu.get_data_parallel_rank(True)
             yield from pieces_of(tensor, self.stage.stored[name], share, duplicate=duplicate, replica=replica)
+
+
+class _Output(torch.autograd.Function):
+    """A copy, since Megatron frees a stage's output. Backward reaches these parameters through it, even unused ones."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, *_: Tensor) -> Tensor:
+        return hidden.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)

@@ -20,6 +20,7 @@ from torch import nn
 from suite.common.errors import ConfigError
 from suite.hosted.build import decoder_layers, meta_model, read_config
 from suite.hosted.check import check
+from suite.hosted.shares import trace_splits
 from suite.hosted.stored_names import stored_weights
 from suite.models.traced import TracedArchitecture
 
@@ -73,6 +74,7 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
         head_name=stored_name(head),
         config=json.dumps(fields),
         verdict=verdict,
+        splits=trace_splits(model, stored),
         rope_types=_rope_types(model),
         weights={weight.name: weight.shape for weights in stored.values() for weight in weights},
         linears=[

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
+from suite.models.splits import Splits
 from suite.models.verdict import Verdict
 
 
@@ -11,6 +12,7 @@ from suite.models.verdict import Verdict
 class TracedArchitecture(Architecture):
     config: str  # config.json's fields with the run's changes, as JSON
     verdict: Verdict
+    splits: Splits
     weights: Shapes  # of the causal language model, as its files name them
     linears: list[dict[str, tuple[int, int]]]  # for each layer
     rope_types: frozenset[str]
