@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state as mpu
 from torch import Tensor, nn
 
 from suite.device import kernels
@@ -21,9 +22,9 @@ class Router(nn.Module):
 
     row: PackedRow  # set before each call of its layer
 
-    def __init__(self, model: Architecture, config: Any, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, model: Architecture, config: Any, **_: Any) -> None:
         super().__init__()
-        self.model, self.row_group = model, pg_collection.tp_cp
+        self.model = model
         self.weight = _parameter(config, model.experts, model.hidden)
         self.weight.sequence_parallel = config.sequence_parallel
 
@@ -38,19 +39,23 @@ class Router(nn.Module):
         chosen, weights = kernels.choose_experts(probabilities, self.model, replayed)
         routed = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, chosen, True)
         if row.balance_weight and probabilities.requires_grad:
-            self._balance(probabilities, routed)
+            gradient = balance_gradient(row, self.layer, probabilities, routed, self.model.top_k)
+            probabilities.register_hook(lambda incoming: incoming + gradient)
         return torch.zeros_like(probabilities).scatter(1, chosen, weights).to(hidden.dtype), routed
 
-    def _balance(self, probabilities: Tensor, routed: Tensor) -> None:
-        """The loss is experts x sum(share of choices x mean probability). It is linear, so its gradient is known."""
-        row, model = self.row, self.model
-        counts = routed[: row.local_real_tokens].sum(0, dtype=torch.float32)
-        dist.all_reduce(counts, group=self.row_group)
-        gradient = torch.zeros_like(probabilities)
-        scale = row.balance_weight * model.experts / (model.top_k * max(row.real_tokens, 1))
-        gradient[: row.local_real_tokens] = counts * scale
-        row.balance_losses[self.layer] = (probabilities.detach() * gradient).sum()
-        probabilities.register_hook(lambda incoming: incoming + gradient)
+
+def balance_gradient(row: PackedRow, layer: int, probabilities: Tensor, routed: Tensor, top_k: int) -> Tensor:
+    """Note the layer's load-balancing loss in the row, and return its gradient with respect to the probabilities.
+
+    The loss is experts x sum(share of choices x mean probability). It is linear, so its gradient is known.
+    """
+    counts = routed[: row.local_real_tokens].sum(0, dtype=torch.float32)
+    dist.all_reduce(counts, group=mpu.get_tensor_and_context_parallel_group())
+    gradient = torch.zeros_like(probabilities)
+    scale = row.balance_weight * len(counts) / (top_k * max(row.real_tokens, 1))
+    gradient[: row.local_real_tokens] = counts * scale
+    row.balance_losses[layer] = (probabilities.detach() * gradient).sum()
+    return gradient
 
 
 class Experts(nn.Module):

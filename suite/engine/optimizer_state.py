@@ -66,7 +66,7 @@ def _state(trainer: Trainer, updates: torch.Tensor) -> dict[str, ShardedTensor]:
         pieces[piece.tensor].append(piece)
     for shard in trainer.shards:
         tensors = {name: shard.state[name] for name in ("exp_avg", "exp_avg_sq")}
-        if trainer.model.dtype != torch.float32:
+        if shard.has_copy:
             tensors["main"] = shard.main
         for piece in pieces[shard.parameter]:
             for start, offset, size in _rectangles(piece, shard.span):

@@ -1,5 +1,7 @@
 """Training a Model with Megatron's DDP and distributed optimizer, which is made to use torch's fused AdamW."""
 
+import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -11,6 +13,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.optimizer_config import ParamKey, ParamWithNamePredicate
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
@@ -21,6 +24,8 @@ from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs, run_pass
 from suite.rpc.messages import Forward, Forwarded
 
+_BIAS_OR_NORM = re.compile(r"bias|layernorm|rmsnorm|[._]norm(\.|$)", re.IGNORECASE)  # as in transformers' Trainer
+
 
 @dataclass(frozen=True, eq=False)
 class OptimizerShard:
@@ -30,6 +35,10 @@ class OptimizerShard:
     span: range
     main: Tensor  # float32: a copy, or a view of the parameter when that is float32
     state: dict[str, Tensor]  # AdamW's
+
+    @property
+    def has_copy(self) -> bool:
+        return self.parameter.dtype != torch.float32
 
 
 class Trainer:
@@ -47,6 +56,9 @@ class Trainer:
                 overlap_param_gather=model.layout.overlap_param_gather,
             ),
             self._ddp,
+            config_overrides={
+                ParamKey(with_name_predicate=ParamWithNamePredicate("spared", _spared)): {"wd_mult": 0.0}
+            },
         )
         self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
@@ -62,7 +74,7 @@ class Trainer:
         return [buffer.grad_data for ddp in self._ddp for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers)]
 
     def main_weights(self) -> list[Tensor]:
-        return [] if self.model.dtype == torch.float32 else [shard.main for shard in self.shards]
+        return [shard.main for shard in self.shards if shard.has_copy]
 
     def moments(self) -> list[Tensor]:
         return [shard.state[name] for shard in self.shards for name in ("exp_avg", "exp_avg_sq")]
@@ -131,6 +143,11 @@ def _reduce_gradients(chunks: list[Any], _: Any, **options: Any) -> None:
     finalize_model_grads(chunks, None, **options)
 
 
+def _spared(parameter: Tensor, name: str) -> bool:
+    """From weight decay. Megatron's own rule would miss the biases and norms that are stacked by expert or by head."""
+    return parameter.dim() <= 1 or bool(_BIAS_OR_NORM.search(name))
+
+
 def _fused_adamw(groups: list[dict[str, Any]], settings: OptimizerSettings) -> torch.optim.AdamW:
     """The same optimizer whether or not Transformer Engine or Apex is installed, with its state allocated now."""
     betas = settings.adam_beta1, settings.adam_beta2
@@ -145,9 +162,13 @@ def _fused_adamw(groups: list[dict[str, Any]], settings: OptimizerSettings) -> t
 
 
 def _shards(part: Any) -> Iterator[OptimizerShard]:
-    for parameter, (group, place) in part.model_param_group_index_map.items():
+    """Megatron's map from a parameter to its place in a group is wrong where the group has two dtypes."""
+    parameters = itertools.chain(*part.model_float16_groups, *part.model_fp32_groups)
+    shards = itertools.chain(*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups)
+    mains = dict(zip(parameters, shards, strict=True))
+    for parameter in part.model_param_group_index_map:
         span = part._get_model_param_range_map(parameter)["param"]
-        main = part.optimizer.param_groups[group]["params"][place]
+        main = mains[parameter]
         yield OptimizerShard(parameter, range(span.start, span.end), main, part.optimizer.state[main])
 
 

@@ -1,34 +1,63 @@
-"""The experts function that transformers' layers call, on the grouped matrix product."""
+"""The experts function that transformers' layers call, for every layout that its flags on the module describe."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from suite.device import kernels
+from suite.device.expert_rows import ExpertRows, Routes
+from suite.hosted.expert_exchange import Exchange
 
 NAME = "hetsuite"
 
 
-def run_experts(module: Any, x: Tensor, experts: Tensor) -> Tensor:
-    """Each token through its one expert, in the weights' layout that transformers' flags on the module describe."""
-    experts, order = experts.sort(stable=True)
-    counts = torch.bincount(experts, minlength=len(module.down_proj)).tolist()
-
-    def linear(x: Tensor, name: str) -> Tensor:
-        weight = getattr(module, name)
-        out = kernels.expert_linear(x, weight.mT if module.is_transposed else weight, counts)
-        return out + kernels.copy_rows(getattr(module, f"{name}_bias"), experts) if module.has_bias else out
-
-    x = x[order]
-    inner = module._apply_gate(linear(x, "gate_up_proj")) if module.has_gate else module.act_fn(linear(x, "up_proj"))
-    return linear(inner, "down_proj")[order.argsort()]
+def is_experts(module: nn.Module) -> bool:
+    return "is_transposed" in vars(module)
 
 
 def _experts(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    out = run_experts(module, x.repeat_interleave(chosen.size(1), 0), chosen.flatten())
-    return (out.unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(x.dtype)
+    """For tokens `x`, the weighted sum over their `chosen` experts. Both `chosen` and `weights` are [tokens, top_k]."""
+    if routing := module.binding.context.routing:
+        routing.note(module.layer_number, chosen)
+    experts, order = chosen.flatten().sort(stable=True)
+    routes = Routes(order // chosen.size(1), order.argsort().view(chosen.shape))
+    weights = weights.reshape(-1, 1).float().index_select(0, order).to(x.dtype)
+    own = len(module.down_proj)
+    group = getattr(module, "expert_group", None)
+    if group is None:
+        return routes.to_tokens(_run(module, ExpertRows(experts, own), routes.to_rows(x), weights))
+    exchange = Exchange(experts, own, group)
+    out = _run(module, exchange.rows, exchange.send(routes.to_rows(x)), exchange.send(weights))
+    return routes.to_tokens(exchange.send_back(out))
+
+
+def _run(module: Any, rows: ExpertRows, x: Tensor, weights: Tensor) -> Tensor:
+    """Each row through its expert, times its weight."""
+    if module.has_gate:
+        inner = module._apply_gate(_project(module, "gate_up_proj", rows, x))
+    else:
+        inner = module.act_fn(_project(module, "up_proj", rows, x))
+    if getattr(module, "has_post_expert_norm", False):  # transformers 5.19 lacks the flag
+        return module._apply_post_expert_norm(_project(module, "down_proj", rows, inner), rows.experts) * weights
+    return _project(module, "down_proj", rows, inner, weights)
+
+
+def _project(module: Any, name: str, rows: ExpertRows, x: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The rows' `weights` go in before the product, so that backward need not keep its wide result."""
+    if weights is not None:
+        x = x * weights
+    matrices = getattr(module, name)
+    out = rows.linear(x, matrices.mT if module.is_transposed else matrices)
+    if adapter := getattr(module, f"{name}_lora", None):
+        out = adapter.add_to(out, x, rows.linear)
+    if not module.has_bias:
+        return out
+    # A product picks each row's bias, since the gradient of a lookup would be summed by atomics.
+    picks = (rows.experts[:, None] == rows.numbers).to(x.dtype)
+    if weights is not None:
+        picks = picks * weights
+    return torch.addmm(out, picks, getattr(module, f"{name}_bias"))
 
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, _experts)

@@ -20,6 +20,9 @@ from torch import nn
 from suite.common.errors import ConfigError
 from suite.hosted.build import decoder_layers, meta_model, read_config
 from suite.hosted.check import check
+from suite.hosted.expert_block import is_experts
+from suite.hosted.precision import own_dtypes
+from suite.hosted.router_block import describe_routers
 from suite.hosted.shares import trace_splits
 from suite.hosted.stored_names import stored_weights
 from suite.models.traced import TracedArchitecture
@@ -51,7 +54,8 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
     def stored_name(module: nn.Module) -> str:
         return stored[f"{paths[module]}.weight"][0].name
 
-    experts = [module for module in layers.modules() if hasattr(module, "is_transposed")]
+    experts = [module for module in layers.modules() if is_experts(module)]
+    routers = describe_routers(model)
     heads = text.num_attention_heads
     return TracedArchitecture(
         family=type(model).__name__.removesuffix("ForCausalLM"),
@@ -69,7 +73,9 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
         windows=(None,) * len(layers),
         classifier=any(name.endswith("ForSequenceClassification") for name in fields.get("architectures") or ()),
         experts=len(experts[0].down_proj) if experts else 0,
-        top_k=text.num_experts_per_tok if experts else 0,
+        top_k=(routers.top_k or getattr(text, "num_experts_per_tok", 1)) if experts else 0,
+        routers=routers,
+        own_dtypes=own_dtypes(meta_model(read_config(fields), torch.bfloat16), stored),
         embedding_name=stored_name(table),
         head_name=stored_name(head),
         config=json.dumps(fields),

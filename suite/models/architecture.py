@@ -1,7 +1,7 @@
 """The shape of a decoder, and the Hugging Face name and shape of each of its weights."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 # What reads the last hidden states: the vocabulary, one learned score, or nothing.
@@ -47,6 +47,7 @@ class Architecture:
     embedding_name: str = EMBEDDING
     head_name: str = LM_HEAD
     float32_router: bool = False  # the run's choice, not the file's
+    own_dtypes: dict[str, str] = field(default_factory=dict, hash=False)  # of weights that ignore the run's dtype
 
     def with_router_dtype(self, name: str | None) -> "Architecture":
         return replace(self, float32_router=name == "fp32")

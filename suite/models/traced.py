@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
+from suite.models.routers import Routers
 from suite.models.splits import Splits
 from suite.models.verdict import Verdict
 
@@ -16,6 +17,7 @@ class TracedArchitecture(Architecture):
     weights: Shapes  # of the causal language model, as its files name them
     linears: list[dict[str, tuple[int, int]]]  # for each layer
     rope_types: frozenset[str]
+    routers: Routers
 
     def projections(self, layer: int) -> dict[str, tuple[int, int]]:
         return self.linears[layer]

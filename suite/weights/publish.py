@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+import torch
+
 from suite.config.sharing import packed_shapes
 from suite.device.rendezvous import Link
 from suite.models.architecture import Shapes
@@ -29,18 +31,19 @@ def receive(stream: Iterable[Bucket], link: Link) -> Iterator[Rows]:
     yield from arrived
 
 
-def mirror(weights: Pieces, shapes: Shapes, bucket_bytes: int, link: Link) -> None:
+def mirror(weights: Pieces, shapes: Shapes, dtype: torch.dtype, bucket_bytes: int, link: Link) -> None:
     """Run at both ends, where both hold every weight whole. Only small ones are packed: the rest travel in place."""
-    like = next(iter(weights)).tensor
-    small, capacity = packed_shapes(shapes, like.itemsize, bucket_bytes), max(1, bucket_bytes // like.itemsize)
-    stream = buckets(small, bucket_bytes, like.dtype, like.device)
+    own_dtypes = {piece.name: str(piece.tensor.dtype).removeprefix("torch.") for piece in weights}
+    small = packed_shapes(shapes, dtype.itemsize, bucket_bytes)
+    stream = buckets(small, bucket_bytes, dtype, next(iter(weights)).tensor.device, own_dtypes)
     if link.rank == 0:
         send(_filled(stream, weights), link)
     else:
         for rows in receive(stream, link):
             weights.write(*rows)
-    for part in [part for name in shapes if name not in small for part in weights.view([name]).split(capacity)]:
-        link.start(part, True)
+    for weight in [weights.view([name]) for name in shapes if name not in small]:
+        for part in weight.split(max(1, bucket_bytes // weight.itemsize)):
+            link.start(part, True)
     link.finish()
 
 

@@ -2,26 +2,25 @@
 
 import itertools
 import logging
-import math
 import os
 from datetime import timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from suite.common.phases import count
+from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.config.sharing import both_whole, shares_weights
 from suite.device import device, driver, rendezvous
 from suite.device.pager import Pager
 from suite.memory.communicators import Models, communicators
-from suite.models.families import read_architecture
 from suite.rollout.vllm_engine import import_vllm
 from suite.rpc import messages
 from suite.rpc.messages import Forward, Forwarded, Join, Load, Message, Probe, Probed, Publish
 from suite.telemetry.worker_monitor import WorkerMonitor
 from suite.weights import publish
+from suite.weights.stream import stream_bytes
 from suite.worker import bandwidth, checks
 from suite.worker.rollout_role import BuiltInRole, RolloutRole, SharingRole, TeacherSampler, VllmRole
 from suite.worker.teacher_transfer import TeacherTransfer, first_train_rank
@@ -151,7 +150,7 @@ class RoleHost:
         if self._layout:
             from suite.engine.roles import TeacherRole, TrainRole
 
-            self.form_groups({name: read_architecture(Path(folder)) for name, folder in command.models.items()})
+            self.form_groups({name: run_architecture(config, folder) for name, folder in command.models.items()})
             self.teacher = TeacherRole(*shared) if "teacher" in roles else None
             self.train = TrainRole(*shared) if "train" in roles else None
         if config.algorithm.needs_teacher_states and self._layout:
@@ -188,7 +187,8 @@ class RoleHost:
             if receiver or not rollout:
                 self._hand_over(self.train.policy.model, everything)
         elif isinstance(rollout, BuiltInRole) and both_whole(self._config):
-            publish.mirror(rollout.pieces, rollout.shapes(everything), size, self._links["weights"])
+            dtype = self._device.dtype(self._config.model.torch_dtype)
+            publish.mirror(rollout.pieces, rollout.shapes(everything), dtype, size, self._links["weights"])
         elif rollout:
             rollout.take(publish.receive(rollout.empty_stream(everything, size), self._links["weights"]), everything)
         if rollout:
@@ -198,7 +198,7 @@ class RoleHost:
         size, link, rollout = self._config.runtime.weight_bucket_bytes, self._links.get("weights"), self.rollout
         shapes = policy.shapes if everything else policy.trained_shapes
         if self._rank == 0:
-            count("published_bytes", sum(map(math.prod, shapes.values())) * policy.dtype.itemsize)
+            count("published_bytes", stream_bytes(shapes, policy.dtype, policy.architecture.own_dtypes))
         if isinstance(rollout, BuiltInRole):
             policy.copy_into(rollout.pieces, shapes, size)
         elif rollout:
@@ -206,7 +206,7 @@ class RoleHost:
         elif not both_whole(self._config):
             publish.send(policy.stream(shapes, size, everywhere=False), link)
         elif link:
-            publish.mirror(policy.pieces, shapes, size, link)
+            publish.mirror(policy.pieces, shapes, policy.dtype, size, link)
 
 
 def _import_engine(on_gpu: bool) -> None:

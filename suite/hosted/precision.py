@@ -1,0 +1,42 @@
+"""The weights that stay float32 in a 16-bit model. Rounding a router's would change which experts it chooses."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from suite.hosted.stored_names import StoredWeight
+
+_ROUTER_BIAS = "e_score_correction_bias"
+
+
+def keep_in_float32(model: Any) -> None:
+    """Widen what transformers' loader would, in a meta model. The table and the head are the caller's."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._keep_in_fp32_modules_strict or ()]
+    kept = re.compile("|".join([*patterns, _ROUTER_BIAS]))
+    outer = model.get_input_embeddings(), model.get_output_embeddings()
+    for path, module in model.named_modules():
+        own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+        names = {name for name in own if kept.search(f"{path}.{name}") and module not in outer}
+        if _ROUTER_BIAS in patterns and own.keys() >= {_ROUTER_BIAS, "weight"}:  # 5.19 lists only such a router's bias
+            names.add("weight")
+            module.register_forward_pre_hook(lambda _, given: (given[0].float(), *given[1:]))
+        for name in names:
+            if own[name].is_floating_point():
+                setattr(module, name, _widened(own[name]))
+
+
+def own_dtypes(model: Any, stored: dict[str, list[StoredWeight]]) -> dict[str, str]:
+    """Of a bfloat16 model: the dtype of each stored weight that has another, and so keeps it in any run."""
+    return {
+        weight.name: str(tensor.dtype).removeprefix("torch.")
+        for name, tensor in model.state_dict().items()
+        if tensor.dtype != torch.bfloat16
+        for weight in stored[name]
+    }
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    wide = tensor.detach().float()
+    return nn.Parameter(wide, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else wide
