@@ -19,7 +19,7 @@ from torch import Tensor
 
 from suite.common.phases import own_work_done
 from suite.config.sections import OptimizerSettings
-from suite.engine.gradients import accumulate_in_place
+from suite.engine.gradients import accumulate_in_place, sum_partial_gradients
 from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs, run_pass
 from suite.rpc.messages import Forward, Forwarded
@@ -141,6 +141,7 @@ def _wrap(model: Model) -> list[Any]:
 def _reduce_gradients(chunks: list[Any], _: Any, **options: Any) -> None:
     own_work_done()
     finalize_model_grads(chunks, None, **options)
+    sum_partial_gradients(chunks)
 
 
 def _spared(parameter: Tensor, name: str) -> bool:
