@@ -32,6 +32,28 @@ class Group(Struct, frozen=True):
     prefix: Array  # int32; may be empty
     branches: list[Branch]
     experts: Array | None = None  # [len(prefix), layers, top_k]
+    whole_sequences: bool = False  # each one is computed in full, and shares nothing even with another group
+
+    def within_sharing_limit(self, limit: int | None) -> "Group":
+        """Itself, or `unshared` if one of its sequences is longer than `limit`."""
+        if limit is None or all(len(self.prefix) + len(branch.tokens) <= limit for branch in self.branches):
+            return self
+        return self.unshared()
+
+    def unshared(self) -> "Group":
+        """The same sequences, for a model in which a prefix cannot be computed once for all that follow it."""
+        if self.whole_sequences:
+            return self
+        branches = []
+        for branch in self.branches:
+            tokens = np.concatenate([self.prefix, branch.tokens])
+            scored = np.pad(branch.scored, (len(self.prefix), 0))
+            experts = None
+            if self.experts is not None and branch.experts is not None:
+                experts = np.concatenate([self.experts, branch.experts])
+                experts = np.concatenate([experts, experts[-1:]])  # the last token is computed too
+            branches.append(Branch(tokens, scored, experts))
+        return Group(self.prefix[:0], branches, None if self.experts is None else self.experts[:0], True)
 
 
 class Example(Struct, frozen=True):

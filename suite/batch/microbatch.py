@@ -61,7 +61,7 @@ def lay_out(
     """
     row, nothing = _Row(), np.zeros(0, np.int64)
     reads, labels, experts = [], [], []
-    fed = [[_fed(branch, readout, share_prefixes) for branch in group.branches] for group in groups]
+    fed = [[_fed(group, branch, readout, share_prefixes) for branch in group.branches] for group in groups]
     # What is laid out before a group's branches part. A single branch is all trunk.
     trunks = [
         np.concatenate([g.prefix, *own]) if len(own) == 1 else g.prefix for g, own in zip(groups, fed, strict=True)
@@ -104,9 +104,9 @@ def lay_out(
     )
 
 
-def _fed(branch: Branch, readout: Readout, share_prefixes: bool) -> Array:
+def _fed(group: Group, branch: Branch, readout: Readout, share_prefixes: bool) -> Array:
     """When tokens are scored, the last one is only a target: nothing reads its hidden state."""
-    if readout == "last":
+    if readout == "last" or group.whole_sequences:
         return branch.tokens
     return branch.tokens[: np.flatnonzero(branch.scored).max(initial=0) if share_prefixes else -1]
 
@@ -115,7 +115,7 @@ def _stems(groups: Sequence[Group], trunks: list[Array]) -> list[int]:
     """How many tokens each trunk has in common with all the others that begin like it."""
     alike = collections.defaultdict(list)
     for index, trunk in enumerate(trunks):
-        if len(trunk) >= _SHORTEST_STEM:
+        if len(trunk) >= _SHORTEST_STEM and not groups[index].whole_sequences:
             alike[trunk[:_SHORTEST_STEM].tobytes()].append(index)
     lengths, saved = [0] * len(trunks), 0
     for members in (members for members in alike.values() if len(members) > 1):

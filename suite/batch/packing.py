@@ -10,8 +10,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from suite.batch.groups import Group, scored_tokens
 from suite.models.architecture import Architecture
+from suite.models.traced import TracedArchitecture
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,17 @@ class TokenCosts:
 
     key: float = 0.0  # of each key that a token attends to
     output: float = 0.0  # of the head, at a scored token
+    sharing_limit: int | None = None  # a longer sequence pays for its prefix itself
 
     @classmethod
     def of(cls, model: Architecture) -> "TokenCosts":
         experts = 3 * model.top_k * model.hidden * model.ffn if model.experts else 0
         layer = experts + sum(outputs * inputs for outputs, inputs in model.projections(0).values())
-        return cls(2 * model.heads * model.head_dim / layer, model.vocab * model.hidden / (model.layers * layer))
+        return cls(
+            key=2 * model.heads * model.head_dim / layer,
+            output=model.vocab * model.hidden / (model.layers * layer),
+            sharing_limit=model.verdict.sharing_limit if isinstance(model, TracedArchitecture) else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -59,8 +67,7 @@ class GroupSlice:
         return self.tokens + costs.key * keys + costs.output * scored_tokens([self.group])
 
     def cut(self, start: int, stop: int) -> "GroupSlice":
-        group = self.group
-        return GroupSlice(Group(group.prefix, group.branches[start:stop], group.experts), self.first + start)
+        return GroupSlice(replace(self.group, branches=self.group.branches[start:stop]), self.first + start)
 
 
 def whole_slices(groups: Sequence[Group]) -> list[GroupSlice]:
@@ -70,6 +77,7 @@ def whole_slices(groups: Sequence[Group]) -> list[GroupSlice]:
 
 def pack(wholes: Sequence[GroupSlice], limits: PackingLimits) -> list[list[list[GroupSlice]]]:
     """For each rank, its microbatches. One may be empty where there are too few sequences to go round."""
+    wholes = [GroupSlice(whole.group.within_sharing_limit(limits.costs.sharing_limit), whole.first) for whole in wholes]
     slices = [part for whole in wholes for part in ([whole] if limits.whole_groups else _fitted(whole, limits))]
     if not limits.whole_groups:
         _feed_every_rank(slices, limits.ranks)

@@ -1,46 +1,108 @@
 """Building transformers' model of a config without its weights, and finding its parts."""
 
+import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+
+from suite.common.errors import ConfigError
+from suite.hosted.outline import outline_of
+from suite.hosted.precision import keep_in_float32
 
 
 def read_config(fields: dict[str, Any]) -> Any:
     """transformers' config for the fields of a config.json."""
-    return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(dict(fields))
+    kind = fields.get("model_type")
+    if kind == "mistral" and "layer_types" in fields:  # as AutoConfig reads it
+        kind = "ministral"
+        fields = fields | {"model_type": kind}
+    if kind in transformers.CONFIG_MAPPING:
+        return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields))
+    unknown = f"transformers {transformers.__version__} has no model type {kind!r}"
+    if "auto_map" in fields:
+        raise ConfigError(
+            f"{unknown}, and hetsuite never runs the code that comes with a model (`auto_map`, trust_remote_code). "
+            "Use a copy of the model that was converted for transformers, or a newer transformers."
+        )
+    raise ConfigError(f"{unknown}. Check `model_type`, or install a newer transformers.")
+
+
+def language_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    """transformers' model as it is, on the default device, with dropout off as in the rest of the suite."""
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ConfigError(f"transformers has no causal language model of the type {config.model_type!r}.")
+    options = {"attn_implementation": "eager"} | options
+    return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, **options).eval()
 
 
 def meta_model(config: Any, dtype: torch.dtype) -> Any:
-    """The causal language model, with its own eager code and no memory behind its tensors."""
+    """The weights that text uses, with no memory behind them. The model's `outline` says which are used where."""
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
-    return model.eval()  # no dropout, as in the rest of the suite
+        model = language_model(config, dtype)
+    keep_in_float32(model)
+    model.outline = outline_of(model, decoder_layers(model))
+    release(model, model.outline.unused, torch.device("meta"))
+    return model
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:
-    count = model.config.get_text_config().num_hidden_layers
-    return next(
-        each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList) and len(each) == count
-    )
+    count = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
+    modules = [*model.get_decoder().modules(), *model.modules()]
+    lists = [module for module in modules if isinstance(module, nn.ModuleList) and len(module)]
+    return next((layers for layers in lists if len(layers) == count), lists[0])
+
+
+def release(model: nn.Module, names: Iterable[str], device: torch.device) -> None:
+    """These are no longer weights of the model. Code that still reads them finds zeros, which take no memory."""
+    for name in names:
+        module, attribute, tensor = _remove(model, name)
+        setattr(module, attribute, torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape))
+
+
+def freeze(model: nn.Module, names: Iterable[str]) -> None:
+    """As buffers, these parameters are loaded and saved, but no optimizer decays them or waits for their gradients."""
+    for name in names:
+        module, attribute, tensor = _remove(model, name)
+        module.register_buffer(attribute, tensor.detach())
+
+
+def _remove(model: nn.Module, name: str) -> tuple[nn.Module, str, Tensor]:
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    tensor = getattr(module, attribute)
+    delattr(module, attribute)
+    return module, attribute, tensor
 
 
 def compute_buffers(model: Any, device: torch.device) -> None:
     """Fill the buffers that no file holds, such as RoPE's frequencies. Call it while the weights are on meta."""
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    stored = model.state_dict().keys()
+    computed = [
+        (module, name)
+        for path, module in model.named_modules()
+        for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
+        if f"{path}.{name}".lstrip(".") not in stored
+    ]
+    for module, name in computed:
+        setattr(module, name, torch.zeros_like(getattr(module, name), device="cpu"))
     model.initialize_weights()
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device))
+    for module, name in computed:
+        setattr(module, name, getattr(module, name).to(device))
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
-    """Give the parameters memory, uninitialised. They stay the same objects, with their attributes and ties."""
+    """Give the weights memory. Parameters are uninitialised, and stay the same objects, with their attributes."""
     for parameter in model.parameters():
         if parameter.is_meta:
-            real = nn.Parameter(torch.empty_like(parameter, device=device))
+            real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
             real.__dict__.update(parameter.__dict__)
             torch.utils.swap_tensors(parameter, real)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_meta:
+                zeros = torch.zeros_like(buffer, device=device)
+                zeros.__dict__.update(buffer.__dict__)
+                setattr(module, name, zeros)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from suite.hosted.blocks import host
-from suite.hosted.build import compute_buffers, decoder_layers
-from suite.hosted.context import Context
+from suite.hosted.build import compute_buffers, decoder_layers, freeze, release
+from suite.hosted.context import Binding, Context
+from suite.hosted.stand_ins import StandIn, leave, passing_on, run_until_left, with_hidden_states
 from suite.hosted.stored_names import stored_weights
 from suite.models.verdict import Verdict
 
@@ -16,88 +17,90 @@ from suite.models.verdict import Verdict
 class Stage(nn.Module):
     """The model's own forward runs on every stage, with stand-ins for the layers that are elsewhere.
 
-    The caller holds the embedding table and the head. The parameters stay on meta until `build.allocate`.
+    It takes over a model from `build.meta_model`, whose weights stay on meta until `build.allocate`.
+    The caller holds the embedding table and the head.
     """
 
     def __init__(self, model: Any, own: range, device: torch.device, verdict: Verdict | None = None) -> None:
         super().__init__()
-        self.verdict = verdict or Verdict()
         layers = decoder_layers(model)
-        self.stored = stored_weights(model)
-        compute_buffers(model, device)
-        self.model, self.binding = model, host(model)
-        self.first, self.last = own.start == 0, own.stop == len(layers)
+        self.model = model
+        self.verdict = verdict or Verdict()
+        self.first = own.start == 0
+        self.last = own.stop == len(layers)
         self.own_layers = [layers[number] for number in own]
+        self.stored = stored_weights(model)
 
-        self._drop_other_stages_parts(layers)
-        for number in range(own.start):
-            layers[number] = _StandIn(layers[number], lambda hidden, *_, **__: hidden)
-        for number in range(own.stop, len(layers)):
-            layers[number] = _StandIn(layers[number], _leave)
-        if not self.first:
-            self.own_layers[0].register_forward_pre_hook(lambda _, given: (self._input, *given[1:]))
-        _provide_embeddings(model.get_input_embeddings(), self._embeddings)
-        model.set_output_embeddings(_StandIn(model.get_output_embeddings(), _leave))
+        compute_buffers(model, device)
+        freeze(model, self.verdict.untrained)
+        if self.verdict.packed:
+            self.binding = host(model)
+        else:
+            self.binding = Binding()
+            model.config.get_text_config(decoder=True)._attn_implementation_internal = self.verdict.attention
+        self._keep_only(own, layers, device)
 
-    def forward(self, context: Context, hidden: Tensor) -> Tensor:
-        """From the table's rows, or the stage before, to the next stage's input, or the head's: [1, tokens, hidden]."""
+    def forward(self, context: Context, hidden: Tensor, **keywords: Any) -> Tensor:
+        """From the table's rows, or the stage before, to the next stage's input, or the head's: [1, tokens, width].
+
+        `keywords` are for the model, such as its own cache. With them, the model is given the tokens as they are.
+        """
         self.binding.context = context
-        self._input = hidden
-        try:
-            self.model(input_ids=context.tokens, position_ids=context.positions, use_cache=False)
-        except _Left as left:
-            return left.args[0]
-        finally:
-            del self._input
-        raise RuntimeError(f"{type(self.model).__name__} never called its head")
+        if keywords:
+            return self._run(hidden, input_ids=context.tokens, **keywords)
+        if self.verdict.packed:
+            return self._run(hidden, input_ids=context.tokens, position_ids=context.positions)
+        return self._run_in_turn(context, hidden)
 
     def weights(self) -> dict[str, Tensor]:
         """This stage's parameters and stored buffers, by their names in transformers' model."""
         return self.model.state_dict(keep_vars=True)
 
+    def _run_in_turn(self, context: Any, hidden: Tensor) -> Tensor:
+        if context.segments.key_index is not None:
+            raise ValueError("this model runs one sequence at a time, so its groups must be `unshared()`")
+        lengths = context.segments.query_lengths
+        sequences = zip(context.tokens.split(lengths, dim=1), hidden.split(lengths, dim=1), strict=True)
+        return torch.cat([self._run(states, input_ids=tokens) for tokens, states in sequences], dim=1)
+
+    def _run(self, hidden: Tensor, **keywords: Any) -> Tensor:
+        self._input = hidden
+        try:
+            out = run_until_left(self.model, **{"use_cache": False} | keywords)
+        finally:
+            del self._input
+        return out if self.last else out.reshape(*hidden.shape[:2], -1)  # hyper-connections add a dimension
+
+    def _keep_only(self, own: range, layers: nn.ModuleList, device: torch.device) -> None:
+        model, outline = self.model, self.model.outline
+        for number in range(own.start):
+            layers[number] = StandIn(layers[number], passing_on(outline.tuple_size))
+        for number in range(own.stop, len(layers)):
+            layers[number] = StandIn(layers[number], leave)
+        if not self.first:
+            release(model, outline.before - outline.after, device)
+            self.own_layers[0].register_forward_pre_hook(self._take_input, with_kwargs=True)
+        if not self.last:
+            release(model, outline.after - outline.before, device)
+        _provide_embeddings(model.get_input_embeddings(), self._embeddings, device)
+        head = model.get_output_embeddings()
+        release(head, dict(head.named_parameters()), device)
+        head.forward = leave
+
+    def _take_input(self, _: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+        return with_hidden_states(self._input, args, keywords)
+
     def _embeddings(self, width: int) -> Tensor:
         return self._input if self.first else self._input.new_zeros(*self._input.shape[:2], width)
 
-    def _drop_other_stages_parts(self, layers: nn.ModuleList) -> None:
-        """What a decoder registers after its layers, the final norm above all, belongs to the last stage."""
-        decoder = self.model.get_decoder()
-        after = False
-        for name, part in list(decoder.named_children()):
-            if part is layers:
-                after = True
-            elif after and not self.last and list(part.parameters()):
-                setattr(decoder, name, _StandIn(part, _leave))
 
-
-class _Left(BaseException):
-    """Ends the model's forward pass early, with the hidden states."""
-
-
-def _leave(hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-    raise _Left(hidden)
-
-
-class _StandIn(nn.Module):
-    """It owns no weights, but answers for the module that it replaces, since some models look at their layers."""
-
-    def __init__(self, replaced: nn.Module, forward: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.forward = forward
-        self._replaced = [replaced]  # in a list, so that it is no submodule
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._replaced[0], name)
-
-
-def _provide_embeddings(table: Any, provide: Callable[[int], Tensor]) -> None:
+def _provide_embeddings(table: nn.Embedding, provide: Callable[[int], Tensor], device: torch.device) -> None:
     """Replace the lookup alone: a subclass of nn.Embedding may scale what it gives."""
 
     class Provided(nn.Embedding):
         def forward(self, _: Tensor) -> Tensor:
             return provide(self.embedding_dim)
 
-    weight = table.weight.detach()
-    del table.weight
-    table.weight = weight  # no parameter, but its dtype may be asked for
+    release(table, ["weight"], device)
     kind = type(table)
     table.__class__ = Provided if kind is nn.Embedding else type(kind.__name__, (kind, Provided), {})

@@ -25,10 +25,17 @@ class Verdict:
     # A cut is the number of the first layer of a stage. Each of these has its reason.
     refused_cuts: dict[int, str] = field(default_factory=dict)
     untrained: tuple[str, ...] = ()  # parameters that no gradient reaches, by their names in transformers' model
+    length_limit: int | None = None  # beyond it, RoPE's frequencies depend on the length of the whole sequence
+    own_cache_problem: str | None = None  # why the built-in sampler cannot decode on transformers' own cache
 
     @property
     def packed(self) -> bool:
         return self.attention == "packed"
+
+    @property
+    def sharing_limit(self) -> int | None:
+        """The longest sequence that can share a prefix with others."""
+        return self.length_limit if self.packed else 0
 
     @property
     def notice(self) -> str | None:
