@@ -1,7 +1,7 @@
 """The maths that the trainer and the sampler share. A GPU kernel takes the same arguments as its plain version."""
 
 import functools
-import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 from suite.batch.microbatch import Microbatch
@@ -18,7 +18,7 @@ from suite.device.device import Device, has_fast_kernels, on_gpu
 from suite.models.architecture import Architecture
 
 _QUERY_BLOCK = 512  # bounds the plain kernel's masks
-_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11 takes grouped heads without it
+WIDEST_FLASH_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -47,33 +47,47 @@ class Segments:
         A GPU's kernel reads a mask in aligned vectors, so there each of a view's rows starts at a multiple of 16.
         """
         alignment = 16 if on_gpu(queries) else 1
-        start = _round_up(self.longest_key - first + keys.start, alignment)
+        start = round_up(self.longest_key - first + keys.start, alignment)
         diagonal = start + first - keys.start  # the column in which the band's first row sees itself
         kind = window, diagonal, queries.dtype
         if kind not in self._bands:
             rows = torch.arange(min(self.longest_query, _QUERY_BLOCK), device=queries.device)
-            columns = torch.arange(_round_up(diagonal + len(rows), alignment), device=queries.device)
+            columns = torch.arange(round_up(diagonal + len(rows), alignment), device=queries.device)
             behind = rows[:, None] + diagonal - columns
             hidden = (behind < 0) | (behind >= window)
             self._bands[kind] = queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._bands[kind][: queries.size(2), start : start + len(keys)]
 
 
-def _round_up(number: int, multiple: int) -> int:
+def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, keep: bool = True) -> Tensor:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    window: int | None,
+    keep: bool = True,
+    *,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+) -> Tensor:
     """Causal attention over [tokens, heads, dim]. A segment's last query is aligned with its last key.
 
     Each segment gets a copy of the keys and values of its prefix. Unless told to `keep` them, backward copies again.
+    `sinks` has a logit for each head that takes a share of the softmax, and `softcap` bounds the scores by a tanh.
     """
-    kernel = flash_attention if has_fast_kernels(q) else plain_attention
+    kernel: Callable[..., Tensor] = functools.partial(plain_attention, softcap=softcap)
+    if has_fast_kernels(q) and q.size(-1) <= WIDEST_FLASH_HEAD and not softcap:
+        kernel = flash_attention
     index = segments.key_index
     if index is None:
-        return kernel(q, k, v, segments, window)
+        return kernel(q, k, v, segments, window, scale, sinks)
     keys, values = copy_rows(k, index), copy_rows(v, index)
-    out = kernel(q, keys, values, segments, window)
+    out = kernel(q, keys, values, segments, window, scale, sinks)
     if out.requires_grad and not keep:
         _free_until_backward(out, [(keys.data, k.detach()), (values.data, v.detach())], index)
     return out
@@ -108,42 +122,108 @@ def _free_until_backward(out: Tensor, copies: list[tuple[Tensor, Tensor]], index
     out.register_hook(refill)
 
 
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
-    out = varlen_attn(
-        q.contiguous(),
-        k.contiguous(),
-        v.contiguous(),
-        segments.query_bounds,
-        segments.key_bounds,
-        segments.longest_query,
-        segments.longest_key,
-        window_size=(window - 1 if window else -1, 0),
-        **{"enable_gqa": True} if _HAS_GQA else {},  # type: ignore[arg-type]
-    )
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    window: int | None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    q, k, v = (x.contiguous() for x in (q, k, v))
+    layout = segments.query_bounds, segments.key_bounds, segments.longest_query, segments.longest_key
+    window_size = (window - 1 if window else -1, 0)
+    if sinks is not None:
+        return _FlashWithSinks.apply(q, k, v, sinks, layout, window_size, scale)
+    out = varlen_attn(q, k, v, *layout, scale=scale, window_size=window_size, enable_gqa=True)
     assert isinstance(out, Tensor)
     return out
 
 
-def plain_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
-    if on_gpu(q):  # given grouped heads in float32, torch would fall back to a kernel that keeps every score
+class _FlashWithSinks(torch.autograd.Function):
+    """The kernel's backward pass is exact if it is given the output and the log-sum-exp that include the sinks.
+
+    Rescaling the output under autograd would be wrong: varlen_attn ignores the gradient of its log-sum-exp.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, layout: Any, window_size: Any, scale: float | None
+    ) -> Tensor:
+        out, of_keys = varlen_attn(
+            q, k, v, *layout, scale=scale, window_size=window_size, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        )
+        log_sums = torch.logaddexp(of_keys, sinks.float()[:, None])  # [heads, tokens]
+        out *= (of_keys - log_sums).exp().T[..., None]
+        ctx.save_for_backward(q, k, v, sinks, out, log_sums)
+        ctx.options = layout, window_size, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, log_sums = ctx.saved_tensors
+        layout, window_size, scale = ctx.options
+        is_causal = window_size == (-1, 0)  # as varlen_attn tells the forward kernel
+        random_state = q.new_zeros(2, dtype=torch.uint64)
+        of_inputs = torch.ops.torch_attn._varlen_attn_backward(
+            gradient.contiguous(), q, k, v, out, log_sums, *layout, is_causal, random_state, scale, list(window_size)
+        )
+        shares = (sinks.float()[:, None] - log_sums).exp()
+        of_sinks = -(shares * (gradient * out).sum(-1, dtype=torch.float32).T).sum(1)
+        return *of_inputs, of_sinks.to(sinks.dtype), None, None, None
+
+
+def plain_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    window: int | None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    fused = sinks is None and not softcap
+    if fused and on_gpu(q):  # given grouped heads in float32, torch would fall back to a kernel that keeps every score
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    window = window or segments.longest_key
+
+    def attend_block(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        if fused:
+            return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+        arguments = q, k, v, mask, scale or q.size(-1) ** -0.5, sinks, softcap
+        return checkpoint(_written_out, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+    def attend_segment(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        if fused and q.size(2) == k.size(2) <= window:
+            return [F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)]
+        outs, stop = [], k.size(2) - q.size(2)
+        for block in q.split(_QUERY_BLOCK, 2):
+            first, stop = stop, stop + block.size(2)
+            start = max(0, first - window + 1)
+            mask = segments.mask(block, first, range(start, stop), window)
+            outs.append(attend_block(block, k[:, :, start:stop], v[:, :, start:stop], mask))
+        return outs
+
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     parts = (q.split(segments.query_lengths, 2), k.split(segments.key_lengths, 2), v.split(segments.key_lengths, 2))
-    outs = [_attend(a, b, c, segments, window or segments.longest_key) for a, b, c in zip(*parts, strict=True)]
-    return torch.cat([block[0].transpose(0, 1) for out in outs for block in out])
+    return torch.cat([block[0].transpose(0, 1) for qkv in zip(*parts, strict=True) for block in attend_segment(*qkv)])
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int) -> list[Tensor]:
-    if q.size(2) == k.size(2) <= window:
-        return [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)]
-    outs, stop = [], k.size(2) - q.size(2)
-    for block in q.split(_QUERY_BLOCK, 2):
-        first, stop = stop, stop + block.size(2)
-        start = max(0, first - window + 1)
-        mask = segments.mask(block, first, range(start, stop), window)
-        keys, values = k[:, :, start:stop], v[:, :, start:stop]
-        outs.append(F.scaled_dot_product_attention(block, keys, values, mask, enable_gqa=True))
-    return outs
+def _written_out(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, sinks: Tensor | None, softcap: float | None
+) -> Tensor:
+    """One block of queries, as [1, heads, tokens, dim]. Backward computes it again, so that no scores are kept."""
+    k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    scores = plain_product(q, k.mT) * scale
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores + mask
+    log_sums = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_sums = torch.logaddexp(log_sums, sinks.float()[:, None, None])
+    return (scores - log_sums).exp().to(v.dtype) @ v
 
 
 def attention_scores(q: Tensor, keys: Tensor) -> Tensor:

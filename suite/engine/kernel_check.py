@@ -1,5 +1,6 @@
 """Comparing a GPU's bfloat16 kernels with their plain versions in float32, on the device that will run them."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,18 +12,20 @@ from torch import Tensor
 from suite.batch.groups import Branch, Group
 from suite.batch.microbatch import lay_out
 from suite.common.errors import RunError
-from suite.device import kernels
+from suite.device import delta_rule, kernels, norm_and_gate
 from suite.device.compiled import compiled
 from suite.device.device import Device, has_fast_kernels
 from suite.device.toolchain import compiler_problem
 from suite.engine import pointwise, vocabulary
 from suite.models.architecture import Architecture
+from suite.models.traced import TracedArchitecture
 
 _TOLERANCE = 0.03  # of the relative error; rounding to bfloat16 gives a tenth of it
 _FIX = (
     "It needs an Ampere or later GPU; on one, try another version of torch. "
     "`torch_dtype: float32` avoids it, but is far slower and suits only short checks."
 )
+_FLA_FIX = "Try another version of fla-core or Triton. Without fla-core, DeltaNet layers are right but far slower."
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Comparison:
     plain: Callable[..., Any]
     arguments: tuple[Any, ...]
     backward: bool = False
+    fix: str = _FIX
 
     def error(self) -> float:
         """The largest relative error of a result or a gradient. It is NaN if any is."""
@@ -38,30 +42,43 @@ class Comparison:
         return torch.stack([(got.float() - want).norm() / want.norm() for got, want in pairs]).max().item()
 
     def _run(self, kernel: Callable[..., Any], dtype: torch.dtype) -> list[Tensor]:
-        arguments = list(self.arguments)
-        places = [place for place, x in enumerate(arguments) if isinstance(x, Tensor) and x.dtype == torch.bfloat16]
-        for place in places:
-            arguments[place] = arguments[place].to(dtype, copy=True).requires_grad_(self.backward)
+        def prepared(x: Any) -> Any:
+            if not isinstance(x, Tensor) or not x.is_floating_point():
+                return x
+            return x.to(dtype if x.dtype == torch.bfloat16 else x.dtype, copy=True).requires_grad_(self.backward)
+
+        arguments = [prepared(x) for x in self.arguments]
         out = kernel(*arguments)
-        if self.backward:
-            upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
-            return [out, *torch.autograd.grad(out, [arguments[place] for place in places], upstream)]
         if out is None:  # it works in place
             return arguments[:1]
-        return list(out) if isinstance(out, tuple) else [out]
+        outs = list(out) if isinstance(out, tuple) else [out]
+        if not self.backward:
+            return outs
+        generator = torch.Generator().manual_seed(0)
+        upstream = [torch.randn(out.shape, generator=generator).to(out) for out in outs]
+        inputs = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
+        return [*outs, *torch.autograd.grad(outs, inputs, upstream)]
 
 
 def check_kernels(device: Device, dtype: torch.dtype, model: Architecture) -> None:
-    """At start-up: the kernels of torch that this model will use."""
-    if has_fast_kernels(torch.empty(0, dtype=dtype, device=device.handle)):
-        _check(_torch_kernels(device, model.head_dim, experts=model.experts > 0))
+    """At start-up: the kernels of torch and of fla-core that this model will use."""
+    if not has_fast_kernels(torch.empty(0, dtype=dtype, device=device.handle)):
+        return
+    head_dim = min(kernels.round_up(model.head_dim, 8), kernels.WIDEST_FLASH_HEAD)
+    hosted = isinstance(model, TracedArchitecture)
+    _check(_torch_kernels(device, head_dim, experts=model.experts > 0, sinks=hosted))
+    if isinstance(model, TracedArchitecture):
+        fields = json.loads(model.config)
+        text = fields.get("text_config") or fields
+        if "linear_key_head_dim" in text and delta_rule.fla_kernel():
+            _check(_fla_kernels(device, text["linear_key_head_dim"], text["linear_value_head_dim"]))
 
 
 def check_all_kernels(device: Device) -> dict[str, float]:
     """The relative error of each kernel, the compiled ones too where there is a compiler. Empty on a CPU."""
     if not has_fast_kernels(torch.empty(0, dtype=torch.bfloat16, device=device.handle)):
         return {}
-    errors = _check(_torch_kernels(device, head_dim=128, experts=True))
+    errors = _check(_torch_kernels(device, head_dim=128, experts=True, sinks=True))
     if not compiler_problem():
         errors |= _check(compiled_kernels(device))
     return errors
@@ -75,11 +92,11 @@ def _check(comparisons: Iterator[Comparison]) -> dict[str, float]:
         try:
             error = comparison.error()
         except RuntimeError as failure:
-            raise RunError(f"{name} does not run on this GPU: {failure}. {_FIX}") from failure
+            raise RunError(f"{name} does not run on this GPU: {failure}. {comparison.fix}") from failure
         if isinstance(fast, compiled) and fast.failed:
             raise RunError(f"{name} could not be built, so runs will be slower. The worker's log has the reason.")
         if not error < _TOLERANCE:
-            raise RunError(f"{name} differs from its plain version by {error:.1%} on this GPU. {_FIX}")
+            raise RunError(f"{name} differs from its plain version by {error:.1%} on this GPU. {comparison.fix}")
         errors[name] = max(error, errors.get(name, 0))
     return errors
 
@@ -89,7 +106,7 @@ def _random_tensors(device: Device) -> Callable[..., Tensor]:
     return lambda *shape: torch.randn(shape, generator=generator).to(device.handle, torch.bfloat16)
 
 
-def _torch_kernels(device: Device, head_dim: int, experts: bool) -> Iterator[Comparison]:
+def _torch_kernels(device: Device, head_dim: int, experts: bool, sinks: bool) -> Iterator[Comparison]:
     random = _random_tensors(device)
     branches = [Branch(np.zeros(size, np.int32), np.ones(size, bool)) for size in (6, 2, 19)]
     segments = kernels.Segments.of(lay_out([Group(np.zeros(9, np.int32), branches)]), device)
@@ -97,10 +114,22 @@ def _torch_kernels(device: Device, head_dim: int, experts: bool) -> Iterator[Com
     k, v = random(2, sum(segments.key_lengths), 2, head_dim)
     for window in (None, 5):
         yield Comparison(kernels.flash_attention, kernels.plain_attention, (q, k, v, segments, window), backward=True)
+        if sinks:
+            with_sinks = q, k, v, segments, window, 0.5 * head_dim**-0.5, random(4)
+            yield Comparison(kernels.flash_attention, kernels.plain_attention, with_sinks, backward=True)
     yield Comparison(kernels.widening_product, kernels.plain_product, (random(3, 2, 2, 16), random(3, 2, 16, 5)))
     if experts:
         arguments = random(21, 32), random(4, 48, 32), [5, 0, 13, 3]
         yield Comparison(kernels.grouped_linear, kernels.plain_linear, arguments, backward=True)
+
+
+def _fla_kernels(device: Device, key_dim: int, value_dim: int) -> Iterator[Comparison]:
+    random = _random_tensors(device)
+    runs = delta_rule.Runs.of([70, 1, 19], device)
+    q, k = random(2, 90, 2, key_dim)
+    decay, beta = -0.1 * random(90, 4).float().abs(), random(90, 4).sigmoid()
+    arguments = q, k, random(90, 4, value_dim), decay, beta, random(3, 4, key_dim, value_dim).float(), runs
+    yield Comparison(delta_rule.fla_scan, delta_rule.plain_scan, arguments, backward=True, fix=_FLA_FIX)
 
 
 def compiled_kernels(
@@ -113,9 +142,11 @@ def compiled_kernels(
     labels = device.put(np.arange(tokens) * 7 % 101 - 1)  # -1 stands for another rank's token
     normalizers = (logits.float() / temperature).logsumexp(-1) * temperature
     calls: dict[compiled[..., Any], tuple[Any, ...]] = {
-        pointwise._normalize: (x, weight, eps),
-        pointwise._normalize_backward: (gradient, x, weight, random(tokens, 1, 1).float().abs()),
+        norm_and_gate._normalize: (x, weight, eps),
+        norm_and_gate._normalize_backward: (gradient, x, weight, random(tokens, 1, 1).float().abs()),
         pointwise._gate_backward: (gradient, gate_and_up),
+        norm_and_gate._gated: (x, gradient, False),
+        norm_and_gate._gated_backward: (gradient, x, random(tokens, 1, 64), False),
         kernels.swiglu: (gate_and_up,),
         kernels.rotated: (random(tokens, 4, 16), random(tokens, 1, 16), random(tokens, 1, 16), direction),
         vocabulary._softmax_sums: (logits, labels, temperature),

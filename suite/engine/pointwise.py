@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from suite.device.compiled import compiled
 from suite.device.kernels import Rotary, rotated, swiglu
+from suite.device.norm_and_gate import rms_norm
 
 
 class RMSNorm(nn.Module):
@@ -20,35 +21,7 @@ class RMSNorm(nn.Module):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Norm.apply(x, self.weight, self.eps)
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out, scale = _normalize(x, weight, eps)
-        ctx.save_for_backward(x, weight, scale)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *_normalize_backward(gradient, *ctx.saved_tensors), None
-
-
-@compiled
-def _normalize(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    scale = (length.square() / x.size(-1) + eps).rsqrt()
-    return (x * scale).mul_(weight).to(x.dtype), scale
-
-
-@compiled
-def _normalize_backward(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    unit = x * scale
-    product = gradient * unit
-    weight_gradient = product.sum((0, 1)).to(weight.dtype)
-    along = product.mul_(weight).mean(-1, keepdim=True)
-    return unit.mul_(-along).addcmul_(gradient, weight).mul_(scale).to(x.dtype), weight_gradient
+        return rms_norm(x, self.weight, self.eps)
 
 
 class SwiGLU(nn.Module):

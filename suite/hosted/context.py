@@ -25,6 +25,7 @@ class Latent:
     rotated: Tensor  # [tokens, 1, dim]: the end of every head's key, which carries the position
     key_weight: Tensor  # [heads, dim, rank]
     value_weight: Tensor  # [heads, dim, rank]
+    expansion: nn.Module  # the linear layer that both are parts of. They leave out its adapter.
 
     @property
     def keys(self) -> Tensor:
@@ -76,3 +77,4 @@ class Binding:
     """One per hosted model. Its blocks find the present context here, since not every family passes keywords on."""
 
     context: Context
+    fixed_length: int | None = None  # for RoPE, in place of each sequence's own, which a sampler cannot foresee

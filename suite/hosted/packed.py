@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,20 +20,25 @@ class PackedContext:
         self.keeps_copies = keeps_copies
         self.routing: Any = None
         self.tree = PrefixTree(batch, device)
-        self.sequence_lengths = self.tree.longest_in_tree(batch.positions + 1, np.arange(len(batch.tokens)))
+        self.sequence_lengths = self.tree.longest_sequences()
         self.tokens = device.put(batch.tokens)[None]
         self.positions = device.put(batch.positions)[None]
         self.segments = kernels.Segments.of(batch, device)
-        places = np.arange(len(batch.tokens)) if batch.key_index is None else batch.key_index
-        self.histories = device.put(places).split(self.segments.key_lengths)  # of each segment: its prefix, then itself
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if spec.softcap or spec.sinks is not None:
-            parts = zip(q.split(self.segments.query_lengths), self.histories, strict=True)
-            return torch.cat([_written_out(spec, own, k[seen], v[seen]) for own, seen in parts])
-        q = q * (spec.scale * q.size(-1) ** 0.5)
-        padded = F.pad(v, (0, q.size(-1) - v.size(-1)))
-        return kernels.attention(q, k, padded, self.segments, spec.window, self.keeps_copies)[..., : v.size(-1)]
+        width = kernels.round_up(max(q.size(-1), v.size(-1)), 8)  # the fused kernels take one width for all three
+        out = kernels.attention(
+            _padded(q, width),
+            _padded(k, width),
+            _padded(v, width),
+            self.segments,
+            spec.window,
+            self.keeps_copies,
+            scale=spec.scale,
+            sinks=spec.sinks,
+            softcap=spec.softcap,
+        )
+        return out[..., : v.size(-1)]
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.tree.convolve(x, weight, bias)
@@ -44,19 +48,12 @@ class PackedContext:
 
     def mix(self, layer: int, mixer: nn.Module, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Right for any causal block, which so pays for a prefix once per branch."""
-        parts = zip(self.histories, self.segments.query_lengths, strict=True)
-        return torch.cat([run(hidden[:, seen])[:, -own:] for seen, own in parts], dim=1)
+        if self.segments.key_index is not None:
+            hidden = kernels.copy_rows(hidden[0], self.segments.key_index)[None]
+        parts = zip(hidden.split(self.segments.key_lengths, dim=1), self.segments.query_lengths, strict=True)
+        return torch.cat([run(history)[:, -own:] for history, own in parts], dim=1)
 
 
-def _written_out(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * spec.scale
-    if spec.softcap:
-        scores = spec.softcap * torch.tanh(scores / spec.softcap)
-    places = torch.arange(len(k), device=k.device)
-    behind = places[-len(q) :, None] - places
-    scores = scores.masked_fill((behind < 0) | (behind >= (spec.window or len(k))), -torch.inf)
-    total = scores.logsumexp(-1, keepdim=True)
-    if spec.sinks is not None:
-        total = torch.logaddexp(total, spec.sinks.float()[:, None, None])
-    return torch.einsum("hqk,khd->qhd", (scores - total).exp().to(v.dtype), v)
+def _padded(x: Tensor, width: int) -> Tensor:
+    """Contiguous too, since a view would keep all of a fused projection's output."""
+    return F.pad(x, (0, width - x.size(-1))).contiguous() if x.size(-1) < width else x.contiguous()

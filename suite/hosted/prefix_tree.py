@@ -32,12 +32,12 @@ class PrefixTree:
         self._segment_at = np.repeat(np.arange(len(self._lengths)), self._lengths)
         self._padded_rows: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def longest_in_tree(self, lengths: Array, places: Array) -> Array:
-        """For each token, the largest of `lengths` in its tree. `places` has a token of each length's sequence."""
-        roots = self._segment_at[[history[0] for history in self._histories]][self._segment_at]
-        longest = np.zeros(len(self._lengths), np.int64)
-        np.maximum.at(longest, roots[places], lengths)
-        return longest[roots]
+    def longest_sequences(self) -> Array:
+        """For each token, the length of the longest sequence in its tree."""
+        roots = self._segment_at[[history[0] for history in self._histories]]
+        longest = np.zeros(len(roots), np.int64)
+        np.maximum.at(longest, roots, [len(history) for history in self._histories])
+        return longest[roots][self._segment_at]
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """One convolution over a longer row, in which each segment follows the last tokens of its prefix, or zeros."""

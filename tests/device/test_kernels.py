@@ -24,10 +24,10 @@ def dense_attention(q, k, v, window):
     )
 
 
-def documented_varlen(q, k, v, query_bounds, key_bounds, longest_query, longest_key, *, window_size, enable_gqa=False):
+def documented_varlen(q, k, v, query_bounds, key_bounds, longest_query, longest_key, *, window_size, enable_gqa, scale):
     """What torch documents for varlen_attn, whose real kernel needs a GPU."""
     assert query_bounds.dtype == key_bounds.dtype == torch.int32 and window_size[1] == 0
-    assert enable_gqa == kernels._HAS_GQA
+    assert enable_gqa and scale is None
     queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
     assert (longest_query, longest_key) == (max(queries), max(keys))
     window = window_size[0] + 1 or len(k)
@@ -37,12 +37,11 @@ def documented_varlen(q, k, v, query_bounds, key_bounds, longest_query, longest_
 
 
 @pytest.mark.parametrize("window", [None, 1, 6])
-@pytest.mark.parametrize("kernel", ["plain", "flash", "flash without enable_gqa"])
+@pytest.mark.parametrize("kernel", ["plain", "flash"])
 def test_a_shared_prefix_gives_what_separate_sequences_give(monkeypatch, kernel, window):
     monkeypatch.setattr(kernels, "_QUERY_BLOCK", 4)
     monkeypatch.setattr(kernels, "varlen_attn", documented_varlen)
     monkeypatch.setattr(kernels, "has_fast_kernels", lambda _: kernel != "plain")
-    monkeypatch.setattr(kernels, "_HAS_GQA", kernel == "flash")
     groups = make_groups([(7, [3, 1, 11]), (0, [5]), (2, [4])])
     batch = lay_out(groups, "last")
     torch.manual_seed(0)
@@ -58,6 +57,29 @@ def test_a_shared_prefix_gives_what_separate_sequences_give(monkeypatch, kernel,
     torch.testing.assert_close(
         [got, *torch.autograd.grad(got, inputs, probe)], [want, *torch.autograd.grad(want, inputs, probe)]
     )
+
+
+@pytest.mark.parametrize("window", [None, 6])
+def test_sinks_have_exact_gradients_through_the_flash_kernel(window):
+    """Merely rescaling the kernel's output gives the right result, but gradients of q and k that are a third off."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).bfloat16().requires_grad_() for shape in [(19, 4, 8), (19, 2, 8), (19, 2, 8), (4,)]]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    segments = kernels.Segments.of(lay_out(make_groups([(0, [19])]), "last"), CPU)
+    probe = torch.randn(19, 4, 8).bfloat16()
+    with gpu_branches.simulated() as ran:
+        out = kernels.attention(*inputs[:3], segments, window, scale=0.2, sinks=inputs[3])
+        got = [out, *torch.autograd.grad(out, inputs, probe)]
+    assert ran == ["_flash_attention_forward", "_flash_attention_backward"]
+
+    q, k, v, sinks = exact
+    behind = torch.arange(19)[:, None] - torch.arange(19)
+    scores = 0.2 * torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1))
+    scores = scores.masked_fill((behind < 0) | (behind >= (window or 19)), -torch.inf)
+    weights = torch.cat([scores, sinks[:, None, None].expand(4, 19, 1)], -1).softmax(-1)[..., :-1]
+    out = torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(2, 1))
+    for own, want in zip(got, [out, *torch.autograd.grad(out, exact, probe.double())], strict=True):
+        assert (own - want).norm() < 0.01 * want.norm()
 
 
 def test_float32_attention_on_a_gpu_meets_the_needs_of_the_efficient_kernel(monkeypatch):

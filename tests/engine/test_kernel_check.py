@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from suite.common.errors import RunError
-from suite.device import kernels
+from suite.device import delta_rule, kernels
 from suite.device.device import Device
 from suite.engine import kernel_check
+from suite.hosted.trace import trace
 from suite.models.families import read_architecture
-from tests.support import gpu_branches
+from tests.support import gpu_branches, hosted
 from tests.support.harness import ROOT
 
 CPU = Device(torch.device("cpu"), gpu=False)
@@ -36,6 +37,23 @@ def test_the_start_up_check_accepts_right_kernels_and_stops_wrong_ones(monkeypat
         assert set(ran) == {"_flash_attention_forward", "_flash_attention_backward", "bmm.dtype", "_grouped_mm"}
         monkeypatch.setattr(kernels, "varlen_attn", ignores_the_window)
         with pytest.raises(RunError, match="flash_attention differs from its plain version"):
+            kernel_check.check_kernels(CPU, torch.bfloat16, model)
+
+
+@pytest.mark.slow
+def test_it_also_compares_sinks_and_fla_cores_delta_rule(monkeypatch):
+    two_layers = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    model = trace(hosted.config("qwen3_5_text", **two_layers).to_dict())
+    with gpu_branches.simulated() as ran, monkeypatch.context() as patch:
+        kernel_check.check_kernels(CPU, torch.bfloat16, model)
+        assert ran.count("_flash_attention_backward") == 4 and ran.count("chunk_gated_delta_rule") == 1
+        right = delta_rule.fla_kernel()
+
+        def reads_states_transposed(*arguments, initial_state, **options):
+            return right(*arguments, initial_state=initial_state.mT, **options)
+
+        patch.setattr(delta_rule, "fla_kernel", lambda: reads_states_transposed)
+        with pytest.raises(RunError, match=r"fla_scan differs from its plain version.*another version of fla-core"):
             kernel_check.check_kernels(CPU, torch.bfloat16, model)
 
 

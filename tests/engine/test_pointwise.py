@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
 from suite.common import notices
-from suite.device import compiled, kernels
+from suite.device import compiled, kernels, norm_and_gate
 from suite.device.device import simulation
 from suite.engine import pointwise, vocabulary
 from tests.support.gpu_branches import compiled_functions
@@ -49,12 +49,19 @@ def assert_same(own, reference, *shapes):
 def check_all(tokens):
     torch.manual_seed(0)
     assert_same(
-        lambda x, weight: pointwise._Norm.apply(x, weight, 1e-2),
+        lambda x, weight: norm_and_gate.rms_norm(x, weight, 1e-2),
         lambda x, weight: F.rms_norm(x, (8,), weight, 1e-2),
         (tokens, 3, 8),
         (8,),
     )
     assert_same(pointwise.SwiGLU(), gated, (tokens, 1, 12))
+    assert_same(norm_and_gate.gated, lambda gate, up: F.silu(gate) * up, (tokens, 6), (tokens, 6))
+    assert_same(
+        lambda gate, up: norm_and_gate.gated(gate, up, gelu=True),
+        lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+        (tokens, 6),
+        (tokens, 6),
+    )
     embedding = LlamaRotaryEmbedding(LlamaConfig(hidden_size=8, num_attention_heads=1))
     positions = torch.arange(tokens) * 7
     cos, sin = (x[0] for x in embedding(torch.zeros(0), positions[None]))
@@ -87,7 +94,7 @@ def test_each_function_compiles_to_one_graph_for_all_lengths(compile_with):
     check_all(5)
     first = len(graphs)
     check_all(11)
-    assert len(FUNCTIONS) <= first == len(graphs) <= len(FUNCTIONS) + 1  # rotation has two directions
+    assert len(FUNCTIONS) <= first == len(graphs) <= len(FUNCTIONS) + 3  # two rotations, and two gates each way
     assert not any(function.failed for function in FUNCTIONS)
 
 

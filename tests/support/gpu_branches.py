@@ -4,11 +4,13 @@ In workers: `harness.train(..., probes=["tests.support.gpu_branches"])`, or `har
 In this process: `with gpu_branches.simulated() as ran:`.
 
 Only the innermost CUDA operations have stand-ins, which make the real kernels' checks of their inputs. torch's own
-varlen_attn, its autograd, grouped_mm and Dynamo run. The stand-ins also have CUDA's two known traps: a 16-bit atomic
+varlen_attn, its autograd, grouped_mm and Dynamo run. fla-core's one function has a stand-in too.
+The stand-ins also have CUDA's two known traps: a 16-bit atomic
 sum is rounded after each term, in no fixed order, and a grouped product leaves an empty group's output unwritten.
 """
 
 import contextlib
+import itertools
 import os
 import random
 import warnings
@@ -16,7 +18,7 @@ from unittest import mock
 
 import torch
 
-from suite.device import kernels
+from suite.device import delta_rule, kernels, norm_and_gate
 from suite.device.compiled import compiled
 from suite.device.device import simulation
 from suite.engine import pointwise, vocabulary
@@ -41,7 +43,7 @@ def ran(folder):
 
 
 def compiled_functions():
-    modules = (kernels, network, pointwise, vocabulary)
+    modules = (kernels, network, norm_and_gate, pointwise, vocabulary)
     return {each for module in modules for each in vars(module).values() if isinstance(each, compiled)}
 
 
@@ -65,6 +67,7 @@ def simulated(note=None, backend="eager"):
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
         mock.patch.multiple(simulation, gpu_branches=True, compiler=compiler),
+        mock.patch.object(delta_rule, "fla_kernel", lambda: noted("chunk_gated_delta_rule", _chunk_gated_delta_rule)),
         torch.compiler.set_stance("default"),
     ):
         with warnings.catch_warnings(action="ignore"):  # of overriding torch's kernels
@@ -107,8 +110,8 @@ def _check_flash(q, k, v, query_bounds, key_bounds, longest_query, longest_key, 
 
 
 def _segments(q, k, v, query_bounds, key_bounds, window_size_left=None, window_size_right=None, scale=None, **unused):
-    """Each segment's queries, keys and values in float32, with as many heads each, and its attention weights."""
-    assert window_size_right == 0 and scale is None
+    """Each segment's queries, keys and values in float32, with as many heads each, and its scores."""
+    assert window_size_right == 0
     assert all(value is None for value in unused.values()), unused
     k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
     lengths = [bounds.diff().tolist() for bounds in (query_bounds, key_bounds, key_bounds)]
@@ -119,31 +122,66 @@ def _segments(q, k, v, query_bounds, key_bounds, window_size_left=None, window_s
         hidden = behind < 0
         if window_size_left >= 0:
             hidden |= behind > window_size_left
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) / q.size(-1) ** 0.5
-        yield queries, keys, values, scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * (scale or q.size(-1) ** -0.5)
+        yield queries, keys, values, scores.masked_fill(hidden, -torch.inf)
 
 
 def _flash_forward(q, k, v, query_bounds, key_bounds, longest_query, longest_key, dropout, causal, debug, **options):
     _check_flash(q, k, v, query_bounds, key_bounds, longest_query, longest_key, dropout)
-    segments = _segments(q, k, v, query_bounds, key_bounds, **options)
-    out = torch.cat([torch.einsum("hqk,khd->qhd", weights, values) for _, _, values, weights in segments])
-    log_sums = torch.zeros(q.size(1), len(q))  # only the backward kernel reads them, and its stand-in does not
+    segments = list(_segments(q, k, v, query_bounds, key_bounds, **options))
+    out = torch.cat([torch.einsum("hqk,khd->qhd", scores.softmax(-1), values) for _, _, values, scores in segments])
+    log_sums = torch.cat([scores.logsumexp(-1) for *_, scores in segments], dim=1)
     return out.to(q.dtype).contiguous(), log_sums, torch.zeros(2), torch.zeros(()), torch.zeros(0)
 
 
 def _flash_backward(gradient, q, k, v, out, log_sums, query_bounds, key_bounds, *more, **options):
+    """Like the real one, it trusts the output and the log-sum-exp that it is given."""
     _check_flash(q, k, v, query_bounds, key_bounds, *more[:3])
     assert gradient.dtype == q.dtype and gradient.shape == out.shape == q.shape
     segments = _segments(q, k, v, query_bounds, key_bounds, **options)
-    parts = gradient.float().split(query_bounds.diff().tolist())
+    assert log_sums.dtype == torch.float32 and log_sums.shape == (q.size(1), len(q)) and log_sums.is_contiguous()
+    parts = (x.float().split(query_bounds.diff().tolist()) for x in (gradient, out, log_sums.T))
     of_q, of_k, of_v = [], [], []
-    for (queries, keys, values, weights), of_out in zip(segments, parts, strict=True):
+    for (queries, keys, values, scores), of_out, own_out, own_log_sums in zip(segments, *parts, strict=True):
+        weights = (scores - own_log_sums.T[..., None]).exp()
         of_weights = torch.einsum("qhd,khd->hqk", of_out, values)
-        of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True)) / q.size(-1) ** 0.5
+        of_scores = weights * (of_weights - (of_out * own_out).sum(-1).T[..., None])
+        of_scores *= options.get("scale") or q.size(-1) ** -0.5
         of_q.append(torch.einsum("hqk,khd->qhd", of_scores, keys))
         of_k.append(torch.einsum("hqk,qhd->khd", of_scores, queries).unflatten(1, (k.size(1), -1)).sum(2))
         of_v.append(torch.einsum("hqk,qhd->khd", weights, of_out).unflatten(1, (k.size(1), -1)).sum(2))
     return tuple(torch.cat(x).to(q.dtype).contiguous() for x in (of_q, of_k, of_v))
+
+
+def _chunk_gated_delta_rule(
+    q, k, v, g, beta, *, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens, cu_seqlens_cpu
+):
+    """What fla-core 0.6 documents and checks, one token at a time."""
+    assert q.dtype == k.dtype == v.dtype == torch.bfloat16 and output_final_state and use_qk_l2norm_in_kernel
+    assert len(q) == 1 and q.shape == k.shape and g.shape == beta.shape == v.shape[:3] and v.size(2) % q.size(2) == 0
+    assert cu_seqlens.dtype == torch.int64 and cu_seqlens.device == q.device and cu_seqlens_cpu.device.type == "cpu"
+    bounds = cu_seqlens_cpu.tolist()
+    shape = (len(bounds) - 1, v.size(2), k.size(3), v.size(3))
+    states = q.new_zeros(shape, dtype=torch.float32) if initial_state is None else initial_state
+    assert bounds[0] == 0 and bounds[-1] == q.size(1) and states.shape == shape and states.dtype == torch.float32
+    q, k = (x[0].float().repeat_interleave(v.size(2) // x.size(2), 1) for x in (q, k))
+    q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    tokens = zip(
+        q[:, :, None],
+        k[..., None],
+        v[0, :, :, None],
+        g[0, ..., None, None].exp(),
+        beta[0, ..., None, None],
+        strict=True,
+    )
+    outs, ends = [], []
+    for state, (start, stop) in zip(states, itertools.pairwise(bounds), strict=True):
+        for query, key, value, kept, rate in itertools.islice(tokens, stop - start):
+            state = kept * state
+            state = state + rate * key * (value - key.mT @ state)
+            outs.append((query @ state)[:, 0])
+        ends.append(state)
+    return (torch.stack(outs)[None] * q.size(-1) ** -0.5).to(v.dtype), torch.stack(ends)
 
 
 def _widening_bmm(a, b, dtype):

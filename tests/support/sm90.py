@@ -23,7 +23,7 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from suite.device import kernels
+from suite.device import kernels, norm_and_gate
 from suite.engine import pointwise, vocabulary
 
 TARGET = GPUTarget("cuda", 90, 32)
@@ -47,9 +47,11 @@ def calls():
     logits, labels = tensor(2048, 152000), tensor(2048, dtype=torch.int64)
     normalizers, scales = (tensor(2048, dtype=torch.float32) for _ in range(2))
     return {
-        pointwise._normalize: (hidden(), tensor(4096), 1e-6),
-        pointwise._normalize_backward: (hidden(), hidden(), tensor(4096), hidden(1, torch.float32)),
+        norm_and_gate._normalize: (hidden(), tensor(4096), 1e-6),
+        norm_and_gate._normalize_backward: (hidden(), hidden(), tensor(4096), hidden(1, torch.float32)),
         pointwise._gate_backward: (hidden(12288), hidden(24576)),
+        norm_and_gate._gated: (hidden(12288), hidden(12288), True),
+        norm_and_gate._gated_backward: (hidden(12288), hidden(12288), hidden(12288), True),
         kernels.swiglu: (hidden(24576),),
         kernels.rotated: (tensor(8192, 32, 128), hidden(128), hidden(128), 1),
         vocabulary._softmax_sums: (logits, labels, 1.0),

@@ -1,0 +1,74 @@
+"""RMSNorm and a gated activation. Each keeps at most its inputs, and is one kernel each way on a GPU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from suite.device.compiled import compiled
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Over the last of `x`'s three dimensions."""
+    return _Norm.apply(x, weight, eps)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out, scale = _normalize(x, weight, eps)
+        ctx.save_for_backward(x, weight, scale)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *_normalize_backward(gradient, *ctx.saved_tensors), None
+
+
+@compiled
+def _normalize(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = (length.square() / x.size(-1) + eps).rsqrt()
+    return (x * scale).mul_(weight).to(x.dtype), scale
+
+
+@compiled
+def _normalize_backward(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    unit = x * scale
+    product = gradient * unit
+    weight_gradient = product.sum((0, 1)).to(weight.dtype)
+    along = product.mul_(weight).mean(-1, keepdim=True)
+    return unit.mul_(-along).addcmul_(gradient, weight).mul_(scale).to(x.dtype), weight_gradient
+
+
+def gated(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
+    """`up` times the SiLU of `gate`, or times its GELU in the tanh form."""
+    return _Gated.apply(gate, up, gelu)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.gelu = gelu
+        return _gated(gate, up, gelu)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        return *_gated_backward(gradient, gate, up, ctx.gelu), None
+
+
+@compiled
+def _gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+    return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)).mul_(up)
+
+
+@compiled
+def _gated_backward(gradient: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    if gelu:
+        of_gate = torch.ops.aten.gelu_backward(gradient, gate, approximate="tanh")
+    else:
+        of_gate = torch.ops.aten.silu_backward(gradient, gate)
+    return of_gate.mul_(up), _gated.plain(gate, gradient, gelu)
