@@ -1,6 +1,7 @@
 """Building transformers' model of a config without its weights, and finding its parts."""
 
 import copy
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +21,8 @@ def read_config(fields: dict[str, Any]) -> Any:
         kind = "ministral"
         fields = fields | {"model_type": kind}
     if kind in transformers.CONFIG_MAPPING:
-        return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields))
+        config_class = transformers.CONFIG_MAPPING[kind]
+        return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(fields)))
     unknown = f"transformers {transformers.__version__} has no model type {kind!r}"
     if "auto_map" in fields:
         raise ConfigError(
@@ -50,9 +52,13 @@ def meta_model(config: Any, dtype: torch.dtype) -> Any:
 
 def decoder_layers(model: Any) -> nn.ModuleList:
     count = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
-    modules = [*model.get_decoder().modules(), *model.modules()]
-    lists = [module for module in modules if isinstance(module, nn.ModuleList) and len(module)]
-    return next((layers for layers in lists if len(layers) == count), lists[0])
+    lists = []
+    for module in itertools.chain(model.get_decoder().modules(), model.modules()):
+        if isinstance(module, nn.ModuleList):
+            if len(module) == count:
+                return module
+            lists.append(module)
+    return lists[0]  # the config counts something else
 
 
 def release(model: nn.Module, names: Iterable[str], device: torch.device) -> None:
@@ -86,6 +92,9 @@ def compute_buffers(model: Any, device: torch.device) -> None:
         for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
         if f"{path}.{name}".lstrip(".") not in stored
     ]
+    for module in model.modules():
+        if not any(True for _ in module.buffers()):
+            module._is_hf_initialized = True  # even on meta, drawing weights takes time
     for module, name in computed:
         setattr(module, name, torch.zeros_like(getattr(module, name), device="cpu"))
     model.initialize_weights()

@@ -73,21 +73,28 @@ def random_model(config: Any, seed: int = 0) -> Any:
             raise Refusal(f"its shrunken copy still has {size:,} parameters")
     torch.default_generator.manual_seed(seed)
     model = language_model(config, torch.float32, experts_implementation="eager")
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
             tensor += 0.1 * torch.randn_like(tensor)
+        if name.endswith("A_log"):  # a recurrent block's decay: a state that is forgotten at once would hide faults
+            tensor -= 3
     return model
 
 
 def shallow_copy(model: Any) -> Any:
-    """A model of the first layers, up to one past the last new kind. In a deep one, rounding errors grow."""
+    """A model of as few of the first layers as show every kind. In a deep one, rounding errors grow."""
     kinds = _layer_kinds(model)
-    count = max(_FEWEST_LAYERS, max(map(kinds.index, kinds)) + 2)
-    if count < len(kinds):
+    firsts = sorted(map(kinds.index, set(kinds)))
+    # Some kinds are those of a model's last layers, however deep it is, so fewer may do than the last new kind needs.
+    counts = {max(_FEWEST_LAYERS, first + 2) for first in firsts} | {2 * first + 2 for first in firsts}
+    for count in sorted(count for count in counts if max(_FEWEST_LAYERS, len(firsts)) <= count < len(kinds)):
         with contextlib.suppress(Exception):  # some other field depends on the depth
-            shallow = random_model(with_layers(model.config, count, len(kinds)))
-            shallow(input_ids=_TOKENS, use_cache=False)
-            if set(_layer_kinds(shallow)) >= set(kinds):
+            config = with_layers(model.config, count, len(kinds))
+            with torch.device("meta"):
+                shown = _layer_kinds(language_model(config, torch.float32))
+            if set(shown) >= set(kinds):
+                shallow = random_model(config)
+                shallow(input_ids=_TOKENS, use_cache=False)
                 return shallow
     return model
 
@@ -95,16 +102,16 @@ def shallow_copy(model: Any) -> Any:
 def _layer_kinds(model: Any) -> list[str]:
     """Layers of a kind have the same modules, shapes and settings, and the same entries in the config's lists."""
     layers = decoder_layers(model)
-    fields = model.config.get_text_config(decoder=True).to_dict().values()
-    lists = [each for each in fields if isinstance(each, list) and len(each) == len(layers)]
-    lists = [each for each in lists if each != list(range(len(layers)))]
+    fields = model.config.get_text_config(decoder=True).to_dict()
+    lists = [value for name, value in fields.items() if isinstance(value, list) and "token" not in name]
+    lists = [each for each in lists if len(each) == len(layers) and each != list(range(len(layers)))]
     kinds = []
     for number, layer in enumerate(layers):
         settings = [
             (type(module), name, value)
             for module in layer.modules()
             for name, value in vars(module).items()
-            if isinstance(value, int | str) and not re.fullmatch("layer_?(idx|id|index|num|number)", name)
+            if isinstance(value, int | str) and not re.fullmatch("layer_?(idx|id|index|num|number)|_is_hf_.*", name)
         ]
         shapes = [parameter.shape for parameter in layer.parameters()]
         kinds.append(repr((settings, shapes, [each[number] for each in lists])))

@@ -1,0 +1,129 @@
+"""tools/families: the verdict on each causal model type's default config, and the page that lists them."""
+
+import argparse
+import collections
+import gc
+import json
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from suite.common.errors import ConfigError
+from suite.hosted.trace import trace
+from tests.support import second_opinion
+
+PAGE = Path(__file__).parents[2] / "docs" / "families.md"
+PACKED, IN_TURN, REFUSED, WRONG = "packed", "one at a time", "refused", "ACCEPTED AND WRONG"
+
+OPENING = """\
+# Model types
+
+Look up the `model_type` of a model's config.json here, to see how it trains. The table is for each type's default
+config. Your model may turn on other features, so it is checked on its own config when you submit a run.
+
+- **packed**: many sequences lie in one row, and a shared prefix is computed once.
+- **one at a time**: each sequence runs alone on the model's own attention, under data and pipeline parallelism.
+- **refused**: the model cannot be trained exactly. Many BERT-like types are causal only with `is_decoder: true`.
+
+With transformers {version}, {exact} of {total} types train exactly: {packed} packed, and {in_turn} one at a time.
+
+## How a model is checked
+
+The check makes the model's config small: its widths, vocabulary, experts, windows and sparse budgets. It keeps the
+pattern of layers, and draws random weights. Then it compares the logits and every gradient with transformers' eager
+code, which gets one sequence at a time. The logits must agree within 1e-4 of the largest, and each weight's gradient
+within 1e-3 of its largest. It also runs each layer as a pipeline stage of its own, to find where the model can be cut.
+
+`tools/families` writes this page. It compares each accepted type a second time, with other sizes, weights, rows and
+cuts, through saved files. The largest relative error was {loss:.0e} in the loss and {gradient:.0e} in a gradient.
+Both comparisons use float32 on a CPU; [gpu.md](gpu.md) says what has run on a GPU.
+
+## The types
+
+| Type | Trains | Pipeline | Reason |
+|---|---|---|---|
+"""
+
+
+@dataclass
+class Row:
+    kind: str
+    trains: str
+    pipeline: str = ""
+    reason: str = ""
+    gaps: dict = field(default_factory=dict)
+
+    def __str__(self):
+        return f"| {self.kind} | {self.trains} | {self.pipeline} | {self.reason.replace('|', '/')} |"
+
+
+def default_fields(kind):
+    return json.loads(transformers.CONFIG_MAPPING[kind]().to_json_string(use_diff=False))
+
+
+def try_type(kind):
+    try:
+        fields = default_fields(kind)
+    except Exception:
+        return Row(kind, REFUSED, reason="transformers has no valid default config of it")
+    try:
+        model = trace(fields)
+    except ConfigError as error:
+        return Row(kind, REFUSED, reason=getattr(error, "reason", str(error)))
+    except Exception as error:
+        return Row(kind, REFUSED, reason=f"its sizes cannot be traced ({type(error).__name__}: {str(error)[:160]})")
+
+    verdict = model.verdict
+    reasons = [] if verdict.packed else [f"on a packed row, {verdict.why_not_packed}"]
+    reasons += list(verdict.refused_cuts.values())[:1]
+    pipeline = {0: "yes", model.layers - 1: "no"}.get(len(verdict.refused_cuts), "at some layers")
+    row = Row(kind, PACKED if verdict.packed else IN_TURN, pipeline, "; ".join(reasons))
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            row.gaps = second_opinion.gaps(fields, verdict, Path(folder))
+    except Exception as error:
+        return Row(kind, WRONG, reason=f"the second comparison fails: {error!r}"[:300])
+    return row if second_opinion.agrees(row.gaps) else Row(kind, WRONG, reason=str(row.gaps))
+
+
+def page(rows):
+    counts = collections.Counter(row.trains for row in rows)
+    opening = OPENING.format(
+        version=transformers.__version__,
+        total=len(rows),
+        exact=counts[PACKED] + counts[IN_TURN],
+        packed=counts[PACKED],
+        in_turn=counts[IN_TURN],
+        **{name: max(row.gaps.get(name, 0) for row in rows) for name in second_opinion.LIMITS},
+    )
+    return opening + "".join(f"{row}\n" for row in rows)
+
+
+def main(usage):
+    parser = argparse.ArgumentParser(description=usage, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--page", type=Path, default=PAGE, help="where a run of every type writes its table")
+    options = parser.parse_args()
+    if unknown := sorted(set(options.types) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)):
+        parser.error(f"transformers {transformers.__version__} has no causal model of the type {unknown[0]!r}")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    torch.compiler.set_stance("force_eager")
+
+    rows = []
+    for kind in options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        gc.collect()
+        gc.freeze()  # or each collection would walk all that is imported
+        start = time.process_time()
+        rows.append(try_type(kind))
+        gaps = "".join(f"{name} {gap:.0e}, " for name, gap in rows[-1].gaps.items())
+        print(rows[-1], f"{gaps}{time.process_time() - start:.1f} s", flush=True)
+    print(dict(collections.Counter(row.trains for row in rows)))
+    if not options.types:
+        options.page.write_text(page(rows))
+    return int(any(row.trains == WRONG for row in rows))
