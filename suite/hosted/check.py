@@ -15,6 +15,7 @@ from suite.hosted.compare import Outputs, reference_outputs, sample_groups, sequ
 from suite.hosted.context import UnsupportedBlock
 from suite.hosted.cuts import refused_cuts
 from suite.hosted.outline import Outline, outline_of
+from suite.hosted.rotary_block import length_limit
 from suite.hosted.shrink import shrink, with_layers
 from suite.hosted.stored_names import stored_weights
 from suite.models.verdict import LogitTransform, Verdict
@@ -63,6 +64,7 @@ def check(fields: dict[str, Any]) -> Verdict:
             logits=_logit_transform(real),
             refused_cuts=cuts,
             untrained=tuple(name for name, _ in real.named_parameters() if name in untrained),
+            length_limit=length_limit(real),
         )
 
 

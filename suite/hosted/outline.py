@@ -89,7 +89,10 @@ class _Watch(TorchFunctionMode):
 
 
 def _zeros_for_meta(tensor: Tensor) -> Tensor:
-    return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape) if tensor.is_meta else tensor
+    if not tensor.is_meta:
+        return tensor
+    shape = tensor.shape if tensor.dim() == 1 else ()  # a vector may be written to, as LongRoPE's frequencies are
+    return torch.zeros(shape, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 
 def _fit(raw: Tensor, final: Tensor) -> tuple[float, float | None] | None:

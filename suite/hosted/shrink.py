@@ -94,6 +94,8 @@ def _value(name: str, value: Any, known: Fields) -> Any:
         return [_value(name.removesuffix("_per_layer"), each, known) for each in value]
     if type(value) in (int, float) and re.search("soft_?cap|swiglu_limit|clip", name):
         return min(value, 1.0)  # so that small numbers reach it
+    if type(value) is float and re.search("norm_eps", name):
+        return min(1e4 * value, 0.05)  # with a small one, the norm of an output near 0 magnifies rounding
     return _size(name, value, known) if type(value) is int else value
 
 
