@@ -4,7 +4,6 @@ from pathlib import Path
 
 from suite.common.errors import ConfigError
 from suite.config.config import Config
-from suite.config.sections import LoraSettings
 from suite.models.architecture import Architecture
 from suite.models.families import read_architecture, reading_config
 from suite.models.fields import Fields
@@ -15,9 +14,8 @@ from suite.models.traced import TracedArchitecture
 def run_architecture(config: Config, folder: Path | str) -> Architecture:
     settings, folder = config.model, Path(folder)
     changes = config_changes(config, folder)
-    model = read_architecture(folder, changes, traced=settings.model_impl == "transformers")
-    if not isinstance(model, TracedArchitecture) and not _fast_path_adapts(config.lora, model):
-        model = read_architecture(folder, changes, traced=True)
+    traced = settings.model_impl == "transformers" or config.lora.beyond_linears
+    model = read_architecture(folder, changes, traced)
     scaling = settings.rope_scaling
     if scaling and isinstance(model, TracedArchitecture) and scaling["rope_type"] not in model.rope_types:
         raise ConfigError(f"`rope_scaling` has no effect on {folder}, whose layers do not read it. Remove it.")
@@ -30,9 +28,3 @@ def config_changes(config: Config, folder: Path) -> Fields:
         return {}
     with reading_config(folder) as fields:
         return rope_changes(fields, config.model.rope_scaling, config.model.max_model_len)
-
-
-def _fast_path_adapts(lora: LoraSettings, model: Architecture) -> bool:
-    """The hand-written layers take adapters on the projections of attention and of dense MLPs."""
-    projections = {module.rpartition(".")[2] for module in model.projections(0)}
-    return not lora.enabled or set(lora.target_modules) <= {"all-linear", *projections}

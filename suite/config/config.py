@@ -112,10 +112,10 @@ class Config(Settings):
 
     @property
     def reference_model(self) -> str | None:
-        """The frozen reference to load. With LoRA it is the policy with its adapters off, unless one is named."""
+        """The frozen reference to load. Unless one is named, a policy that can switch its adapters off needs none."""
         if not self.algorithm.uses_reference:
             return None
-        return self.algorithm.named_reference or (None if self.lora.enabled else self.model.model)
+        return self.algorithm.named_reference or (None if self.lora.keeps_base else self.model.model)
 
     @property
     def models(self) -> dict[str, str]:

@@ -25,7 +25,6 @@ METRICS = (
     *("loss", "accuracy", "margin", "chosen_reward", "rejected_reward", "kl", "mrr", "ndcg", "divergence"),
     *("reward", "teacher_kl", "completion_length", "truncated_share"),
 )
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 ROPE_TYPES = ("linear", "dynamic", "yarn", "longrope", "llama3")
 _ROPE_FIELDS = (
@@ -261,27 +260,37 @@ class LoraSettings(Settings):
     lora_alpha: Positive = 32  # An adapter's output is scaled by this over the rank.
     lora_dropout: Fraction = 0.0  # Dropout on an adapter's input.
     target_modules: OneOrMore[str] = ("all-linear",)
-    """`all-linear`, or some of `q_proj`, `k_proj`, `v_proj`, `o_proj`, `gate_proj`, `up_proj`, `down_proj`. Megatron's
-    `linear_qkv`, `linear_proj`, `linear_fc1` and `linear_fc2` work too."""
+    """`all-linear`, or linear layers by their full names, by the ends of those (`q_proj`), or by regular expressions.
+    Megatron's `linear_qkv`, `linear_proj`, `linear_fc1` and `linear_fc2` work too."""
+    target_regex: str | None = None  # In place of `target_modules`: the linear layers whose whole name it matches.
+    target_parameters: OneOrMore[str] = ()  # The experts' weights that get adapters, such as `experts.down_proj`.
+    modules_to_save: OneOrMore[str] = ()  # Modules that are trained whole, such as `norm`, `embed_tokens` or `lm_head`.
     merge_lora: MayChange[bool] = True  # Each save also writes a plain model, `checkpoint-STEP-merged`.
 
     @field_validator("target_modules")
     @classmethod
-    def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+    def _unfused(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         fused = {
-            "linear_qkv": PROJECTIONS[:3],
+            "linear_qkv": ("q_proj", "k_proj", "v_proj"),
             "linear_proj": ("o_proj",),
             "linear_fc1": ("gate_proj", "up_proj"),
             "linear_fc2": ("down_proj",),
         }
-        names = tuple(part for name in names for part in fused.get(name, (name,)))
-        if not names or not set(names) <= {"all-linear", *PROJECTIONS}:
-            raise ValueError(f"it takes all-linear, or a list from {', '.join(PROJECTIONS)}")
-        return names
+        return tuple(part for name in names for part in fused.get(name, (name,)))
 
     @property
     def enabled(self) -> bool:
         return self.tuner_type == "lora"
+
+    @property
+    def keeps_base(self) -> bool:
+        """With its adapters off, the model is the one that the run started from."""
+        return self.enabled and not self.modules_to_save
+
+    @property
+    def beyond_linears(self) -> bool:
+        """Which only transformers' layers and the built-in sampler can do."""
+        return self.enabled and bool(self.target_parameters or self.modules_to_save)
 
 
 class PagingSettings(Settings):

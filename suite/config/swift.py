@@ -35,7 +35,7 @@ WITHOUT_EFFECT = frozenset(
 _REMOVE = "Remove it"
 _BFLOAT16 = "Use `torch_dtype: bfloat16`"
 _FLOAT32 = "Gradients and the optimizer's state are float32. Remove it"
-_LORA = "Train all weights, or use `tuner_type: lora` with `target_modules`"
+_LORA = "Train all weights, or use `tuner_type: lora` with `target_modules` and `modules_to_save`"
 _MERGE = "Merge the adapter into a model first, and name that"
 _TOOLS = "Use `tools` or `environment`: docs/tools.md shows how"
 _SERVER = "vLLM runs inside the job: give the rollout block `gpus`"
@@ -69,7 +69,6 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "mcore_adapter": ((), "Run the same config again to resume"),
     "mcore_model": ((), "Give Hugging Face weights in `model`: they load without conversion"),
     "mcore_ref_model": ((), "Give Hugging Face weights in `ref_model`: they load without conversion"),
-    "modules_to_save": (([],), _LORA),
     "moe_expert_capacity_factor": ((), "No token is dropped. Remove it"),
     "moe_z_loss_coeff": ((0,), _REMOVE),
     "mrl_dims": ((), _REMOVE),
@@ -86,7 +85,6 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "repetition_penalty": ((1,), "The trainer could not score the penalised distribution"),
     "router_replay_mode": ((), "Recipes that sample take R3 and disabled"),
     "sync_ref_model": ((False,), _REMOVE),
-    "target_regex": ((), _LORA),
     "teacher_model_server": ((), "The teacher runs inside the job: give the teacher block `model` and `gpus`"),
     "template": ((), "The model's own chat template is used; `chat_template` names another"),
     "top_entropy_quantile": ((1,), _REMOVE),

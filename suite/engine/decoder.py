@@ -87,6 +87,8 @@ def build_chunks(
             score = nn.Parameter(torch.empty(1, model.hidden, dtype=dtype))
             weight = {"lm": chunk.output_layer.weight, "score": score, "embedding": None}[head]
             chunk.output_layer = OutputHead(weight, vocab, device.head_chunk, config.sequence_parallel)
+            if head == "lm":
+                chunk.output_layer.transform_logits(model.logits, -(-model.vocab // layout.tp), dtype)
         if isinstance(model, TracedArchitecture):
             chunk.decoder = HostedLayers(model, own, config, device)
         for layer in chunk.decoder.layers:

@@ -1,5 +1,7 @@
 """From the last hidden states to a few numbers per output. The vocabulary is never gathered."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state as mpu
@@ -8,8 +10,9 @@ from torch import Tensor, nn
 
 from suite.device.kernels import copy_rows
 from suite.engine.row import PackedRow
-from suite.engine.vocabulary import DistillTarget, Divergence, LogProbs, VocabShard
+from suite.engine.vocabulary import DistillTarget, Divergence, LogProbs, TeacherLogits, VocabShard
 from suite.losses.loss import HeadSpec
+from suite.models.verdict import LogitTransform
 
 
 class OutputHead(nn.Module):
@@ -18,8 +21,19 @@ class OutputHead(nn.Module):
     def __init__(self, weight: Tensor | None, vocab: int, chunk: int, sequence_parallel: bool) -> None:
         super().__init__()
         self.register_parameter("weight", weight)  # type: ignore[arg-type]
-        self.vocab, self.chunk, self.sequence_parallel = vocab, chunk, sequence_parallel
+        self.vocab = vocab
+        self.chunk = chunk
+        self.sequence_parallel = sequence_parallel
+        self.transform = LogitTransform()
+        self.bias: Tensor | None = None
+        self.teacher = TeacherLogits()
         self.tp, self.cp = mpu.get_tensor_model_parallel_group(), mpu.get_context_parallel_group()
+
+    def transform_logits(self, transform: LogitTransform, rows: int, dtype: torch.dtype) -> None:
+        """`rows` is how many tokens of the vocabulary each rank holds."""
+        self.transform = transform
+        if transform.bias_name:
+            self.bias = nn.Parameter(torch.empty(rows, dtype=dtype))
 
     def forward(self, hidden: Tensor, weight: Tensor, row: PackedRow, head_spec: HeadSpec) -> Tensor:
         """[outputs, width], the same on all tensor- and context-parallel ranks."""
@@ -45,22 +59,34 @@ class OutputHead(nn.Module):
         if head_spec.kind == "contrast":
             return self._contrast(hidden, weight, [token - first for token in head_spec.tokens])
         size = min(len(weight), self.vocab - first)
-        shard = VocabShard(size, head_spec.temperature, self.chunk, self.tp)
+        shard = VocabShard(size, head_spec.temperature, self.chunk, self.tp, self.transform)
         if head_spec.kind == "logprobs":
-            return LogProbs.apply(hidden, weight, row.labels - first, shard, row.loss_grad)
-        # Several tensors of a chunk's size exist at once here.
-        shard = VocabShard(size, head_spec.temperature, self.chunk // 4, self.tp)
-        target = DistillTarget(row.teacher_states, row.teacher_head, head_spec.beta, head_spec.top_k)
-        columns = [Divergence.apply(hidden, weight, target, shard)]
+            return LogProbs.apply(hidden, weight, row.labels - first, shard, row.loss_grad, self.bias)
+        smaller = replace(shard, chunk=self.chunk // 4)  # several tensors of a chunk's size exist at once
+        target = DistillTarget(row.teacher_states, row.teacher_head, head_spec.beta, head_spec.top_k, self.teacher)
+        columns = [Divergence.apply(hidden, weight, target, smaller, self.bias)]
         if head_spec.labels:
-            untempered = VocabShard(size, 1, self.chunk, self.tp)
-            columns.append(LogProbs.apply(hidden, weight, row.labels - first, untempered)[:, 0])
+            untempered = replace(shard, temperature=1)
+            columns.append(LogProbs.apply(hidden, weight, row.labels - first, untempered, None, self.bias)[:, 0])
         return torch.stack(columns, dim=1)
 
     def _contrast(self, hidden: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
-        """The difference of two tokens' logits. A rank that holds neither adds zero times one of its rows."""
-        direction = sum(
-            weight[row % len(weight)].float() * (sign if 0 <= row < len(weight) else 0)
-            for row, sign in zip(rows, (1, -1), strict=True)
-        )
-        return tensor_parallel.reduce_from_tensor_model_parallel_region((hidden.float() @ direction)[:, None], self.tp)
+        """The difference of two tokens' logits. `rows` count from this rank's first token."""
+        if self.transform == LogitTransform():
+            direction = _own_row(weight, rows[0]) - _own_row(weight, rows[1])
+            return self._sum((hidden.float() @ direction)[:, None])
+        products = hidden.float() @ torch.stack([_own_row(weight, row) for row in rows], dim=1)
+        if self.bias is not None:
+            products = products + torch.stack([_own_row(self.bias, row) for row in rows])
+        logits = self._sum(products) * self.transform.scale
+        if cap := self.transform.softcap:
+            logits = cap * torch.tanh(logits / cap)
+        return logits[:, :1] - logits[:, 1:]
+
+    def _sum(self, terms: Tensor) -> Tensor:
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(terms, self.tp)
+
+
+def _own_row(weight: Tensor, row: int) -> Tensor:
+    """Where another rank holds it: zero times one of this rank's, so that the weight still reports a gradient."""
+    return weight[row % len(weight)].float() * (1 if 0 <= row < len(weight) else 0)

@@ -1,6 +1,7 @@
 """LoRA on Megatron's parallel linear layers. Ranks exchange only the adapters' narrow inner activations."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,11 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from suite.engine.decoder import Decoder
+from suite.engine.hosted_chunk import HostedLayers
+from suite.engine.mapping import linear_layers
+from suite.hosted import lora as hosted_lora
+from suite.models.architecture import Architecture
 from suite.weights.adapters import Adapters
 
 
@@ -65,5 +71,20 @@ class Lora(nn.Module):
         # Ranks that hold the same input need the same mask, and the others each their own. Under sequence
         # parallelism Megatron has already switched to the per-rank generator.
         own = not self.column and not self.sequence_parallel
-        with tensor_parallel.get_cuda_rng_tracker().fork() if own else contextlib.nullcontext():
+        with _own_random_state() if own else contextlib.nullcontext():
             return F.dropout(x, self.adapters.dropout)
+
+
+def attach(chunk: Decoder, model: Architecture, adapters: Adapters) -> Iterator[Lora | hosted_lora.Adapter]:
+    if isinstance(chunk.decoder, HostedLayers):
+        yield from hosted_lora.attach(chunk.decoder.stage, adapters, _own_random_state)
+        return
+    sizes = model.shapes()
+    for linear, modules, split in linear_layers(chunk, model):
+        ranks = linear.tp_group.size() if split == "rows" else 1
+        if adapters.modules.keys() & modules:
+            yield Lora(linear, {module: sizes[f"{module}.weight"][0] // ranks for module in modules}, adapters)
+
+
+def _own_random_state() -> contextlib.AbstractContextManager[None]:
+    return tensor_parallel.get_cuda_rng_tracker().fork()

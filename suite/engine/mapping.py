@@ -40,6 +40,8 @@ def chunk_pieces(chunk: Decoder, model: Architecture, head: Head, shapes: Shapes
             yield from _stacked(weight, [SCORE_HEAD], shapes)
         elif weight is not None:
             yield _vocabulary(model.output_name, weight, model, duplicate=model.tied)
+        if head == "lm" and model.logits.bias_name:
+            yield _vocabulary(model.logits.bias_name, chunk.output_layer.bias, model)
 
 
 def _block_pieces(chunk: Decoder, model: Architecture, shapes: Shapes) -> Iterator[Piece]:
@@ -96,7 +98,7 @@ def _vocabulary(name: str, parameter: Tensor, model: Architecture, duplicate: bo
     """The rows that pad the vocabulary belong to no piece, so they are never saved or sent."""
     first = mpu.get_tensor_model_parallel_rank() * len(parameter)
     rows = range(first, min(first + len(parameter), model.vocab))
-    return Piece(name, rows, range(model.hidden), parameter, 0, duplicate, _replica())
+    return Piece(name, rows, range(parameter[0].numel()), parameter, 0, duplicate, _replica())
 
 
 def _replica() -> int:

@@ -14,8 +14,8 @@ from suite.config.sections import Layout
 from suite.device.device import Device
 from suite.engine.decoder import build_chunks
 from suite.engine.initial import initial_weight
-from suite.engine.lora import Lora
-from suite.engine.mapping import chunk_pieces, linear_layers
+from suite.engine.lora import attach
+from suite.engine.mapping import chunk_pieces
 from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
 from suite.models.hub import weight_files
 from suite.weights.adapters import Adapters
@@ -47,7 +47,9 @@ class Model:
         self.chunks = build_chunks(architecture, head, layout, dtype, device, vocab)
         self.config = self.chunks[0].config
         self.frequencies = torch.tensor(architecture.rope_frequencies, device=device.handle)
-        self.loras = list(self._attach(adapters)) if adapters else []
+        self.loras = (
+            [lora for chunk in self.chunks for lora in attach(chunk, architecture, adapters)] if adapters else []
+        )
 
         self.base_shapes = architecture.shapes(head)
         self.trained_shapes = adapters.shapes(head, architecture.hidden) if adapters else self.base_shapes
@@ -118,11 +120,3 @@ class Model:
     @property
     def is_whole(self) -> bool:
         return self.layout.tp == self.layout.pp == self.layout.ep == 1
-
-    def _attach(self, adapters: Adapters) -> Iterator[Lora]:
-        sizes = self.architecture.shapes()
-        for chunk in self.chunks:
-            for linear, modules, split in linear_layers(chunk, self.architecture):
-                ranks = self.layout.tp if split == "rows" else 1
-                if adapters.modules.keys() & modules:
-                    yield Lora(linear, {module: sizes[f"{module}.weight"][0] // ranks for module in modules}, adapters)

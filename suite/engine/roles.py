@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 
+from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.config.sections import Layout, OptimizerSettings, PagingSettings
 from suite.device.device import Device
@@ -17,8 +18,8 @@ from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs
 from suite.engine.resident import FrozenModel, Learner
 from suite.engine.trainer import Trainer
+from suite.engine.vocabulary import TeacherLogits
 from suite.models.architecture import SCORE_HEAD, Head
-from suite.models.families import read_architecture
 from suite.rpc.messages import Commit, Committed, Forward, Forwarded, Load, Save
 from suite.weights.adapters import choose_adapters
 from suite.weights.background import Writes
@@ -36,8 +37,7 @@ class _Role:
         self._dtype = device.dtype(config.model.torch_dtype)
 
     def _build(self, name: str, head: Head, layout: Layout, trained: bool) -> Model:
-        architecture = read_architecture(Path(self._load.models[name]))
-        architecture = architecture.with_router_dtype(self._config.model.moe_router_dtype)
+        architecture = run_architecture(self._config, self._load.models[name])
         check_kernels(self._device, self._dtype, architecture)
         adapters = choose_adapters(self._config.lora, architecture) if trained else None
         layout = layout if name == "policy" else layout.for_another(architecture.experts > 0)
@@ -107,15 +107,20 @@ class TrainRole(_Role):
         """The last stage holds the rows of the teacher's head that match its own."""
         if not self.policy.model.chunks[-1].post_process:
             return
-        teacher = read_architecture(Path(self._load.models["teacher"]))
+        teacher = run_architecture(self._config, self._load.models["teacher"])
         student = self.policy.model
         share = -(-student.architecture.vocab // student.layout.tp)
         first = share * mpu.get_tensor_model_parallel_rank()
         rows = range(first, min(first + share, self._load.vocab))
         head = torch.empty(len(rows), teacher.hidden, dtype=self._dtype, device=self._device.handle)
-        name = teacher.output_name
+        pieces = [Piece(teacher.output_name, rows, range(teacher.hidden), head)]
+        bias = None
+        if teacher.logits.bias_name:
+            bias = head.new_empty(len(rows))
+            pieces.append(Piece(teacher.logits.bias_name, rows, range(1), bias))
+        student.chunks[-1].output_layer.teacher = TeacherLogits(teacher.logits, bias)
         self.teacher_outputs.head = head
-        self.teacher_outputs.pieces = Pieces([Piece(name, rows, range(teacher.hidden), head)])
+        self.teacher_outputs.pieces = Pieces(pieces)
         paged = bool(self._paging.offload_model or self._paging.offload_teacher_model)
         self.teacher_outputs.parts = [self._pager.add("teacher head", [head], paged=paged, constant=True)]
 

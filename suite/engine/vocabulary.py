@@ -5,7 +5,7 @@ Logits exist for one chunk of tokens at a time. The weight's gradient goes strai
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from suite.device import kernels
 from suite.device.compiled import compiled
 from suite.losses.distillation import divergence_terms
+from suite.models.verdict import LogitTransform
 
 _EXCLUDED = -1e30  # a logit of no probability. It is finite, so that 0 x its logarithm is 0.
 
@@ -28,6 +29,17 @@ class VocabShard:
     temperature: float
     chunk: int
     group: dist.ProcessGroup
+    transform: LogitTransform = field(default_factory=LogitTransform)
+
+    @property
+    def divisor(self) -> float:
+        """From the results of `finish` to the softmax's input. So a constant factor costs no pass of its own."""
+        return self.temperature / (self.transform.softcap or self.transform.scale)
+
+    @property
+    def gradient_divisor(self) -> float:
+        """The same for the gradient of the products, where the cap has a slope of 1."""
+        return self.temperature / self.transform.scale
 
     def chunks(self, stop: int, start: int = 0) -> list[slice]:
         """As few as possible, and of equal size."""
@@ -35,9 +47,16 @@ class VocabShard:
         bounds = [start + (stop - start) * index // count for index in range(count)]
         return [slice(*ends) for ends in itertools.pairwise([*bounds, stop])]
 
-    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        logits = F.linear(hidden, weight[: self.size]).float()
-        return logits if self.temperature == 1 else logits.div_(self.temperature)
+    def finish(self, products: Tensor, bias: Tensor | None) -> Tensor:
+        """In place: the model's logits, but for a constant factor. Capped ones lie between -1 and 1."""
+        if bias is not None:
+            products += bias[: self.size]
+        if self.transform.softcap:
+            products.mul_(self.transform.scale / self.transform.softcap).tanh_()
+        return products
+
+    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return _cooled(self.finish(F.linear(hidden, weight[: self.size]).float(), bias), self.divisor)
 
     def gather(self, values: Tensor) -> Tensor:
         """Every rank's values, along a new first dimension."""
@@ -47,8 +66,10 @@ class VocabShard:
         dist.all_gather_into_tensor(gathered.flatten(), values.flatten(), group=self.group)
         return gathered
 
-    def backward(self, gradient: Tensor, hidden: Tensor, weight: Any) -> Tensor:
-        """From the gradient of a chunk's logits before the temperature, to that of its hidden states."""
+    def backward(self, gradient: Tensor, hidden: Tensor, weight: Any, bias_gradient: Tensor | None) -> Tensor:
+        """From the gradient of a chunk's products, to that of its hidden states."""
+        if bias_gradient is not None:
+            bias_gradient[: self.size] += gradient.sum(0, dtype=torch.float32)
         if weight.requires_grad:
             kernels.add_product(weight.main_grad[: self.size], gradient.T, hidden)
         return gradient @ weight[: self.size]
@@ -87,9 +108,10 @@ class LogProbs(torch.autograd.Function):
         labels: Tensor,
         shard: VocabShard,
         loss_grad: FusedLossGrad | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """`labels` count from this shard's first token."""
-        softmax = ctx.softmax = _Softmax(hidden.detach(), weight, labels, shard)
+        softmax = ctx.softmax = _Softmax(hidden.detach(), weight, bias, labels, shard)
         ctx.known = torch.empty_like(hidden) if loss_grad else None
         for span in loss_grad.spans(len(hidden), shard) if loss_grad else [slice(0, len(hidden))]:
             parts = shard.chunks(span.stop, span.start)
@@ -110,35 +132,42 @@ class LogProbs(torch.autograd.Function):
             known = torch.empty_like(softmax.hidden)
             for part in softmax.shard.chunks(len(known)):
                 known[part] = softmax.backward(part, gradient[part, 0])
-        return known, None, None, None, None
+        return known, None, None, None, None, softmax.bias_gradient
 
 
 class _Softmax:
     """It holds on to the logits of the chunk that it last read."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, shard: VocabShard) -> None:
-        self.hidden, self.weight, self.shard = hidden, weight, shard
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shard: VocabShard) -> None:
+        self.hidden = hidden
+        self.weight, self.bias = weight, bias
+        self.bias_gradient = _zero_gradient(bias)
+        self.shard = shard
         self.labels = labels.where(labels < shard.size, -1).clamp(min=-1)  # -1: another rank's
         self.values = hidden.new_zeros(len(hidden), 2, dtype=torch.float32)
         self._normalizers = hidden.new_empty(len(hidden), dtype=torch.float32)
         self._held: tuple[slice, Tensor] | None = None
 
     def read(self, part: slice) -> None:
-        found = _softmax_sums(self._logits(part), self.labels[part], self.shard.temperature)
+        divisor = self.shard.divisor
+        found = _softmax_sums(self._logits(part), self.labels[part], divisor)
         peaks, totals, moments, chosen = self.shard.gather(found).unbind(1)
         peak = peaks.amax(0)
-        lower = (peaks - peak) / self.shard.temperature
+        lower = (peaks - peak) / divisor
         total = (totals * lower.exp()).sum(0)
         mean = ((moments + lower * totals) * lower.exp()).sum(0) / total
-        logprobs = (chosen.sum(0) - peak) / self.shard.temperature - total.log()
+        logprobs = (chosen.sum(0) - peak) / divisor - total.log()
         self.values[part] = torch.stack([logprobs, total.log() - mean], dim=1)
-        self._normalizers[part] = peak + total.log() * self.shard.temperature
+        self._normalizers[part] = peak + total.log() * divisor
 
     def backward(self, part: slice, scale: Tensor) -> Tensor:
-        logits, temperature = self._logits(part), self.shard.temperature
+        shard = self.shard
+        logits = self._logits(part)
         self.forget()
-        _into_gradient(logits, self.labels[part], self._normalizers[part], scale / temperature, temperature)
-        return self.shard.backward(logits[:, : self.shard.size], self.hidden[part], self.weight)
+        scale = scale / shard.gradient_divisor
+        capped = bool(shard.transform.softcap)
+        _into_gradient(logits, self.labels[part], self._normalizers[part], scale, shard.divisor, capped)
+        return shard.backward(logits[:, : shard.size], self.hidden[part], self.weight, self.bias_gradient)
 
     def forget(self) -> None:
         self._held = None
@@ -147,10 +176,13 @@ class _Softmax:
         """Rows are padded to an odd multiple of 64. Products are slow on unaligned rows, and on a power of two."""
         if self._held is None or self._held[0] != part:
             self.forget()
-            size, hidden = self.shard.size, self.hidden[part]
-            self._held = part, hidden.new_empty(len(hidden), (-(-size // 64) | 1) * 64)
-            self._held[1][:, size:] = _EXCLUDED
-            torch.mm(hidden, self.weight[:size].T, out=self._held[1][:, :size])
+            size = self.shard.size
+            hidden = self.hidden[part]
+            logits = hidden.new_empty(len(hidden), (-(-size // 64) | 1) * 64)
+            logits[:, size:] = _EXCLUDED
+            torch.mm(hidden, self.weight[:size].T, out=logits[:, :size])
+            self.shard.finish(logits[:, :size], self.bias)
+            self._held = part, logits
         return self._held[1]
 
 
@@ -166,17 +198,41 @@ def _softmax_sums(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
 
 
 @compiled
-def _into_gradient(logits: Tensor, labels: Tensor, normalizers: Tensor, scale: Tensor, temperature: float) -> None:
+def _into_gradient(
+    logits: Tensor, labels: Tensor, normalizers: Tensor, scale: Tensor, temperature: float, capped: bool = False
+) -> None:
     """In place: scale x (1 at the label - probability). The label's is rounded only after the subtraction."""
     places = labels.clamp(min=0)[:, None]
     at_label = _cooled(logits.gather(1, places) - normalizers[:, None], temperature).exp_()
     at_label = ((labels >= 0).float()[:, None] - at_label) * scale[:, None]
-    logits.copy_(_cooled(logits.float().sub_(normalizers[:, None]), temperature).exp_().mul_(-scale[:, None]))
+    slopes = _slopes(logits) if capped else None
+    gradient = _cooled(logits.float().sub_(normalizers[:, None]), temperature).exp_().mul_(-scale[:, None])
+    if slopes is not None:
+        gradient.mul_(slopes)
+        at_label = at_label * slopes.gather(1, places)
+    logits.copy_(gradient)
     logits.scatter_(1, places, at_label.to(logits.dtype))
+
+
+def _slopes(capped: Tensor) -> Tensor:
+    """Of tanh, from its results. It is 0 at an excluded logit."""
+    return capped.float().square().neg_().add_(1).clamp_(min=0)
+
+
+def _zero_gradient(bias: Tensor | None) -> Tensor | None:
+    return torch.zeros_like(bias, dtype=torch.float32) if bias is not None and bias.requires_grad else None
 
 
 def _cooled(logits: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits.div_(temperature)
+
+
+@dataclass(frozen=True)
+class TeacherLogits:
+    """What the teacher does after its head's product."""
+
+    transform: LogitTransform = field(default_factory=LogitTransform)
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -185,16 +241,22 @@ class DistillTarget:
     weight: Tensor  # its head, sharded like the student's
     beta: float
     top_k: int | None  # both distributions are renormalised over the teacher's most likely tokens
+    then: TeacherLogits = TeacherLogits()
+
+    def logits(self, part: slice, shard: VocabShard) -> Tensor:
+        return replace(shard, transform=self.then.transform).logits(self.hidden[part], self.weight, self.then.bias)
 
 
 class Divergence(torch.autograd.Function):
     """[tokens]: the generalised Jensen-Shannon divergence from the teacher."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, teacher: DistillTarget, shard: VocabShard) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, teacher: DistillTarget, shard: VocabShard, bias: Tensor | None = None
+    ) -> Tensor:
         floors, normalizers, sums = (hidden.new_empty(rows, len(hidden), dtype=torch.float32) for rows in (1, 2, 2))
         for part in shard.chunks(len(hidden)):
-            pair = [shard.logits(hidden[part], weight), shard.logits(teacher.hidden[part], teacher.weight)]
+            pair = [shard.logits(hidden[part], weight, bias), teacher.logits(part, shard)]
             if teacher.top_k:
                 floors[0, part] = _kth_largest(pair[1], teacher.top_k, shard)
                 _exclude(pair, floors[0, part])
@@ -202,26 +264,29 @@ class Divergence(torch.autograd.Function):
             sums[:, part] = torch.stack([terms.sum(-1) for terms in _terms(pair, normalizers[:, part], teacher.beta)])
         divergence, total_slope = shard.gather(sums).sum(0)
         ctx.save_for_backward(hidden, floors[0], normalizers, total_slope)
-        ctx.weight, ctx.teacher, ctx.shard = weight, teacher, shard
+        ctx.arguments = weight, bias, teacher, shard
         return divergence.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, floors, normalizers, total_slope = ctx.saved_tensors
-        weight, teacher, shard = ctx.weight, ctx.teacher, ctx.shard
+        weight, bias, teacher, shard = ctx.arguments
 
         def loss_grad(part: slice) -> Tensor:
-            pair = [shard.logits(hidden[part], weight), shard.logits(teacher.hidden[part], teacher.weight)]
+            pair = [shard.logits(hidden[part], weight, bias), teacher.logits(part, shard)]
+            slopes = _slopes(pair[0] * shard.divisor) if shard.transform.softcap else None
             if teacher.top_k:
                 _exclude(pair, floors[part])
             own = _terms(pair, normalizers[:, part], teacher.beta)[1]
             own -= pair[0].exp_().mul_(total_slope[part, None])  # through the softmax
-            return own.mul_(gradient[part, None] / shard.temperature)
+            own.mul_(gradient[part, None] / shard.gradient_divisor)
+            return own if slopes is None else own.mul_(slopes)
 
         found = torch.empty_like(hidden)
+        bias_gradient = _zero_gradient(bias)
         for part in shard.chunks(len(hidden)):
-            found[part] = shard.backward(loss_grad(part).to(hidden.dtype), hidden[part], weight)
-        return found, None, None, None
+            found[part] = shard.backward(loss_grad(part).to(hidden.dtype), hidden[part], weight, bias_gradient)
+        return found, None, None, None, bias_gradient
 
 
 def _terms(pair: list[Tensor], normalizers: Tensor, beta: float) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ import transformers
 from torch import nn
 
 from suite.common.errors import ConfigError
+from suite.hosted.adaptable import held_tensors
 from suite.hosted.build import decoder_layers, meta_model, read_config
 from suite.hosted.check import check
 from suite.hosted.expert_block import is_experts
@@ -81,6 +82,7 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
         config=json.dumps(fields),
         verdict=verdict,
         splits=trace_splits(model, stored),
+        held=held_tensors(model, stored),
         rope_types=_rope_types(model),
         weights={weight.name: weight.shape for weights in stored.values() for weight in weights},
         linears=[

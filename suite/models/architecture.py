@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from suite.models.verdict import LogitTransform
+
 # What reads the last hidden states: the vocabulary, one learned score, or nothing.
 Head = Literal["lm", "score", "embedding"]
 Shapes = dict[str, tuple[int, ...]]
@@ -56,6 +58,10 @@ class Architecture:
     def output_name(self) -> str:
         """The weight that gives the logits."""
         return self.embedding_name if self.tied else self.head_name
+
+    @property
+    def logits(self) -> LogitTransform:
+        return LogitTransform()
 
     def expert_names(self, layer: int, expert: int) -> tuple[str, str, str]:
         """The gate, up and down projections."""

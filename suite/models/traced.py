@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
+from suite.models.held import HeldTensor
 from suite.models.routers import Routers
 from suite.models.splits import Splits
-from suite.models.verdict import Verdict
+from suite.models.verdict import LogitTransform, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,8 +17,13 @@ class TracedArchitecture(Architecture):
     splits: Splits
     weights: Shapes  # of the causal language model, as its files name them
     linears: list[dict[str, tuple[int, int]]]  # for each layer
+    held: dict[str, HeldTensor]  # by their names in transformers' model
     rope_types: frozenset[str]
     routers: Routers
+
+    @property
+    def logits(self) -> LogitTransform:
+        return self.verdict.logits
 
     def projections(self, layer: int) -> dict[str, tuple[int, int]]:
         return self.linears[layer]

@@ -51,8 +51,7 @@ def describe_adapter(folder: Path, base_model: str, adapters: Adapters, head: He
         "r": adapters.rank,
         "lora_alpha": adapters.scale * adapters.rank,
         "lora_dropout": adapters.dropout,
-        "target_modules": adapters.targets,
-        "modules_to_save": ["score"] if head == "score" else None,
+        **adapters.peft_targets(head),
         "bias": "none",
         "inference_mode": True,
     }

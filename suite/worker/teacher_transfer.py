@@ -44,6 +44,8 @@ class TeacherTransfer:
 
     def send_head(self, pager: Pager) -> None:
         shapes: Shapes = {self._model.output_name: (self._model.vocab, self._model.hidden)}
+        if bias := self._model.logits.bias_name:
+            shapes[bias] = (self._model.vocab,)
         source = self._teacher.models["teacher"] if self._teacher else None
         read = [source.weights] if source else []
         pager.need(*read, overwrite=self._train.teacher_outputs.parts if self._train else [])

@@ -16,6 +16,7 @@ from tests.support import harness, reward
 FLOAT32 = {"loss": 1e-5, "norm": 1e-4, "gradient": 1e-5, "weight": 1e-4}
 # What bfloat16 may differ by from float32, after one step. Experts that swap on a near tie account for most.
 BFLOAT16 = {"loss": 0.02, "relative gradient": 0.2}
+NO_DECAY = r"bias|layernorm|rmsnorm|[._]norm(\.|$)"  # as in transformers' Trainer
 
 
 def load(folder, kind=transformers.AutoModelForCausalLM):
@@ -116,15 +117,14 @@ def with_adapters(model, config, task="CAUSAL_LM"):
 
     from suite.engine.initial import initial_weight
 
-    lora = config.lora.model_dump()
-    saved = list(lora.get("modules_to_save", ()))
+    lora = config.lora
     settings = peft.LoraConfig(
-        r=lora["lora_rank"],
-        lora_alpha=lora["lora_alpha"],
-        target_modules=_linear_layers(model, lora.get("target_regex"), lora["target_modules"]),
-        target_parameters=list(lora.get("target_parameters", ())) or None,
-        modules_to_save=saved or None,
-        ensure_weight_tying=model.config.tie_word_embeddings and "lm_head" in saved,
+        r=lora.lora_rank,
+        lora_alpha=lora.lora_alpha,
+        target_modules=_linear_layers(model, lora.target_regex, lora.target_modules),
+        target_parameters=list(lora.target_parameters) or None,
+        modules_to_save=list(lora.modules_to_save) or None,
+        ensure_weight_tying=model.config.tie_word_embeddings and "embed_tokens" in lora.modules_to_save,
         task_type=task,
     )
     model = peft.get_peft_model(model, settings)
@@ -157,9 +157,10 @@ def compare(trace, loss_function=None, model=None):
     if config.lora.enabled:
         model = with_adapters(model, config, "SEQ_CLS" if config.algorithm.head == "score" else "CAUSAL_LM")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    spared = {p for name, p in model.named_parameters() if p.dim() < 2 or re.search(NO_DECAY, name)}
     groups = [
-        {"params": [p for p in trained if (p.dim() > 1) == decays], "weight_decay": harness.DECAY * decays}
-        for decays in (True, False)
+        {"params": [p for p in trained if p not in spared], "weight_decay": harness.DECAY},
+        {"params": [p for p in trained if p in spared], "weight_decay": 0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=harness.LR, betas=(0.9, 0.95), eps=harness.EPS)
     errors = dict.fromkeys(("loss", "norm", "gradient", "relative gradient"), 0.0)
