@@ -40,8 +40,8 @@ def stage_layers(layout: Layout, layers: int) -> list[int]:
     return counts
 
 
-def check_layout(layout: Layout, model: Architecture, gpus: int, gpus_per_node: int | None = None) -> None:
-    """Refuse an impossible layout, and name the valid one nearest to it."""
+def check_layout(layout: Layout, model: Architecture | None, gpus: int, gpus_per_node: int | None = None) -> None:
+    """Refuse an impossible layout, and name the valid one nearest to it. Without a model, only the pool counts."""
     per_node = gpus_per_node or gpus
     if problem := layout_problem(layout, model, gpus, per_node):
         nearest = _nearest(layout, model, gpus, per_node)
@@ -53,8 +53,14 @@ def check_layout(layout: Layout, model: Architecture, gpus: int, gpus_per_node: 
         raise ConfigError(f"{problem}. A valid layout on {gpus} GPUs: {' '.join(changes)}")
 
 
-def pool_problem(layout: Layout, gpus: int, per_node: int) -> str | None:
-    """What is wrong with a layout whatever the model."""
+def layout_problem(layout: Layout, model: Architecture | None, gpus: int, per_node: int) -> str | None:
+    problem = _pool_problem(layout, gpus, per_node)
+    if problem or model is None:
+        return problem
+    return _block_problem(layout, model) or _size_problem(layout, model) or _pipeline_problem(layout, model)
+
+
+def _pool_problem(layout: Layout, gpus: int, per_node: int) -> str | None:
     tensor, pipeline, virtual, context, expert = _quoted_sizes(layout)
     has_ends = any(getattr(layout, key) for key in ENDS)
     return _first_broken(
@@ -66,15 +72,6 @@ def pool_problem(layout: Layout, gpus: int, per_node: int) -> str | None:
         (layout.vpp > 1 and layout.pp == 1, f"{virtual} needs a `pipeline_model_parallel_size` above 1"),
         (has_ends and layout.pp == 1, f"`{ENDS[0]}` and `{ENDS[1]}` need a pipeline"),
         (gpus % (layout.ep * layout.pp), f"`gpus: {gpus}` does not divide by {expert} x {pipeline}"),
-    )
-
-
-def layout_problem(layout: Layout, model: Architecture, gpus: int, per_node: int) -> str | None:
-    return (
-        pool_problem(layout, gpus, per_node)
-        or _block_problem(layout, model)
-        or _size_problem(layout, model)
-        or _pipeline_problem(layout, model)
     )
 
 
@@ -131,7 +128,7 @@ def _first_broken(*rules: tuple[int, str]) -> str | None:
     return next((problem for broken, problem in rules if broken), None)
 
 
-def _nearest(layout: Layout, model: Architecture, gpus: int, per_node: int) -> Layout:
+def _nearest(layout: Layout, model: Architecture | None, gpus: int, per_node: int) -> Layout:
     """The valid layout that changes the sizes least, and splits the model about as many ways."""
     divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
     choices = [divisors, divisors, sorted({layout.vpp, 1}), divisors if layout.cp > 1 else [1]]

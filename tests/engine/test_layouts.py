@@ -33,6 +33,26 @@ TABLE = {
     "tp2-pp2-dp2": (layout(tp=2, pp=2, dp=2, **SP), ["qwen3"]),
     "pp2-cp2-ep2": (layout(pp=2, cp=2, ep=2, **FULL), ["mixtral"]),
 }
+# These run on transformers' own layers. Each meets TP with SP, a pipeline, CP, recomputation, paging, and EP if it can.
+HOSTED_DENSE = ["qwen3_5_text", "gemma3_text", "olmo2", "olmo3", "smollm3", "phi3"]
+HOSTED_SPARSE = ["deepseek_v3", "qwen3_5_moe_text", "qwen3_next", "glm4_moe", "gpt_oss"]
+BLOCK = FULL | dict(recompute_method="block", recompute_num_layers=2)  # the other layers gather their inputs again
+HOSTED_TABLE = {
+    "tp2-sp-block-paged": (layout(tp=2, **SP, **BLOCK, **PAGED), HOSTED_DENSE),
+    "tp2-ep2-block-paged": (layout(tp=2, ep=2, **BLOCK, **PAGED), HOSTED_SPARSE),
+    "interleaved-cp2-overlap": (layout(pp=2, vpp=2, cp=2, **OVERLAP), ["qwen3_5_text", "gemma3_text", "olmo2"]),
+    "pp2-cp2-recompute": (layout(pp=2, cp=2, **FULL), ["olmo3", "smollm3", "phi3"]),
+    "interleaved-cp2-ep2-overlap": (layout(pp=2, vpp=2, cp=2, ep=2, **OVERLAP), ["qwen3_next", "glm4_moe"]),
+    "pp2-cp2-ep2-recompute": (layout(pp=2, cp=2, ep=2, **FULL), ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text"]),
+    "tp2-cp2-one-run": (layout(tp=2, cp=2, **FULL, recompute_num_layers=5), ["qwen3_5_text", "gpt_oss"]),
+    "tp4-beyond-kv-heads": (layout(tp=4), ["olmo3", "phi3"]),
+}
+HOSTED_IN_CI = {
+    "strict-tp2-sp-block-paged-olmo2-sft",
+    "plain-tp2-ep2-block-paged-deepseek_v3-grpo",
+    "plain-interleaved-cp2-overlap-qwen3_5_text-sft",
+    "plain-tp2-cp2-one-run-gpt_oss-sft",
+}
 QUICK = {("one", "llama"), ("dp2", "qwen3")}
 # The strict check more than doubles a run's time, and CI takes these layouts through it in smaller parts.
 LARGE = {
@@ -55,7 +75,15 @@ def cases():
             yield pytest.param(settings, family, recipe, strict, id=title, marks=marks)
 
 
-@pytest.mark.parametrize(("settings", "family", "recipe", "strict"), list(cases()))
+def hosted_cases():
+    for name, (settings, families) in HOSTED_TABLE.items():
+        for family, recipe, strict in itertools.product(families, ["sft", "grpo"], [False, True]):
+            title = f"{'strict' if strict else 'plain'}-{name}-{family}-{recipe}"
+            marks = [pytest.mark.slow] if title in HOSTED_IN_CI else [pytest.mark.slow, pytest.mark.thorough]
+            yield pytest.param(settings, family, recipe, strict, id=f"hosted-{title}", marks=marks)
+
+
+@pytest.mark.parametrize(("settings", "family", "recipe", "strict"), [*cases(), *hosted_cases()])
 def test_training_equals_transformers(tmp_path, tiny_model, settings, family, recipe, strict):
     settings = {key: value for key, value in settings.items() if recipe == "grpo" or key != "sleep_level"}
     trace = train(tmp_path, tiny_model(family), strict, probes=[collectives.PROBE], recipe=recipe, **settings)
