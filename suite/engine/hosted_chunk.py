@@ -10,6 +10,7 @@ from megatron.core import parallel_state as mpu
 from torch import Tensor, nn
 
 from suite.device.device import Device
+from suite.engine.hosted_experts import routing_of, split_experts
 from suite.engine.recompute import recompute, recomputed_runs
 from suite.engine.row import PackedRow
 from suite.hosted.build import allocate, meta_model, read_config
@@ -30,6 +31,7 @@ class HostedLayers(nn.Module):
 
     def __init__(self, model: TracedArchitecture, own: range, config: Any, device: Device) -> None:
         super().__init__()
+        self.architecture = model
         self.device = device
         whole = meta_model(read_config(json.loads(model.config)), config.params_dtype)
         self.stage = Stage(whole, own, device.handle, model.verdict)
@@ -38,6 +40,8 @@ class HostedLayers(nn.Module):
         self.input_tensor: Tensor | None = None
         self._reported: list[Tensor] = []
 
+        if model.verdict.packed:
+            split_experts(self.stage)
         runs = recomputed_runs(self.stage.own_layers, config)
         recomputed = [layer for run in runs for layer in run]
         split_stage(self.stage, Ranks(mpu.get_tensor_model_parallel_group()), config.sequence_parallel, recomputed)
@@ -87,7 +91,7 @@ class HostedLayers(nn.Module):
         context: Any = PackedContext(row.batch, self.device, self.keeps_copies)
         if self.cp.size > 1:
             context = StretchContext(context, self.cp)
-        context.row = row
+        context.routing = routing_of(row, self.architecture)
         return context
 
     def pieces(self) -> Iterator[Piece]:

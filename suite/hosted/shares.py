@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from suite.hosted.build import decoder_layers
+from suite.hosted.expert_block import is_experts
 from suite.hosted.recurrent_block import is_delta_net
 from suite.hosted.stored_names import StoredWeight
 from suite.models.splits import Part, Splits
@@ -33,6 +34,8 @@ class Block:
 def blocks_of(module: nn.Module) -> Iterator[Block]:
     """Those in a layer, whose every parameter is accounted for."""
     for child in module.children():
+        if is_experts(child):
+            continue
         block = _attention(child) or _delta_net(child) or _gated_mlp(child)
         if block is None:
             yield from blocks_of(child)
@@ -56,7 +59,7 @@ def trace_splits(model: Any, stored: dict[str, list[StoredWeight]]) -> Splits:
             weights += [weight.name for name in names for weight in stored[name]]
         for child in layer.children():
             has_matrix = any(parameter.dim() > 1 for parameter in child.parameters())
-            has_experts = any(hasattr(module, "is_transposed") for module in child.modules())
+            has_experts = any(map(is_experts, child.modules()))
             if has_matrix and not has_experts and all(block.module is not child for block in blocks):
                 refusal = refusal or f"the model's {paths[child]} ({type(child).__name__}) cannot be split"
     return Splits(tuple(dict.fromkeys(parts)), frozenset(weights), refusal)

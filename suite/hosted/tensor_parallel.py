@@ -50,13 +50,13 @@ def _cut(block: Block, ranks: Ranks) -> None:
     for name in block.split_names():
         owner_name, _, own_name = name.rpartition(".")
         owner = module.get_submodule(owner_name)
-        whole = getattr(owner, own_name).detach()
+        whole = getattr(owner, own_name)
         if owner_name == block.output:
             share = TensorShare(1, [ranks.own(whole.size(1))])
         else:
             share = TensorShare(0, _stretches(block.rows[owner_name or own_name], ranks))
-        pieces = [whole.narrow(share.dim, stretch.start, len(stretch)) for stretch in share.stretches]
-        parameter: Any = nn.Parameter(torch.cat(pieces, share.dim))
+        pieces = [whole.detach().narrow(share.dim, stretch.start, len(stretch)) for stretch in share.stretches]
+        parameter: Any = nn.Parameter(torch.cat(pieces, share.dim), whole.requires_grad)
         parameter.share = share
         setattr(owner, own_name, parameter)
 
