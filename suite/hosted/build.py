@@ -37,7 +37,10 @@ def language_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ConfigError(f"transformers has no causal language model of the type {config.model_type!r}.")
     options = {"attn_implementation": "eager"} | options
-    return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, **options).eval()
+    model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, **options)
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())  # as after `from_pretrained`
+    return model.eval()
 
 
 def meta_model(config: Any, dtype: torch.dtype) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.core_model_loading import revert_weight_conversion
 
 from suite.common.errors import ConfigError
 from suite.hosted.build import decoder_layers, language_model, meta_model, read_config
@@ -41,12 +42,13 @@ def check(fields: dict[str, Any]) -> Verdict:
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         with _refusing("transformers cannot read its config"):
             config = read_config(fields)
+        with _refusing("transformers cannot build it, or cannot run it without its layers"):
+            real = meta_model(config, torch.float32)
         with _refusing("a shrunken copy of it does not run"):
             narrow = random_model(shrink(config))
             _require_causal(narrow)
-        with _refusing("its forward pass does not run without its layers"):
-            real = meta_model(config, torch.float32)
         _require_plain_ends(real)
+        _require_stored_names(real)
         if missing := _parts(real) - _parts(narrow):
             raise Refusal(f"its shrunken copy has no {min(missing)}")
 
@@ -75,11 +77,11 @@ def random_model(config: Any, seed: int = 0) -> Any:
             raise Refusal(f"its shrunken copy still has {size:,} parameters")
     torch.default_generator.manual_seed(seed)
     model = language_model(config, torch.float32, experts_implementation="eager")
-    for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
-            tensor += 0.1 * torch.randn_like(tensor)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and (tensor.requires_grad or tensor.dim() == 1):  # a larger buffer may be a mask
+            tensor.data += 0.1 * torch.randn_like(tensor)
         if name.endswith("A_log"):  # a recurrent block's decay: a state that is forgotten at once would hide faults
-            tensor -= 3
+            tensor.data -= 3
     return model
 
 
@@ -161,6 +163,13 @@ def _require_plain_ends(model: Any) -> None:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name not in once and parameter is not table.weight:
             raise Refusal(f"{name} is tied to another weight")
+
+
+def _require_stored_names(model: Any) -> None:
+    in_files = revert_weight_conversion(model, model.state_dict())
+    for name, weights in stored_weights(model).items():
+        if any(weight.name not in in_files for weight in weights):
+            raise Refusal(f"its files hold {name} in a form that hetsuite cannot read")
 
 
 def _parts(model: Any) -> set[str]:

@@ -4,6 +4,7 @@ Fields are told apart by the words in their names. A large number of unknown mea
 window or a budget, and one that is longer than the check's sequences would hide a fault.
 """
 
+import math
 import re
 from typing import Any
 
@@ -29,7 +30,7 @@ _FIXED = [
 # Or else the largest value that it may have. None keeps the value.
 _LIMITS = [
     (r"hidden_size_per_layer", 8),
-    (r"topk_blocks", 2),
+    (r"topk_blocks|index_compression", 2),
     (r"block_size", 4),
     (r"layers?(_|$)|_blocks$|pattern|first_k", None),
     (r"window|local_attention", 6),
@@ -70,6 +71,9 @@ def _shrunken(fields: Fields, outer: Fields) -> Fields:
     known = outer | fields
     small = {name: _value(str(name), value, known) for name, value in fields.items()}
     small.pop("quantization_config", None)
+    for name in ("head_dim", "global_head_dim"):
+        if (fields.get(name) or 0) > ((outer if name == "head_dim" else fields).get("head_dim") or math.inf):
+            small[name] = 2 * _HEAD_DIM  # some layers have wider heads than the rest
     if factor := small.get("partial_rotary_factor"):
         small["partial_rotary_factor"] = 2 * _frequencies(factor) / _HEAD_DIM
     count = 4 if known.get("qk_rope_head_dim") else _frequencies(known.get("partial_rotary_factor") or 1)
@@ -125,7 +129,7 @@ def _head_dim(name: str, value: int, known: Fields) -> int:
     if rotated := known.get("qk_rope_head_dim"):  # latent attention: a key is a plain part and a rotated one
         if name == "head_dim" and value == rotated:
             return 8
-        if name in ("head_dim", "qk_head_dim") and value == rotated + known.get("qk_nope_head_dim", 0):
+        if "nope" not in name and value == rotated + known.get("qk_nope_head_dim", 0):
             return _HEAD_DIM + 8
     if name == "v_head_dim" and not rotated and value < (known.get("head_dim") or 0):
         return _HEAD_DIM // 2

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from suite.batch.groups import branches
+from suite.batch.groups import Branch, Group, branches
+from suite.batch.microbatch import lay_out
 from suite.batch.packing import PackingLimits, TokenCosts, pack, whole_slices
 from suite.models.families import read_architecture
 from tests.support.groups import batches, make_groups
@@ -79,3 +81,20 @@ def test_costs_are_in_proportion_to_the_counted_arithmetic(tiny_model):
     key = (two - 2 * one) / 2
     costs = TokenCosts.of(read_architecture(tiny_model()))
     assert (costs.key, costs.output) == pytest.approx((key / (one - key), (flops(model, 1) - one) / (one - key)), 1e-3)
+
+
+def test_a_sequence_beyond_the_sharing_limit_is_laid_out_whole_and_alone():
+    prefix = np.arange(20, dtype=np.int32)
+
+    def group(*sizes):
+        return Group(prefix, [Branch(np.full(size, size, np.int32), np.ones(size, bool)) for size in sizes])
+
+    limits = PackingLimits(200, whole_groups=True, costs=TokenCosts(sharing_limit=25))
+    ((slices,),) = pack(whole_slices([group(2, 6), group(3, 5), group(7)]), limits)
+    assert [(part.first, part.tokens) for part in slices] == [(0, 22 + 26), (2, 20 + 3 + 5), (4, 27)]
+    batch = lay_out([part.group for part in slices], share_prefixes=True)
+    assert np.diff(batch.query_bounds).tolist() == [22, 26, 20, 2, 4, 27]
+    assert np.diff(batch.key_bounds).tolist() == [22, 26, 20, 22, 24, 27]
+    assert batch.labels.tolist() == [size for size in (2, 6, 3, 5, 7) for _ in range(size)]
+    assert batch.positions[batch.reads[:8]].tolist() == [19, 20, *range(19, 25)]
+    assert batch.group_sizes.tolist() == [2, 2, 1]

@@ -4,9 +4,10 @@ import argparse
 import collections
 import gc
 import json
+import re
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -59,7 +60,7 @@ class Row:
     gaps: dict = field(default_factory=dict)
 
     def __str__(self):
-        return f"| {self.kind} | {self.trains} | {self.pipeline} | {self.reason.replace('|', '/')} |"
+        return f"| {self.kind} | {self.trains} | {self.pipeline} | {self.reason} |"
 
 
 def default_fields(kind):
@@ -101,7 +102,8 @@ def page(rows):
         in_turn=counts[IN_TURN],
         **{name: max(row.gaps.get(name, 0) for row in rows) for name in second_opinion.LIMITS},
     )
-    return opening + "".join(f"{row}\n" for row in rows)
+    without_errors = [replace(row, reason=re.sub(r" \(\w+(Error|Exception)\b.*", "", row.reason)) for row in rows]
+    return opening + "".join(f"{row}\n" for row in without_errors)
 
 
 def main(usage):

@@ -30,7 +30,7 @@ EAGER = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implem
 LAYERS = 8
 # Half as large again as the check's sizes: the width, the heads, the MLPs, the experts, the windows and the budgets.
 RESIZED = (
-    r"hidden_size$|n_embd|d_model|embed.*dim$|emb_dim|embedding_size|lru_width|d_ssm|(?<!index_n_)heads?(_per_layer)?$"
+    r"hidden_size$|n_embd|d_model|embed.*dim$|emb_dim|embedding_size|lru_width|d_ssm|(?<!index_n_)(?<!_d_)heads?(_per_layer)?$"
     r"|intermediate_size|ffn_dim|(?<!shared)_experts$|sliding_window$|window_size|chunk_size|index_topk$|budget"
 )
 
@@ -85,8 +85,9 @@ def _saved_model(fields, folder, seed):
         model(torch.tensor([[3, 4, 5]]), use_cache=False)
     except Exception:  # another field depends on the depth
         model = transformers.AutoModelForCausalLM.from_config(config, **EAGER)
+    parameters = dict(model.named_parameters())
     for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and (name in parameters or tensor.dim() == 1):
             tensor += 0.05 * torch.randn_like(tensor)
         if name.endswith("A_log"):
             tensor -= 4  # a long memory
