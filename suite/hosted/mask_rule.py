@@ -33,11 +33,18 @@ class MaskRule:
             raise UnsupportedBlock("its attention mask is neither causal nor a sliding window")
         return min(self._windows, default=None)
 
+    def __getitem__(self, index: Any) -> "MaskRule":
+        """Only a slice that leaves nothing out, as Gemma 4 takes."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
+            self._refuse()
+        return self
+
     @classmethod
     def _refuse(cls, *_: Any, **__: Any) -> NoReturn:
         raise _NotATensor("its layers compute with the attention mask themselves")
 
-    __getattr__ = __getitem__ = __torch_function__ = _refuse
+    __getattr__ = __torch_function__ = _refuse
 
 
 def _parts(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:

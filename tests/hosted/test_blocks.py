@@ -25,6 +25,7 @@ from tests.support.strict_device import DEVICE, StrictDevice
 CPU = Device(torch.device("cpu"), gpu=False)
 TWO_KINDS = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
 MAMBA = dict(mamba_n_heads=4, mamba_d_head=16, mamba_d_state=8, mamba_chunk_size=8)
+SHARED_KEYS = dict(num_kv_shared_layers=2, global_head_dim=32, hidden_size_per_layer_input=0)
 
 
 def groups_of(*shapes, stem=0):
@@ -124,6 +125,7 @@ OTHER_BLOCKS = {
     "a window that only the mask carries": ("phimoe", dict(num_hidden_layers=2)),
     "capped scores": ("gemma2", dict(num_hidden_layers=2, attn_logit_softcapping=0.1)),
     "heads too wide for the flash kernel": ("gemma3_text", dict(head_dim=264, query_pre_attn_scalar=264)),
+    "keys that layers share": ("gemma4_text", hosted.ALTERNATING | SHARED_KEYS),
     "no keywords passed on": ("stablelm", dict(num_hidden_layers=2)),
     "DeltaNet with other projections": ("olmo_hybrid", TWO_KINDS | hosted.DELTA_NET),
     "Mamba-2": ("granitemoehybrid", TWO_KINDS | MAMBA),
@@ -170,7 +172,7 @@ SPARSE = dict(num_hidden_layers=2, num_key_value_heads=4, head_dim=8, index_topk
     ("family", "overrides", "reason"),
     [
         ("llama4_text", dict(attention_chunk_size=8, intermediate_size_mlp=16), "cut into chunks"),
-        ("gemma3_text", dict(use_bidirectional_attention=True), "not causal"),
+        ("gemma3_text", dict(use_bidirectional_attention=True), "not causal|neither causal"),
         ("olmo2", dict(is_causal=False), "not causal"),
         ("glm_moe_dsa", SPARSE, "compute with the attention mask|`indices`"),
     ],
@@ -282,6 +284,14 @@ def test_every_norm_and_dense_mlp_gets_its_lean_version(family):
     lean = {module for module in model.modules() if pointwise_block.lean_forward(module)}
     by_name = {module for module in model.modules() if type(module).__name__.endswith(("Norm", "NormGated", "MLP"))}
     assert lean == {module for module in by_name if not hasattr(module, "experts")}
+
+
+def test_lean_versions_save_what_a_hand_count_allows(gpu_kernels):
+    """A Llama layer keeps 4 hidden states, q and the attention's output, k and v, and 3 of the MLP's inner states."""
+    one, two = (hosted_copy(hosted.model("llama", num_hidden_layers=n, head_dim=8), torch.bfloat16) for n in (1, 2))
+    sixteen_bit = 4 * 32 + 2 * 32 + 2 * 16 + 3 * 48
+    float32 = 2 + 4  # each norm's scale, and each head's log-sum-exp
+    assert (saved_bytes(two, 64) - saved_bytes(one, 64)) // 64 == 2 * sixteen_bit + 4 * float32
 
 
 def test_modules_that_only_look_like_a_norm_or_a_gated_mlp_stay_as_they_are():
