@@ -26,6 +26,8 @@ CPU = Device(torch.device("cpu"), gpu=False)
 TWO_KINDS = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
 MAMBA = dict(mamba_n_heads=4, mamba_d_head=16, mamba_d_state=8, mamba_chunk_size=8)
 SHARED_KEYS = dict(num_kv_shared_layers=2, global_head_dim=32, hidden_size_per_layer_input=0)
+ALIKE = ("qwen3_5_moe_text", "qwen3_next", "olmo3", "smollm3")  # on a GPU they take the paths of the others
+ON_A_GPU = [pytest.param(family, marks=[pytest.mark.thorough] if family in ALIKE else []) for family in hosted.FAMILIES]
 
 
 def groups_of(*shapes, stem=0):
@@ -110,7 +112,7 @@ def test_a_prefix_tree_gives_what_separate_sequences_give(family):
     assert_close(got, separately(model))
 
 
-@pytest.mark.parametrize("family", hosted.FAMILIES)
+@pytest.mark.parametrize("family", ON_A_GPU)
 def test_it_does_on_a_gpus_branches_too(family, gpu_kernels):
     every_expert = dict(num_experts_per_tok=4, topk_group=2)  # in bfloat16, near ties would swap experts
     model = hosted.model(family, **every_expert)
@@ -222,6 +224,19 @@ def test_a_fixed_length_gives_a_short_sequence_the_long_frequencies():
     lengthened = F.pad(torch.from_numpy(short.tokens), (0, 22))[None]
     want = model(lengthened, use_cache=False).logits[0, : len(short.tokens)]
     torch.testing.assert_close(logits_of(fixed, PackedContext(short, CPU)), want)
+
+
+def test_a_tree_tells_where_each_of_its_segments_ends():
+    """A sampler goes on from there."""
+    batch = lay_out(TREE, share_prefixes=True)
+    tree, tokens = PackedContext(batch, CPU).tree, len(batch.tokens)
+    torch.manual_seed(0)
+    inputs = [*torch.randn(3, tokens, 2, 4), -0.1 * torch.rand(tokens, 2), torch.rand(tokens, 2)]
+    x = torch.randn(tokens, 5)
+    ends = zip(tree.last_states(tree.scan(*inputs)[1]), tree.last_inputs(x, 3), strict=True)
+    for history, (state, last) in zip(np.split(batch.key_index, batch.key_bounds[1:-1]), ends, strict=True):
+        alone = delta_rule.scan(*(each[history] for each in inputs), None, delta_rule.Runs.of([len(history)], CPU))
+        torch.testing.assert_close([state, last], [alone[1][0], F.pad(x[history], (0, 0, 3, 0))[-3:]])
 
 
 def test_latent_attention_needs_only_its_latent():
