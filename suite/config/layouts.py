@@ -79,15 +79,19 @@ def _block_problem(layout: Layout, model: Architecture) -> str | None:
     """What a traced model's check and blocks rule out."""
     if not isinstance(model, TracedArchitecture):
         return None
-    if model.verdict.packed:
-        return model.splits.problem(layout.tp, layout.cp)
     tensor, _, _, context, expert = _quoted_sizes(layout)
-    reason = "is not possible, since this model runs one sequence at a time"
-    return _first_broken(
-        (layout.tp > 1, f"{tensor} {reason}"),
-        (layout.cp > 1, f"{context} {reason}"),
-        (layout.ep > 1, f"{expert} {reason}"),
-    )
+    verdict = model.verdict
+    in_turn = None if verdict.packed else "it runs one sequence at a time"
+    if not in_turn and (problem := model.splits.problem(layout.tp, layout.cp)):
+        return problem
+    for size, quoted, reason in (
+        (layout.tp, tensor, in_turn or verdict.no_tensor_parallel),
+        (layout.cp, context, in_turn or verdict.no_context_parallel),
+        (layout.ep, expert, in_turn),
+    ):
+        if size > 1 and reason:
+            return f"{quoted} is not possible for this model, since {reason}"
+    return None
 
 
 def _size_problem(layout: Layout, model: Architecture) -> str | None:

@@ -18,6 +18,7 @@ from suite.hosted.cuts import refused_cuts
 from suite.hosted.outline import Outline, outline_of
 from suite.hosted.rotary_block import length_limit
 from suite.hosted.shrink import shrink, with_layers
+from suite.hosted.split_check import with_split_problems
 from suite.hosted.stored_names import stored_weights
 from suite.models.verdict import LogitTransform, Verdict
 
@@ -59,6 +60,8 @@ def check(fields: dict[str, Any]) -> Verdict:
             expected = reference_outputs(reference, _GROUPS)
 
         verdict = _fastest_exact(reference, expected, real.outline)
+        if verdict.packed:
+            verdict = with_split_problems(reference, verdict)
         if problem := _pipeline_problem(reference, expected, real.outline, verdict):
             cuts = dict.fromkeys(range(1, len(decoder_layers(real))), f"in stages, {problem}")
         return replace(

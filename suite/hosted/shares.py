@@ -50,7 +50,7 @@ def trace_splits(model: Any, stored: dict[str, list[StoredWeight]]) -> Splits:
     paths = {module: path for path, module in model.named_modules()}
     parts: list[Part] = []
     weights: list[str] = []
-    refusal = None
+    unsplit = None
     for layer in decoder_layers(model):
         blocks = list(blocks_of(layer))
         for block in blocks:
@@ -61,8 +61,8 @@ def trace_splits(model: Any, stored: dict[str, list[StoredWeight]]) -> Splits:
             has_matrix = any(parameter.dim() > 1 for parameter in child.parameters())
             has_experts = any(map(is_experts, child.modules()))
             if has_matrix and not has_experts and all(block.module is not child for block in blocks):
-                refusal = refusal or f"the model's {paths[child]} ({type(child).__name__}) cannot be split"
-    return Splits(tuple(dict.fromkeys(parts)), frozenset(weights), refusal)
+                unsplit = unsplit or type(child).__name__
+    return Splits(tuple(dict.fromkeys(parts)), frozenset(weights), unsplit)
 
 
 def _outputs(module: nn.Module) -> dict[str, int]:

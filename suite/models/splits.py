@@ -18,15 +18,12 @@ class Part:
 class Splits:
     parts: tuple[Part, ...] = ()
     weights: frozenset[str] = frozenset()  # by their stored names: those of which a rank holds 1 / TP
-    no_tensor_parallel: str | None = None  # why not
-    no_context_parallel: str | None = None
+    unsplit_block: str | None = None  # the first that is of no known kind
 
     def problem(self, tp: int, cp: int) -> str | None:
         tensor, context = f"`tensor_model_parallel_size: {tp}`", f"`context_parallel_size: {cp}`"
-        if tp > 1 and self.no_tensor_parallel:
-            return f"{tensor} is not possible, since {self.no_tensor_parallel}"
-        if cp > 1 and self.no_context_parallel:
-            return f"{context} is not possible, since {self.no_context_parallel}"
+        if tp > 1 and self.unsplit_block:
+            return f"{tensor} is not possible for this model, since its {self.unsplit_block} cannot be split"
         for part in self.parts:
             units = f"the model's {part.count} {part.units}"
             if part.count % tp and not part.shareable:
