@@ -64,7 +64,7 @@ class Checkpoint:
         return self.path.with_name(f"{self.path.name}-merged")
 
     def export(self, folder: Path) -> None:
-        from suite.weights.export import export
+        from suite.checkpoint.export import export
 
         try:
             export(self.path, self.record.model, begin_draft(folder))

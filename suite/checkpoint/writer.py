@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +20,10 @@ from suite.checkpoint.checkpoints import (
     draft_of,
 )
 from suite.common.errors import ConfigError, RunError, WorkerFault
+from suite.config.architectures import config_changes, run_architecture
 from suite.config.config import Config
 from suite.data.tokenizer import Tokenizer
-from suite.models.families import read_architecture
+from suite.models.hub import config_folder
 from suite.rpc.messages import Commit, Save
 from suite.rpc.workers import Workers
 from suite.weights.adapters import choose_adapters
@@ -52,7 +54,6 @@ class CheckpointWriter:
         self._experiment = experiment
         self._saved = saved
         self._checkpoints = Checkpoints(config.run.output_dir)
-        self._adapters = choose_adapters(config.lora, read_architecture(model.source))
         self._limit = config.runtime.save_timeout, "save_timeout"
         self._pending: tuple[Checkpoint, float] | None = None
         self.seconds: float | None = None  # from the start of the last save until it was seen to be whole
@@ -84,14 +85,22 @@ class CheckpointWriter:
         with workers.together():
             calls = [workers.send(worker, command) for worker in workers.of("train")]
         tokenizer.save(draft, chat_template=description.head != "embedding", pad_token_id=description.pad_token)
-        if self._adapters:
-            describe_adapter(draft, config.model.model, self._adapters, description.head)
-        else:
-            describe_model(draft, source, description)
+        self._describe(draft, config.model.model, source, description)
+        if name := config.models.get("critic"):
+            critic = config_folder(name)
+            changes = config_changes(config, critic)
+            scoring = replace(description, head="score", pad_token=tokenizer.classifier_pad_token_id)
+            self._describe(draft / CRITIC, name, critic, replace(scoring, config_changes=changes))
         workers.wait(calls, "save", *self._limit)
         record = Record(FORMAT_VERSION, progress, config.higher_is_better, description, self._experiment)
         self._pending = Checkpoint(path, record), started
         self.commit(wait=not command.overlap)
+
+    def _describe(self, folder: Path, name: str, source: Path, description: Description) -> None:
+        if adapters := choose_adapters(self._config.lora, run_architecture(self._config, source)):
+            describe_adapter(folder, name, adapters, description.head)
+        else:
+            describe_model(folder, source, description)
 
     def commit(self, wait: bool) -> None:
         """Give the pending checkpoint its name, if all its files are written."""
@@ -109,7 +118,7 @@ class CheckpointWriter:
         """What follows a save. It is repeated after a resume, since a kill may have come in between."""
         self._checkpoints.remove_drafts()
         last = self._checkpoints.latest()
-        merges = self._adapters and self._config.lora.merge_lora
+        merges = self._config.lora.enabled and self._config.lora.merge_lora
         if merges and last and not last.progress.temporary and not last.merged.exists():
             last.export(last.merged)
         self._checkpoints.prune(self._config.run.save_total_limit)

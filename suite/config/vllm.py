@@ -72,6 +72,19 @@ class VllmSettings(Settings):
         return {key.removeprefix("vllm_"): value for key, value in values.items()} | self.vllm_engine_kwargs
 
 
+def check_vllm_settings(config: "Config") -> None:
+    """What vLLM would refuse of any model."""
+    if not config.uses_vllm:
+        return
+    assert config.sampling
+    temperature = config.sampling.temperature
+    rank = config.lora.lora_rank
+    if not 0.01 <= temperature <= 2:
+        raise ConfigError(f"vLLM samples between 0.01 and 2, not at `temperature: {temperature}`. Change it.")
+    if config.lora.enabled and rank > LORA_RANKS[-1]:
+        raise ConfigError(f"vLLM takes adapters up to rank {LORA_RANKS[-1]}, not `lora_rank: {rank}`. Lower it.")
+
+
 def check_vllm(config: "Config", model: Architecture) -> None:
     """Refuse what vLLM would refuse only after the job has queued."""
     if not config.uses_vllm:
@@ -86,16 +99,10 @@ def check_vllm(config: "Config", model: Architecture) -> None:
         key = f"`vllm_tensor_parallel_size: {config.replica_size}`"
         raise ConfigError(f"{key} {problem}. Valid sizes here: {', '.join(map(str, sizes))}.")
     longest = config.vllm.vllm_max_model_len
-    temperature = config.sampling.temperature
-    rank = config.lora.lora_rank
     if longest and longest > model.max_positions:
         raise ConfigError(f"`vllm_max_model_len: {longest}` is beyond the model's {model.max_positions}. Lower it.")
     if config.vllm.vllm_enable_expert_parallel and not model.experts:
         raise ConfigError("`vllm_enable_expert_parallel` needs a mixture-of-experts model. Remove it.")
-    if not 0.01 <= temperature <= 2:
-        raise ConfigError(f"vLLM samples between 0.01 and 2, not at `temperature: {temperature}`. Change it.")
-    if config.lora.enabled and rank > LORA_RANKS[-1]:
-        raise ConfigError(f"vLLM takes adapters up to rank {LORA_RANKS[-1]}, not `lora_rank: {rank}`. Lower it.")
 
 
 def vllm_notices(config: "Config", model: Architecture) -> Iterator[str]:

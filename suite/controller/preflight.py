@@ -15,13 +15,14 @@ from suite.config.layouts import check_layout, nodes_for
 from suite.config.load import from_document
 from suite.config.placement import shared_variables
 from suite.config.site import find_site, lay_under
-from suite.config.vllm import check_vllm, vllm_notices
+from suite.config.vllm import check_vllm, check_vllm_settings, vllm_notices
 from suite.data.check import check_sources
 from suite.models.architecture import Architecture
 from suite.models.hub import config_folder
 from suite.models.traced import TracedArchitecture
 from suite.rewards.functions import check_reward
 from suite.weights.adapters import choose_adapters
+from suite.weights.folder import check_saved_class
 
 _KEYS = {"reference": "ref_model", "critic": "critic_model", "teacher": "teacher_model", "reward": "reward_model"}
 
@@ -65,6 +66,7 @@ def _preflight(config: Config) -> dict[str, Architecture]:
         from suite.environments.toolbox import check_tools  # slow to import
 
         check_tools(config.sampling)
+    check_vllm_settings(config)
     folders = {name: config_folder(source) for name, source in config.models.items()}
     models = {name: run_architecture(config, folder) for name, folder in folders.items()}
     for name, model in models.items():
@@ -74,6 +76,7 @@ def _preflight(config: Config) -> dict[str, Architecture]:
             raise ConfigError(f"{problem}. If it is a reward model, name it in `reward_model`.")
         if name != "reward":
             check_same_tokenizer(folders["policy"], folders[name], name)
+    check_saved_class(models["policy"], config.algorithm.head)
     check_vllm(config, models["policy"])
     _check_vocabularies(config, models)
     return models

@@ -15,7 +15,7 @@ from suite.checkpoint.run_folder import make_folder, write_arguments
 from suite.checkpoint.writer import CheckpointWriter, SavedModel
 from suite.common import debugger
 from suite.common.errors import Stopped, WorkerFault
-from suite.config.architectures import run_architecture
+from suite.config.architectures import config_changes, run_architecture
 from suite.config.config import Config
 from suite.config.experiment import check_same, experiment
 from suite.controller.control import Control
@@ -169,7 +169,8 @@ def _announce(config: Config, devices: str, resumed: Checkpoint | None, display:
 def _describe(config: Config, inputs: Inputs, dtype: str) -> Description:
     tokenizer, head = inputs.tokenizer, config.algorithm.head
     pad_token = tokenizer.classifier_pad_token_id if head == "score" else tokenizer.pad_token_id
-    return Description(head, dtype, list(tokenizer.stop_tokens), pad_token, inputs.max_length)
+    changes = config_changes(config, inputs.models["policy"])
+    return Description(head, dtype, list(tokenizer.stop_tokens), pad_token, inputs.max_length, changes)
 
 
 def _start_loading(

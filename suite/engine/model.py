@@ -1,5 +1,6 @@
 """One model, spread over a pool: its weights in and out. Frozen models are this alone; training adds a Trainer."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +17,8 @@ from suite.engine.decoder import build_chunks
 from suite.engine.initial import initial_weight
 from suite.engine.lora import attach
 from suite.engine.mapping import chunk_pieces
+from suite.hosted.model_files import open_weights
 from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
-from suite.models.hub import weight_files
 from suite.weights.adapters import Adapters
 from suite.weights.files import ADAPTER_FILE, WeightFiles
 from suite.weights.pieces import Pieces
@@ -67,11 +68,11 @@ class Model:
     def parameters(self) -> list[Tensor]:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
 
-    def load(
-        self, folder: Path, seed: int = 0, zeroed: tuple[str, ...] = (), adapter_folder: Path | None = None
-    ) -> None:
+    def load(self, source: Path, seed: int = 0, zeroed: tuple[str, ...] = (), resume: Path | None = None) -> None:
         """Read this rank's slices. Weights that the files need not hold start from `seed`, or are `zeroed`."""
-        files = WeightFiles(weight_files(folder))
+        self.source = source
+        folder = resume if resume and not self.adapters else source
+        files = open_weights(folder, self.architecture)
         stored = {name: shape for name, shape in self.base_shapes.items() if name != SCORE_HEAD or name in files}
         if unused := files.check(stored):
             log.warning("%s holds weights that the model does not use: %s", folder, ", ".join(unused))
@@ -80,10 +81,15 @@ class Model:
         files.load(piece for piece in self.pieces if piece.name in stored)
         for name in {piece.name for piece in self.pieces} - stored.keys() - set(zeroed):
             self.pieces.write(name, 0, initial_weight(name, self.shapes[name], seed))
-        if adapter_folder:
-            files = WeightFiles([adapter_folder / ADAPTER_FILE])
+        if resume and self.adapters:
+            files = WeightFiles([resume / ADAPTER_FILE])
             files.check(self.trained_shapes)
             files.load(piece for piece in self.pieces if piece.name in self.trained_shapes)
+
+    @functools.cached_property
+    def source_files(self) -> WeightFiles:
+        """A saved model is laid out like the one that the run started from, and takes over its untrained weights."""
+        return open_weights(self.source, self.architecture)
 
     def stream(self, shapes: Shapes, bucket_bytes: int, everywhere: bool) -> Iterator[Bucket]:
         """Whole weights, on rank 0 or on every rank. All ranks must run it to its end.

@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import itertools
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,9 @@ from suite.engine.passes import TeacherOutputs, run_pass
 from suite.engine.trainer import Trainer
 from suite.rpc.messages import Forward, Forwarded
 from suite.weights.background import Writes
-from suite.weights.files import write_weights
+from suite.weights.files import write_adapter, write_weights
 from suite.weights.folder import OPTIMIZER
+from suite.weights.stream import Rows, whole_weights
 
 
 class FrozenModel:
@@ -81,11 +84,20 @@ class Learner:
         self._pager.need(self._trained)
         self.trainer.settle()
         stream = (rows for bucket in model.stream(shapes, bucket_bytes, everywhere=False) for rows in bucket)
-        write = functools.partial(write_weights, folder, shapes, model.dtype, adapter=model.adapters is not None)
         if dist.get_rank():
             collections.deque(stream, maxlen=0)
-        elif writes.can_hold(sum(map(math.prod, shapes.values())) * model.dtype.itemsize):
+            return
+        source = None if model.adapters else model.source_files  # here, as transformers builds no model beside a step
+
+        def write(on_host: Iterable[Rows]) -> None:
+            weights = whole_weights(on_host, shapes)
+            if source is None:
+                write_adapter(folder, weights)
+            else:
+                write_weights(folder, itertools.chain(source.as_published(weights), source.untrained(model.dtype)))
+
+        if writes.can_hold(sum(map(math.prod, shapes.values())) * model.dtype.itemsize):
             copies = collections.deque((name, first, rows.to("cpu", copy=True)) for name, first, rows in stream)
             writes.start(functools.partial(write, (copies.popleft() for _ in range(len(copies)))))
         else:
-            write(stream)
+            write((name, first, rows.to("cpu")) for name, first, rows in stream)

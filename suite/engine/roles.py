@@ -93,10 +93,7 @@ class TrainRole(_Role):
         model = self._build(name, head, config.layout, trained=True)
         # A critic's new head starts at zero, since random values would drown the first advantages.
         zeroed = (SCORE_HEAD,) if name == "critic" else ()
-        if model.adapters:
-            model.load(source, config.run.seed, zeroed, adapter_folder=resume)
-        else:
-            model.load(resume or source, config.run.seed, zeroed)
+        model.load(source, config.run.seed, zeroed, resume)
         trainer = Trainer(model, optimizer, self._load.steps, config.run.seed, config.model.moe_aux_loss_coeff)
         prefix = f"{folder} " if folder else ""
         learner = Learner(prefix, trainer, self._pager, self._paging, resume)

@@ -22,6 +22,7 @@ from suite.hosted.adaptable import held_tensors
 from suite.hosted.build import decoder_layers, meta_model, read_config
 from suite.hosted.check import check
 from suite.hosted.expert_block import is_experts
+from suite.hosted.head_classes import head_classes
 from suite.hosted.precision import own_dtypes
 from suite.hosted.router_block import describe_routers
 from suite.hosted.shares import trace_splits
@@ -81,6 +82,7 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
         head_name=stored_name(head),
         config=json.dumps(fields),
         verdict=verdict,
+        classes=head_classes(read_config(fields)),
         splits=trace_splits(model, stored),
         held=held_tensors(model, stored),
         rope_types=_rope_types(model),

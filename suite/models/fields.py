@@ -28,7 +28,7 @@ def size(fields: Fields, name: str) -> int:
 
 def decoder(fields: Fields, family: str, *, ffn: str = "intermediate_size", **specific: Any) -> Architecture:
     """A pre-norm decoder with RMSNorm, rotary positions, grouped queries and SwiGLU."""
-    require(fields, hidden_act="silu", quantization_config=None, rope_interleaved=False)
+    require(fields, hidden_act="silu", rope_interleaved=False)
     hidden, heads, layers = (size(fields, name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
     head_dim = fields.get("head_dim") or hidden // heads
     shared = {

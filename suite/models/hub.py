@@ -25,7 +25,14 @@ def model_folder(model: str, trust_remote_code: bool = False, weights: bool = Tr
     if folder is None:
         folder = _cached(model)
         if folder is None or missing(folder) or not (folder / "tokenizer.json").exists():
-            folder = _download(model, _SMALL_FILES + ["model*.safetensors"] * weights + ["*.py"] * trust_remote_code)
+            patterns = list(_SMALL_FILES)
+            if weights:
+                patterns.append("model*.safetensors")
+            if trust_remote_code:
+                patterns.append("*.py")
+            folder = _download(model, patterns)
+            if missing(folder):  # the index names further files, such as mtp.safetensors
+                folder = _download(model, missing(folder))
     if absent := missing(folder):
         problem = f"the model {model} has no {absent[0]}. Weights must be complete and in safetensors format"
         raise ConfigError(f"{problem}; transformers' save_pretrained converts older ones.")

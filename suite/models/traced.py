@@ -14,6 +14,7 @@ from suite.models.verdict import LogitTransform, Verdict
 class TracedArchitecture(Architecture):
     config: str  # config.json's fields with the run's changes, as JSON
     verdict: Verdict
+    classes: dict[str, str]  # transformers' class for each kind of head that it has one for
     splits: Splits
     weights: Shapes  # of the causal language model, as its files name them
     linears: list[dict[str, tuple[int, int]]]  # for each layer

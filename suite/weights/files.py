@@ -1,14 +1,12 @@
-"""Reading and writing safetensors files, a slice or a shard at a time."""
+"""Reading and writing a model's safetensors files, a slice or a shard at a time."""
 
 import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -18,94 +16,129 @@ from suite.models.architecture import EMBEDDING, LM_HEAD, Shapes
 from suite.models.hub import INDEX
 from suite.weights.adapters import PEFT_PREFIX
 from suite.weights.pieces import Piece
+from suite.weights.stored import StoredTensor, stored_tensors
 
 ADAPTER_FILE = "adapter_model.safetensors"
 SHARD_BYTES = 2 << 30
+_READ_ELEMENTS = 1 << 24  # at once, since dequantising takes several times their memory
+
+Weights = Iterable[tuple[str, Tensor]]  # each of them whole, and in memory of its own
 
 
 class WeightFiles:
     """Weights by name, whether saved by a language model, by its bare decoder or by PEFT."""
 
+    embedding_name = EMBEDDING
+    head_name = LM_HEAD
+
     def __init__(self, paths: Sequence[Path]) -> None:
         self.folder = paths[0].parent
-        self._slices: dict[str, Any] = {}
-        for path in paths:
-            try:
-                file = safe_open(path, framework="pt", device="cpu")
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(f"cannot read {path} ({error}). Download or copy it again.") from None
-            for key in file.keys():  # noqa: SIM118 - not a dict
-                name = key.removeprefix(PEFT_PREFIX)
-                bare = name.startswith(("embed_tokens.", "layers.", "norm."))
-                self._slices["model." * bare + name] = file.get_slice(key)
+        self._tensors = self._by_own_names(stored_tensors(paths))
+
+    def _by_own_names(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        bare = ("embed_tokens.", "layers.", "norm.")
+        return {f"model.{name}" if name.startswith(bare) else name: tensor for name, tensor in stored.items()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._slices
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
 
     def check(self, shapes: Shapes) -> list[str]:
         """Refuse missing and misshapen weights. Return the names in the files that the model has no use for."""
         for name, shape in shapes.items():
-            found = tuple(self._slices[name].get_shape()) if name in self else None
-            if found != shape:
-                problem = f"has the shape {list(found)}" if found else "is missing"
-                raise ConfigError(
-                    f"{self.folder}: {name} {problem}, but config.json asks for {list(shape)}. "
-                    "The weights are incomplete or belong to another model."
-                )
-        return sorted(name for name in self._slices.keys() - {*shapes, LM_HEAD} if not name.endswith("inv_freq"))
+            if name not in self:
+                raise self._misfit(f"{name} is missing", shape)
+            if (found := self._tensors[name].shape) != shape:
+                raise self._misfit(f"{name} has the shape {list(found)}", shape)
+        unused = self._tensors.keys() - {*shapes, self.head_name}
+        return sorted(name for name in unused if not name.endswith("inv_freq"))
+
+    def _misfit(self, problem: str, shape: tuple[int, ...]) -> ConfigError:
+        return ConfigError(
+            f"{self.folder}: {problem}, but config.json asks for {list(shape)}. "
+            "The weights are incomplete or belong to another model."
+        )
 
     def check_tied(self) -> None:
         """transformers would use a stored head that differs from the embedding, whatever config.json says."""
-        if LM_HEAD in self and not torch.equal(self._slices[LM_HEAD][:256], self._slices[EMBEDDING][:256]):
-            problem = f"{self.folder}: `tie_word_embeddings` is true, but {LM_HEAD} differs from the embedding"
+        if self.head_name not in self:
+            return
+        head, table = self._tensors[self.head_name], self._tensors[self.embedding_name]
+        rows = range(min(256, head.shape[0], table.shape[0]))
+        if not torch.equal(head.read(rows), table.read(rows)):
+            problem = f"{self.folder}: `tie_word_embeddings` is true, but {self.head_name} differs from the embedding"
             raise ConfigError(f"{problem}. Set it to false in config.json.")
 
     def read(self, name: str) -> Tensor:
-        return self._slices[name][:]
+        return self._tensors[name].read()
 
     def load(self, pieces: Iterable[Piece]) -> None:
         """Read only the rectangles that this process holds."""
         for piece in pieces:
-            heartbeat.beat()
-            source, rows = self._slices[piece.name], slice(piece.rows.start, piece.rows.stop)
-            matrix = len(source.get_shape()) == 2
-            piece.data.copy_(
-                source[rows, piece.columns.start : piece.columns.stop]
-                if matrix
-                else source[rows].reshape(len(piece.rows), -1)
-            )
+            source = self._tensors[piece.name]
+            step = max(1, _READ_ELEMENTS // math.prod(source.shape[1:]))
+            for first in range(0, len(piece.rows), step):
+                heartbeat.beat()
+                rows = piece.rows[first : first + step]
+                piece.data[first : first + step].copy_(_rectangle(source, rows, piece.columns))
+
+    def as_published(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        """The model's weights, named and arranged as in these files."""
+        return iter(weights)
+
+    def published_name(self, name: str) -> str:
+        return name
+
+    def untrained(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """What a saved model takes over from these files. Only a quantised weight is cast, to `dtype`."""
+        return iter(())
 
 
-def write_weights(
-    folder: Path, shapes: Shapes, dtype: torch.dtype, stream: Iterable[tuple[str, int, Tensor]], adapter: bool = False
-) -> None:
-    """Write a stream that is in the order of `shapes`, holding one shard in host memory at a time."""
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
-    files = dict.fromkeys(shapes, ADAPTER_FILE) if adapter else _shard_files(sizes)
-    last = {file: name for name, file in files.items()}
+def _rectangle(source: StoredTensor, rows: range, columns: range) -> Tensor:
+    if len(source.shape) == 2:
+        return source.read(rows, columns)
+    whole_rows = source.read(rows) if source.shape else source.read()
+    return whole_rows.reshape(len(rows), -1)[:, columns.start : columns.stop]
+
+
+def write_adapter(folder: Path, weights: Weights) -> None:
+    _write_file(folder / ADAPTER_FILE, {PEFT_PREFIX + name: weight for name, weight in weights})
+
+
+def write_weights(folder: Path, weights: Weights) -> None:
+    """The host holds one shard at a time, and the first weight of the next."""
+    shards: list[list[str]] = []
     held: dict[str, Tensor] = {}
-    for name, first_row, rows in stream:
-        if name not in held:
-            held[name] = torch.empty(shapes[name], dtype=dtype, device="cpu")
-        held[name].view(shapes[name][0], -1)[first_row : first_row + len(rows)].copy_(rows)
-        if name == last[files[name]] and first_row + len(rows) == shapes[name][0]:
-            named = {PEFT_PREFIX * adapter + key: held.pop(key) for key in list(held)}
-            save_file(named, folder / files[name], metadata={"format": "pt"})
-            named.clear()
-            (folder / files[name]).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
-            with (folder / files[name]).open("rb") as written:
-                os.fsync(written.fileno())  # on this node, whose cache holds it
-    if len(last) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-        (folder / INDEX).write_text(json.dumps(index, indent=2))
+    used = total = 0
+
+    def write_shard() -> None:
+        _write_file(folder / f"shard-{len(shards)}", held)
+        shards.append(list(held))
+        held.clear()
+
+    for name, weight in weights:
+        heartbeat.beat()
+        if held and used + weight.nbytes > SHARD_BYTES:
+            write_shard()
+            used = 0
+        held[name] = weight.contiguous()
+        used += weight.nbytes
+        total += weight.nbytes
+    write_shard()
+
+    files = {}
+    for index, names in enumerate(shards):  # only now is their number known
+        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        (folder / f"shard-{index}").rename(folder / file)
+        files |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
 
 
-def _shard_files(sizes: dict[str, int]) -> dict[str, str]:
-    numbers, number, used = {}, 1, 0
-    for name, size in sizes.items():
-        if used and used + size > SHARD_BYTES:
-            number, used = number + 1, 0
-        numbers[name], used = number, used + size
-    if number == 1:
-        return dict.fromkeys(sizes, "model.safetensors")
-    return {name: f"model-{shard:05}-of-{number:05}.safetensors" for name, shard in numbers.items()}
+def _write_file(path: Path, weights: dict[str, Tensor]) -> None:
+    save_file(weights, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+    with path.open("rb") as written:
+        os.fsync(written.fileno())  # on this node, whose cache holds it

@@ -1,17 +1,23 @@
 """The files beside the weights that make a model for transformers, PEFT and sentence-transformers."""
 
 import json
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from suite.models.architecture import Head
+from suite.common.errors import ConfigError
+from suite.models.architecture import Architecture, Head
 from suite.models.families import read_architecture
+from suite.models.quantization import without_quantization
+from suite.models.traced import TracedArchitecture
 from suite.weights.adapters import Adapters
 
 OPTIMIZER = "optimizer"
 CRITIC = "critic"
 RECORD = "hetsuite.json"
+
+_CLASS_SUFFIXES = {"lm": "ForCausalLM", "score": "ForSequenceClassification", "embedding": "Model"}
 
 
 @dataclass(frozen=True)
@@ -23,18 +29,38 @@ class Description:
     stop_tokens: list[int]
     pad_token: int
     max_length: int
+    config_changes: dict[str, Any] = field(default_factory=dict)  # the fields of config.json that the run replaced
+
+
+def saved_class(model: Architecture, head: Head) -> str | None:
+    """The class of transformers that loads this model with this head."""
+    if isinstance(model, TracedArchitecture):
+        return model.classes.get(head)
+    return model.family + _CLASS_SUFFIXES[head]
+
+
+def check_saved_class(model: Architecture, head: Head) -> None:
+    if not saved_class(model, head):
+        kind = "one linear score on its decoder" if head == "score" else "the bare decoder"
+        problem = f"transformers has no class for {model.family} with {kind}, so nothing could load what is trained"
+        raise ConfigError(f"{problem}. For this recipe, choose a model of another family.")
 
 
 def describe_model(folder: Path, source: Path, description: Description) -> None:
-    model, head = read_architecture(source), description.head
-    fields = json.loads((source / "config.json").read_bytes())
-    suffix = {"lm": "ForCausalLM", "score": "ForSequenceClassification", "embedding": "Model"}[head]
-    fields |= {"architectures": [model.family + suffix], "dtype": description.dtype}
-    if "torch_dtype" in fields:
-        fields["torch_dtype"] = description.dtype
-    if head == "score":
-        fields |= {"id2label": {"0": "score"}, "label2id": {"score": 0}, "pad_token_id": description.pad_token}
+    model = read_architecture(source, description.config_changes)
+    head = description.head
+    fields = without_quantization(json.loads((source / "config.json").read_bytes()) | description.config_changes)
+    fields.pop("auto_map", None)  # it names the repository's own code, and transformers' was trained
+    fields["dtype"] = description.dtype
+    if name := saved_class(model, head):
+        fields["architectures"] = [name]
+    for part in (fields, fields.get("text_config") or {}):
+        part |= {key: description.dtype for key in ("dtype", "torch_dtype") if key in part}
+        if head == "score" and part:
+            part |= {"id2label": {"0": "score"}, "label2id": {"score": 0}, "pad_token_id": description.pad_token}
     _write(folder / "config.json", fields)
+    for path in source.glob("*processor_config.json"):
+        shutil.copyfile(path, folder / path.name)
     if head == "lm":
         stored = source / "generation_config.json"
         generation = json.loads(stored.read_bytes()) if stored.exists() else {}

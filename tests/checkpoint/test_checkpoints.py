@@ -132,14 +132,7 @@ def test_a_source_with_a_spare_weight_exports_whole_and_one_that_lacks_a_weight_
 def test_large_models_are_written_in_shards(tmp_path, tiny_model, monkeypatch):
     monkeypatch.setattr(files, "SHARD_BYTES", 40_000)
     weights = parity.read_weights(tiny_model("mixtral"))
-    stream = (
-        (name, row, part)
-        for name, w in weights.items()
-        for row, part in zip(range(0, len(w), 7), w.view(len(w), -1).split(7), strict=True)
-    )
-    files.write_weights(
-        tmp_path, {name: tuple(weight.shape) for name, weight in weights.items()}, torch.float32, stream
-    )
+    files.write_weights(tmp_path, weights.items())
     shutil.copy(tiny_model("mixtral") / "config.json", tmp_path)
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 5
     assert parity.largest_difference(parity.stored(parity.load(tmp_path)), weights) == 0

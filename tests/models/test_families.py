@@ -75,7 +75,6 @@ def test_published_configs():
         dict(hidden_act="gelu"),
         dict(mlp_bias=True),
         dict(attention_bias=True),
-        dict(quantization_config={"quant_method": "fp8"}),
         dict(model_type="mistral", layer_types=["full_attention", "sliding_attention"]),
         dict(model_type="mixtral", router_jitter_noise=0.1),
         dict(model_type="qwen3_moe", mlp_only_layers=[0]),

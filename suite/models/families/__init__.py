@@ -10,6 +10,7 @@ from suite.common.errors import ConfigError
 from suite.models.architecture import Architecture
 from suite.models.families import llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from suite.models.fields import Fields, NotHandWritten
+from suite.models.quantization import without_quantization
 from suite.models.trace_cache import traced_architecture
 
 FAMILIES = {
@@ -25,7 +26,7 @@ FAMILIES = {
 def read_architecture(folder: Path, changes: Fields | None = None, traced: bool = False) -> Architecture:
     """Of the folder's config.json with `changes`. A run's models come from `config.architectures.run_architecture`."""
     with reading_config(folder) as stored:
-        fields = stored | (changes or {})
+        fields = without_quantization(stored | (changes or {}))
         model = None if traced else _hand_written(fields)
     try:
         return model or traced_architecture(fields)

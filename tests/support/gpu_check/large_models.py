@@ -33,10 +33,10 @@ def save_large_model(machine, folder, config):
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     shapes = read_architecture(folder).shapes()
-    write_weights(folder, shapes, torch.bfloat16, ((name, 0, _weight(shape)) for name, shape in shapes.items()))
+    write_weights(folder, ((name, _weight(shape).bfloat16()) for name, shape in shapes.items()))
     tiny.tokenizer().save_pretrained(folder)
     return folder
 
 
 def _weight(shape):
-    return torch.empty(shape).normal_(std=0.02) if len(shape) > 1 else torch.ones(*shape, 1)
+    return torch.empty(shape).normal_(std=0.02) if len(shape) > 1 else torch.ones(shape)

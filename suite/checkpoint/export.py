@@ -1,5 +1,6 @@
 """A checkpoint as a plain model: without resume state, and with LoRA merged. It runs on a CPU, a weight at a time."""
 
+import itertools
 import json
 import shutil
 from collections.abc import Iterator
@@ -8,9 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from suite.hosted.model_files import open_weights
 from suite.models.architecture import Shapes
 from suite.models.families import read_architecture
-from suite.models.hub import model_folder, weight_files
+from suite.models.hub import model_folder
 from suite.weights.adapters import adapter_names
 from suite.weights.files import ADAPTER_FILE, WeightFiles, write_weights
 from suite.weights.folder import CRITIC, OPTIMIZER, RECORD, Description, describe_model
@@ -24,18 +26,22 @@ def export(checkpoint: Path, description: Description, folder: Path) -> None:
         return
     lora = json.loads((checkpoint / "adapter_config.json").read_bytes())
     source = model_folder(lora["base_model_name_or_path"])
-    shapes = read_architecture(source).shapes(description.head)
-    base, adapter = WeightFiles(weight_files(source)), WeightFiles([checkpoint / ADAPTER_FILE])
+    model = read_architecture(source, description.config_changes)
+    shapes = model.shapes(description.head)
+    base = open_weights(source, model)
+    adapter = WeightFiles([checkpoint / ADAPTER_FILE])
     base.check({name: shape for name, shape in shapes.items() if name not in adapter})
     dtype = getattr(torch, description.dtype)
-    write_weights(folder, shapes, dtype, _merged(base, adapter, shapes, lora["lora_alpha"] / lora["r"]))
+    merged = _merged(base, adapter, shapes, lora["lora_alpha"] / lora["r"])
+    cast = ((name, weight.to(dtype, copy=True) if weight.is_floating_point() else weight) for name, weight in merged)
+    write_weights(folder, itertools.chain(base.as_published(cast), base.untrained(dtype)))
     describe_model(folder, source, description)
 
 
-def _merged(base: WeightFiles, adapter: WeightFiles, shapes: Shapes, scale: float) -> Iterator[tuple[str, int, Tensor]]:
-    for name, shape in shapes.items():
+def _merged(base: WeightFiles, adapter: WeightFiles, shapes: Shapes, scale: float) -> Iterator[tuple[str, Tensor]]:
+    for name in shapes:
         weight = (adapter if name in adapter else base).read(name)
         down, up = adapter_names(name.removesuffix(".weight"))
         if down in adapter:
             weight = torch.addmm(weight.float(), adapter.read(up).float(), adapter.read(down).float(), alpha=scale)
-        yield name, 0, weight.view(shape[0], -1)
+        yield name, weight
