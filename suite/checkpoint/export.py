@@ -33,7 +33,8 @@ def export(checkpoint: Path, description: Description, folder: Path) -> None:
     base.check({name: shape for name, shape in shapes.items() if name not in adapter})
     dtype = getattr(torch, description.dtype)
     merged = _merged(base, adapter, shapes, lora["lora_alpha"] / lora["r"])
-    cast = ((name, weight.to(dtype, copy=True) if weight.is_floating_point() else weight) for name, weight in merged)
+    own_dtypes = {name: getattr(torch, own) for name, own in model.own_dtypes.items()}
+    cast = ((name, weight.to(own_dtypes.get(name, dtype), copy=True)) for name, weight in merged)
     write_weights(folder, itertools.chain(base.as_published(cast), base.untrained(dtype)))
     describe_model(folder, source, description)
 

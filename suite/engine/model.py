@@ -103,7 +103,7 @@ class Model:
         if not everywhere and 0 not in dist.get_process_group_ranks(group):
             return
         owned = Pieces(piece for piece in pieces if not piece.duplicate)
-        for bucket in buckets(shapes, bucket_bytes, self.dtype, self.device.handle):
+        for bucket in buckets(shapes, bucket_bytes, self.dtype, self.device.handle, self.architecture.own_dtypes):
             if not self.is_whole:
                 bucket.data.zero_()
             for rows in bucket:

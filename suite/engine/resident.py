@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from suite.rpc.messages import Forward, Forwarded
 from suite.weights.background import Writes
 from suite.weights.files import write_adapter, write_weights
 from suite.weights.folder import OPTIMIZER
-from suite.weights.stream import Rows, whole_weights
+from suite.weights.stream import Rows, stream_bytes, whole_weights
 
 
 class FrozenModel:
@@ -96,7 +95,7 @@ class Learner:
             else:
                 write_weights(folder, itertools.chain(source.as_published(weights), source.untrained(model.dtype)))
 
-        if writes.can_hold(sum(map(math.prod, shapes.values())) * model.dtype.itemsize):
+        if writes.can_hold(stream_bytes(shapes, model.dtype, model.architecture.own_dtypes)):
             copies = collections.deque((name, first, rows.to("cpu", copy=True)) for name, first, rows in stream)
             writes.start(functools.partial(write, (copies.popleft() for _ in range(len(copies)))))
         else:
