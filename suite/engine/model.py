@@ -19,8 +19,9 @@ from suite.engine.lora import attach
 from suite.engine.mapping import chunk_pieces
 from suite.hosted.model_files import open_weights
 from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
+from suite.weights.adapter_file import AdapterFile
 from suite.weights.adapters import Adapters
-from suite.weights.files import ADAPTER_FILE, WeightFiles
+from suite.weights.files import WeightFiles
 from suite.weights.pieces import Pieces
 from suite.weights.stream import Bucket, buckets
 
@@ -82,9 +83,9 @@ class Model:
         for name in {piece.name for piece in self.pieces} - stored.keys() - set(zeroed):
             self.pieces.write(name, 0, initial_weight(name, self.shapes[name], seed))
         if resume and self.adapters:
-            files = WeightFiles([resume / ADAPTER_FILE])
-            files.check(self.trained_shapes)
-            files.load(piece for piece in self.pieces if piece.name in self.trained_shapes)
+            adapter = AdapterFile(resume, self.adapters, self.head, self.architecture.hidden)
+            for name in {piece.name for piece in self.pieces} & adapter.shapes.keys():
+                self.pieces.write(name, 0, adapter.matrix(name))
 
     @functools.cached_property
     def source_files(self) -> WeightFiles:

@@ -16,6 +16,7 @@ from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs, run_pass
 from suite.engine.trainer import Trainer
 from suite.rpc.messages import Forward, Forwarded
+from suite.weights.adapter_file import as_peft
 from suite.weights.background import Writes
 from suite.weights.files import write_adapter, write_weights
 from suite.weights.folder import OPTIMIZER
@@ -90,9 +91,9 @@ class Learner:
 
         def write(on_host: Iterable[Rows]) -> None:
             weights = whole_weights(on_host, shapes)
-            if source is None:
-                write_adapter(folder, weights)
-            else:
+            if model.adapters:
+                write_adapter(folder, as_peft(weights, model.adapters, model.head))
+            elif source:
                 write_weights(folder, itertools.chain(source.as_published(weights), source.untrained(model.dtype)))
 
         if writes.can_hold(stream_bytes(shapes, model.dtype, model.architecture.own_dtypes)):

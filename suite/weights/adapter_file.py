@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from suite.config.sections import LoraSettings
 from suite.models.architecture import Head, Shapes
 from suite.models.held import HeldTensor
 from suite.weights.adapters import Adapters, adapter_names
-from suite.weights.files import WeightFiles
+from suite.weights.files import ADAPTER_FILE, WeightFiles
 from suite.weights.pieces import matrix_shape
 
 NamedWeight = tuple[str, Tensor]
@@ -31,14 +32,14 @@ def as_peft(weights: Iterable[NamedWeight], adapters: Adapters, head: Head) -> I
 class AdapterFile:
     """It reads back what `as_peft` wrote, by the names of `Adapters.shapes`."""
 
-    def __init__(self, files: WeightFiles, adapters: Adapters, head: Head, hidden: int) -> None:
+    def __init__(self, folder: Path, adapters: Adapters, head: Head, hidden: int) -> None:
         self.shapes = adapters.shapes(head, hidden)
-        self._files = files
+        self._files = WeightFiles([folder / ADAPTER_FILE])
         self._adapters = adapters
         self._names = _file_names(adapters, head)
         self._counts = _expert_counts(adapters)
         empty = ((name, torch.empty(shape, device="meta")) for name, shape in self.shapes.items())
-        files.check({name: tuple(weight.shape) for name, weight in as_peft(empty, adapters, head)})
+        self._files.check({name: tuple(weight.shape) for name, weight in as_peft(empty, adapters, head)})
 
     def read(self, name: str) -> Tensor:
         weight = self._files.read(self._names.get(name, [name])[0])
