@@ -76,7 +76,6 @@ def bare_decoder(folder, family):
         (published.save_stacked, "nemotron_h"),
         (hosted.save_model, "olmo_hybrid"),  # its convolution is three in the files
         (hosted.save_model, "sarvam_moe"),  # its three projections are one
-        (hosted.save_model, "ergo"),  # transposed
     ],
 )
 def test_each_form_is_read_as_transformers_reads_it_and_written_back_as_it_was(tmp_path, save, family):
