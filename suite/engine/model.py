@@ -1,5 +1,6 @@
 """One model, spread over a pool: its weights in and out. Frozen models are this alone; training adds a Trainer."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,17 +9,19 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from torch import Tensor
+from torch.nn import Parameter
 
 from suite.config.sections import Layout
 from suite.device.device import Device
 from suite.engine.decoder import build_chunks
 from suite.engine.initial import initial_weight
-from suite.engine.lora import Lora
-from suite.engine.mapping import chunk_pieces, linear_layers
+from suite.engine.lora import attach
+from suite.engine.mapping import chunk_pieces
+from suite.hosted.model_files import open_weights
 from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
-from suite.models.hub import weight_files
+from suite.weights.adapter_file import AdapterFile
 from suite.weights.adapters import Adapters
-from suite.weights.files import ADAPTER_FILE, WeightFiles
+from suite.weights.files import WeightFiles
 from suite.weights.pieces import Pieces
 from suite.weights.stream import Bucket, buckets
 
@@ -46,7 +49,9 @@ class Model:
         self.chunks = build_chunks(architecture, head, layout, dtype, device, vocab)
         self.config = self.chunks[0].config
         self.frequencies = torch.tensor(architecture.rope_frequencies, device=device.handle)
-        self.loras = list(self._attach(adapters)) if adapters else []
+        self.loras = (
+            [lora for chunk in self.chunks for lora in attach(chunk, architecture, adapters)] if adapters else []
+        )
 
         self.base_shapes = architecture.shapes(head)
         self.trained_shapes = adapters.shapes(head, architecture.hidden) if adapters else self.base_shapes
@@ -57,16 +62,18 @@ class Model:
         for parameter in self.parameters():
             parameter.detach().zero_()  # for the rows that pad the vocabulary
         for piece in self.pieces:
-            piece.tensor.requires_grad_(not frozen and piece.name in self.trained_shapes)
+            piece.tensor.requires_grad_(
+                not frozen and piece.name in self.trained_shapes and isinstance(piece.tensor, Parameter)
+            )
 
     def parameters(self) -> list[Tensor]:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
 
-    def load(
-        self, folder: Path, seed: int = 0, zeroed: tuple[str, ...] = (), adapter_folder: Path | None = None
-    ) -> None:
+    def load(self, source: Path, seed: int = 0, zeroed: tuple[str, ...] = (), resume: Path | None = None) -> None:
         """Read this rank's slices. Weights that the files need not hold start from `seed`, or are `zeroed`."""
-        files = WeightFiles(weight_files(folder))
+        self.source = source
+        folder = resume if resume and not self.adapters else source
+        files = open_weights(folder, self.architecture)
         stored = {name: shape for name, shape in self.base_shapes.items() if name != SCORE_HEAD or name in files}
         if unused := files.check(stored):
             log.warning("%s holds weights that the model does not use: %s", folder, ", ".join(unused))
@@ -75,10 +82,15 @@ class Model:
         files.load(piece for piece in self.pieces if piece.name in stored)
         for name in {piece.name for piece in self.pieces} - stored.keys() - set(zeroed):
             self.pieces.write(name, 0, initial_weight(name, self.shapes[name], seed))
-        if adapter_folder:
-            files = WeightFiles([adapter_folder / ADAPTER_FILE])
-            files.check(self.trained_shapes)
-            files.load(piece for piece in self.pieces if piece.name in self.trained_shapes)
+        if resume and self.adapters:
+            adapter = AdapterFile(resume, self.adapters, self.head, self.architecture.hidden)
+            for name in {piece.name for piece in self.pieces} & adapter.shapes.keys():
+                self.pieces.write(name, 0, adapter.matrix(name))
+
+    @functools.cached_property
+    def source_files(self) -> WeightFiles:
+        """A saved model is laid out like the one that the run started from, and takes over its untrained weights."""
+        return open_weights(self.source, self.architecture)
 
     def stream(self, shapes: Shapes, bucket_bytes: int, everywhere: bool) -> Iterator[Bucket]:
         """Whole weights, on rank 0 or on every rank. All ranks must run it to its end.
@@ -92,7 +104,7 @@ class Model:
         if not everywhere and 0 not in dist.get_process_group_ranks(group):
             return
         owned = Pieces(piece for piece in pieces if not piece.duplicate)
-        for bucket in buckets(shapes, bucket_bytes, self.dtype, self.device.handle):
+        for bucket in buckets(shapes, bucket_bytes, self.dtype, self.device.handle, self.architecture.own_dtypes):
             if not self.is_whole:
                 bucket.data.zero_()
             for rows in bucket:
@@ -115,11 +127,3 @@ class Model:
     @property
     def is_whole(self) -> bool:
         return self.layout.tp == self.layout.pp == self.layout.ep == 1
-
-    def _attach(self, adapters: Adapters) -> Iterator[Lora]:
-        sizes = self.architecture.shapes()
-        for chunk in self.chunks:
-            for linear, modules, split in linear_layers(chunk, self.architecture):
-                ranks = self.layout.tp if split == "rows" else 1
-                if adapters.modules.keys() & modules:
-                    yield Lora(linear, {module: sizes[f"{module}.weight"][0] // ranks for module in modules}, adapters)
