@@ -1,8 +1,10 @@
 """The shape of a decoder, and the Hugging Face name and shape of each of its weights."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from suite.models.verdict import LogitTransform
 
 # What reads the last hidden states: the vocabulary, one learned score, or nothing.
 Head = Literal["lm", "score", "embedding"]
@@ -44,10 +46,22 @@ class Architecture:
     top_k: int = 0
     normalize_top_k: bool = True
     moe_names: MoeNames = MoeNames()
+    embedding_name: str = EMBEDDING
+    head_name: str = LM_HEAD
     float32_router: bool = False  # the run's choice, not the file's
+    own_dtypes: dict[str, str] = field(default_factory=dict, hash=False)  # of weights that ignore the run's dtype
 
     def with_router_dtype(self, name: str | None) -> "Architecture":
         return replace(self, float32_router=name == "fp32")
+
+    @property
+    def output_name(self) -> str:
+        """The weight that gives the logits."""
+        return self.embedding_name if self.tied else self.head_name
+
+    @property
+    def logits(self) -> LogitTransform:
+        return LogitTransform()
 
     def expert_names(self, layer: int, expert: int) -> tuple[str, str, str]:
         """The gate, up and down projections."""
