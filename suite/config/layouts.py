@@ -7,6 +7,7 @@ from suite.common.errors import ConfigError
 from suite.config.placement import Pool
 from suite.config.sections import Layout
 from suite.models.architecture import Architecture
+from suite.models.traced import TracedArchitecture
 
 SIZES = (
     "tensor_model_parallel_size",
@@ -39,8 +40,8 @@ def stage_layers(layout: Layout, layers: int) -> list[int]:
     return counts
 
 
-def check_layout(layout: Layout, model: Architecture, gpus: int, gpus_per_node: int | None = None) -> None:
-    """Refuse an impossible layout, and name the valid one nearest to it."""
+def check_layout(layout: Layout, model: Architecture | None, gpus: int, gpus_per_node: int | None = None) -> None:
+    """Refuse an impossible layout, and name the valid one nearest to it. Without a model, only the pool counts."""
     per_node = gpus_per_node or gpus
     if problem := layout_problem(layout, model, gpus, per_node):
         nearest = _nearest(layout, model, gpus, per_node)
@@ -52,35 +53,86 @@ def check_layout(layout: Layout, model: Architecture, gpus: int, gpus_per_node: 
         raise ConfigError(f"{problem}. A valid layout on {gpus} GPUs: {' '.join(changes)}")
 
 
-def layout_problem(layout: Layout, model: Architecture, gpus: int, per_node: int) -> str | None:
-    tp, pp, vpp, cp, ep = (getattr(layout, key) for key in SIZES)
-    tensor, pipeline, virtual, context, expert = (f"`{key}: {getattr(layout, key)}`" for key in SIZES)
-    stages = stage_layers(layout, model.layers) if pp * vpp <= model.layers else [0]
-    rules = [
-        (gpus % (tp * pp * cp), f"`gpus: {gpus}` does not divide by {tensor} x {pipeline} x {context}"),
-        (per_node % tp, f"{tensor} does not divide the {per_node} GPUs of a node"),
+def layout_problem(layout: Layout, model: Architecture | None, gpus: int, per_node: int) -> str | None:
+    problem = _pool_problem(layout, gpus, per_node)
+    if problem or model is None:
+        return problem
+    return _block_problem(layout, model) or _size_problem(layout, model) or _pipeline_problem(layout, model)
+
+
+def _pool_problem(layout: Layout, gpus: int, per_node: int) -> str | None:
+    tensor, pipeline, virtual, context, expert = _quoted_sizes(layout)
+    has_ends = any(getattr(layout, key) for key in ENDS)
+    return _first_broken(
+        (
+            gpus % (layout.tp * layout.pp * layout.cp),
+            f"`gpus: {gpus}` does not divide by {tensor} x {pipeline} x {context}",
+        ),
+        (per_node % layout.tp, f"{tensor} does not divide the {per_node} GPUs of a node"),
+        (layout.vpp > 1 and layout.pp == 1, f"{virtual} needs a `pipeline_model_parallel_size` above 1"),
+        (has_ends and layout.pp == 1, f"`{ENDS[0]}` and `{ENDS[1]}` need a pipeline"),
+        (gpus % (layout.ep * layout.pp), f"`gpus: {gpus}` does not divide by {expert} x {pipeline}"),
+    )
+
+
+def _block_problem(layout: Layout, model: Architecture) -> str | None:
+    """What a traced model's check and blocks rule out."""
+    if not isinstance(model, TracedArchitecture):
+        return None
+    tensor, _, _, context, expert = _quoted_sizes(layout)
+    verdict = model.verdict
+    in_turn = None if verdict.packed else "it runs one sequence at a time"
+    if not in_turn and (problem := model.splits.problem(layout.tp, layout.cp)):
+        return problem
+    for size, quoted, reason in (
+        (layout.tp, tensor, in_turn or verdict.no_tensor_parallel),
+        (layout.cp, context, in_turn or verdict.no_context_parallel),
+        (layout.ep, expert, in_turn),
+    ):
+        if size > 1 and reason:
+            return f"{quoted} is not possible for this model, since {reason}"
+    return None
+
+
+def _size_problem(layout: Layout, model: Architecture) -> str | None:
+    tp = layout.tp
+    tensor, _, _, context, expert = _quoted_sizes(layout)
+    has_one_mlp_width = not model.experts and not isinstance(model, TracedArchitecture)
+    return _first_broken(
         (model.heads % tp, f"{tensor} does not divide the model's {model.heads} attention heads"),
         (
             model.kv_heads % tp and (tp % model.kv_heads or model.kv_heads * model.head_dim % tp),
             f"{tensor} is neither a divisor nor a multiple of the model's {model.kv_heads} key-value heads",
         ),
-        (not model.experts and model.ffn % tp, f"{tensor} does not divide the model's MLP width, {model.ffn}"),
-        (model.heads % (tp * cp), f"{tensor} x {context} does not divide the model's {model.heads} attention heads"),
-        (vpp > 1 and pp == 1, f"{virtual} needs a `pipeline_model_parallel_size` above 1"),
-        (pp == 1 and any(getattr(layout, key) for key in ENDS), f"`{ENDS[0]}` and `{ENDS[1]}` need a pipeline"),
-        (pp * vpp > model.layers, f"{pipeline} x {virtual} is more than the model's {model.layers} layers"),
+        (has_one_mlp_width and model.ffn % tp, f"{tensor} does not divide the model's MLP width, {model.ffn}"),
         (
-            min(stages) < 1 or sum(stages) != model.layers,
-            f"`{ENDS[0]}` and `{ENDS[1]}` do not split the model's {model.layers} layers over {pipeline}",
+            model.heads % (tp * layout.cp),
+            f"{tensor} x {context} does not divide the model's {model.heads} attention heads",
         ),
-        (ep > 1 and not model.experts, f"{expert} needs a mixture-of-experts model, and this one is dense"),
-        (model.experts % ep, f"{expert} does not divide the model's {model.experts} experts"),
-        (gpus % (ep * pp), f"`gpus: {gpus}` does not divide by {expert} x {pipeline}"),
-    ]
+        (layout.ep > 1 and not model.experts, f"{expert} needs a mixture-of-experts model, and this one is dense"),
+        (model.experts % layout.ep, f"{expert} does not divide the model's {model.experts} experts"),
+    )
+
+
+def _pipeline_problem(layout: Layout, model: Architecture) -> str | None:
+    _, pipeline, virtual, _, _ = _quoted_sizes(layout)
+    if layout.pp * layout.vpp > model.layers:
+        return f"{pipeline} x {virtual} is more than the model's {model.layers} layers"
+    stages = stage_layers(layout, model.layers)
+    if min(stages) < 1 or sum(stages) != model.layers:
+        return f"`{ENDS[0]}` and `{ENDS[1]}` do not split the model's {model.layers} layers over {pipeline}"
+    return model.verdict.pipeline_problem(stages) if isinstance(model, TracedArchitecture) else None
+
+
+def _quoted_sizes(layout: Layout) -> list[str]:
+    return [f"`{key}: {getattr(layout, key)}`" for key in SIZES]
+
+
+def _first_broken(*rules: tuple[int, str]) -> str | None:
     return next((problem for broken, problem in rules if broken), None)
 
 
-def _nearest(layout: Layout, model: Architecture, gpus: int, per_node: int) -> Layout:
+def _nearest(layout: Layout, model: Architecture | None, gpus: int, per_node: int) -> Layout:
     """The valid layout that changes the sizes least, and splits the model about as many ways."""
     divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
     choices = [divisors, divisors, sorted({layout.vpp, 1}), divisors if layout.cp > 1 else [1]]

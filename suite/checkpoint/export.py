@@ -1,0 +1,41 @@
+"""A checkpoint as a plain model: without resume state, and with LoRA merged. It runs on a CPU, a weight at a time."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import torch
+
+from suite.hosted.model_files import open_weights
+from suite.models.families import read_architecture
+from suite.models.hub import model_folder
+from suite.weights.adapter_file import AdapterFile, read_settings
+from suite.weights.adapters import choose_adapters
+from suite.weights.files import ADAPTER_FILE, write_weights
+from suite.weights.folder import CRITIC, OPTIMIZER, RECORD, Description, describe_model
+
+
+def export(checkpoint: Path, description: Description, folder: Path) -> None:
+    """Fill the empty `folder`."""
+    left_out = shutil.ignore_patterns(OPTIMIZER, CRITIC, RECORD, "adapter_*")
+    shutil.copytree(checkpoint, folder, ignore=left_out, dirs_exist_ok=True)
+    if not (checkpoint / ADAPTER_FILE).exists():
+        return
+    lora = json.loads((checkpoint / "adapter_config.json").read_bytes())
+    source = model_folder(lora["base_model_name_or_path"])
+    settings = read_settings(lora)
+    model = read_architecture(source, description.config_changes, traced=settings.beyond_linears)
+    adapters = choose_adapters(settings, model)
+    assert adapters
+    adapter = AdapterFile(checkpoint, adapters, description.head, model.hidden)
+    shapes = model.shapes(description.head)
+    base = open_weights(source, model)
+    base.check({name: shape for name, shape in shapes.items() if name not in adapter.shapes})
+    dtype = getattr(torch, description.dtype)
+    own_dtypes = {name: getattr(torch, own) for name, own in model.own_dtypes.items()}
+    merged = (
+        (name, weight.to(own_dtypes.get(name, dtype), copy=True)) for name, weight in adapter.merged(base, shapes)
+    )
+    write_weights(folder, itertools.chain(base.as_published(merged), base.untrained(dtype)))
+    describe_model(folder, source, description)

@@ -1,0 +1,42 @@
+"""The architecture of a model that runs on transformers' own layers, as suite/hosted/trace.py finds it."""
+
+import math
+from dataclasses import dataclass
+
+from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
+from suite.models.held import HeldTensor
+from suite.models.routers import Routers
+from suite.models.splits import Splits
+from suite.models.verdict import LogitTransform, Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedArchitecture(Architecture):
+    config: str  # config.json's fields with the run's changes, as JSON
+    verdict: Verdict
+    classes: dict[str, str]  # transformers' class for each kind of head that it has one for
+    splits: Splits
+    weights: Shapes  # of the causal language model, as its files name them
+    linears: list[dict[str, tuple[int, int]]]  # for each layer
+    held: dict[str, HeldTensor]  # by their names in transformers' model
+    rope_types: frozenset[str]
+    routers: Routers
+
+    @property
+    def logits(self) -> LogitTransform:
+        return self.verdict.logits
+
+    def projections(self, layer: int) -> dict[str, tuple[int, int]]:
+        return self.linears[layer]
+
+    def shapes(self, head: Head = "lm") -> Shapes:
+        shapes = dict(self.weights)
+        if head != "lm" or self.tied:
+            del shapes[self.head_name]
+        if head != "lm" and self.verdict.logits.bias_name:
+            del shapes[self.verdict.logits.bias_name]
+        return shapes | ({SCORE_HEAD: (1, self.hidden)} if head == "score" else {})
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
