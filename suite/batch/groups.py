@@ -14,6 +14,30 @@ RowKind = Literal[
 ]
 
 
+class Image(Struct, frozen=True):
+    """A reference to an image, as one model's processor sees it. Only workers read its pixels.
+
+    Among a sequence's tokens, `mark` stands wherever the tower's output goes. So equal tokens mean equal images.
+    """
+
+    path: str  # absolute
+    digest: str  # the SHA-256 of the file, in hexadecimal
+    size: tuple[int, int]  # the width and height at which the processor is given it
+    tokens: int  # how often its mark stands in a sequence that shows it once
+    patches: int  # the tokens that the tower computes
+    grid: tuple[int, int] | None = None  # the rows and columns of its tokens, for a model with M-RoPE
+
+    @property
+    def mark(self) -> int:
+        """A negative int32."""
+        return -1 - int(self.digest[:8], 16) // 2
+
+    @property
+    def identity(self) -> tuple[str, tuple[int, int]]:
+        """Copies of a file have the same."""
+        return self.digest, self.size
+
+
 class Branch(Struct, frozen=True):
     """The tokens of one sequence after its group's prefix.
 
@@ -33,6 +57,7 @@ class Group(Struct, frozen=True):
     branches: list[Branch]
     experts: Array | None = None  # [len(prefix), layers, top_k]
     whole_sequences: bool = False  # each one is computed in full, and shares nothing even with another group
+    images: tuple[Image, ...] = ()  # all whose marks stand among its tokens, in the order in which they are shown
 
     def within_sharing_limit(self, limit: int | None) -> "Group":
         """Itself, or `unshared` if one of its sequences is longer than `limit`."""
@@ -53,7 +78,8 @@ class Group(Struct, frozen=True):
                 experts = np.concatenate([self.experts, branch.experts])
                 experts = np.concatenate([experts, experts[-1:]])  # the last token is computed too
             branches.append(Branch(tokens, scored, experts))
-        return Group(self.prefix[:0], branches, None if self.experts is None else self.experts[:0], True)
+        experts = None if self.experts is None else self.experts[:0]
+        return Group(self.prefix[:0], branches, experts, whole_sequences=True, images=self.images)
 
 
 class Example(Struct, frozen=True):

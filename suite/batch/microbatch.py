@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from suite.batch.groups import Array, Branch, Group
+from suite.batch.image_places import RowImages, numbered, place_images
 
 # Where a head reads: before each scored token, or at each sequence's last token.
 Readout = Literal["scored", "last"]
@@ -19,7 +20,7 @@ class Microbatch(Struct):
     """The row is cut into segments. Segment i's queries are `tokens[query_bounds[i]:query_bounds[i + 1]]`,
     and its keys are `key_index[key_bounds[i]:key_bounds[i + 1]]`: its prefix, then itself."""
 
-    tokens: Array
+    tokens: Array  # with 0 where an image's features go
     positions: Array
     query_bounds: Array
     key_bounds: Array
@@ -31,6 +32,7 @@ class Microbatch(Struct):
     lengths: Array  # outputs per sequence
     group_sizes: Array  # sequences per group
     experts: Array | None  # [tokens, layers, top_k]: the routing to replay
+    images: RowImages | None = None
 
 
 class _Row:
@@ -59,6 +61,7 @@ def lay_out(
     With `share_prefixes`, a start that groups share, such as a system prompt, stands once, and nothing follows a
     sequence's last output. It cannot replay routing.
     """
+    groups, images = numbered(groups)
     row, nothing = _Row(), np.zeros(0, np.int64)
     reads, labels, experts = [], [], []
     fed = [[_fed(group, branch, readout, share_prefixes) for branch in group.branches] for group in groups]
@@ -83,6 +86,8 @@ def lay_out(
                 targets = np.flatnonzero(branch.scored)
                 if not len(group.prefix) and targets[:1].tolist() == [0]:
                     raise ValueError("a sequence's first token cannot be scored: nothing precedes it")
+                if (branch.tokens[targets] < 0).any():
+                    raise ValueError("an image's tokens cannot be scored")
                 reads.append(places[len(group.prefix) + targets - 1])
                 labels.append(branch.tokens[targets])
 
@@ -90,7 +95,7 @@ def lay_out(
     row.add(np.zeros(-real % multiple if real else multiple, np.int64), nothing)
     keys = np.concatenate(row.keys)
     return Microbatch(
-        tokens=np.concatenate(row.tokens).astype(np.int64),
+        tokens=np.concatenate(row.tokens).clip(min=0).astype(np.int64),
         positions=np.concatenate(row.positions),
         query_bounds=np.cumsum([0, *map(len, row.tokens)], dtype=np.int32),
         key_bounds=np.cumsum([0, *map(len, row.keys)], dtype=np.int32),
@@ -101,6 +106,7 @@ def lay_out(
         lengths=np.array([len(places) for places in reads], np.int64),
         group_sizes=np.array([len(group.branches) for group in groups], np.int64),
         experts=_routing(experts, row.size) if readout == "scored" and not share_prefixes else None,
+        images=place_images(images, row.tokens, row.keys) if images else None,
     )
 
 

@@ -23,6 +23,7 @@ class TokenCosts:
 
     key: float = 0.0  # of each key that a token attends to
     output: float = 0.0  # of the head, at a scored token
+    patch: float = 0.0  # of the tower, for each of an image's patches
     sharing_limit: int | None = None  # a longer sequence pays for its prefix itself
 
     @classmethod
@@ -64,7 +65,8 @@ class GroupSlice:
     def cost(self, costs: TokenCosts) -> float:
         prefix, branches = len(self.group.prefix), self.group.branches
         keys = prefix**2 / 2 + sum(len(branch.tokens) * (prefix + len(branch.tokens) / 2) for branch in branches)
-        return self.tokens + costs.key * keys + costs.output * scored_tokens([self.group])
+        patches = sum(image.patches for image in set(self.group.images))
+        return self.tokens + costs.key * keys + costs.output * scored_tokens([self.group]) + costs.patch * patches
 
     def cut(self, start: int, stop: int) -> "GroupSlice":
         return GroupSlice(replace(self.group, branches=self.group.branches[start:stop]), self.first + start)

@@ -126,9 +126,9 @@ class EpisodeRunner:
                     self._submit(int(indices[0]), [(*self._stream, int(index)) for index in indices])
 
     def _submit(self, index: int, seeds: list[tuple[int, ...]]) -> None:
-        tokens = self._episodes[index].tokens
-        history = np.concatenate([self._rollout(index).prefix, tokens])
-        self._replicas.submit(Request(index, history, seeds, self._budgets[index] - len(tokens)))
+        rollout, tokens = self._rollout(index), self._episodes[index].tokens
+        history = np.concatenate([rollout.prefix, tokens])
+        self._replicas.submit(Request(index, history, seeds, self._budgets[index] - len(tokens), rollout.images))
 
     def _take(self, sampled: Sampled) -> None:
         rollout, routing = self._rollout(sampled.key), sampled.prompt_experts

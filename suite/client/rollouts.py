@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from suite.batch.groups import Array, Branch, Example, Group, branches
+from suite.batch.groups import Array, Branch, Example, Group, Image, branches
 from suite.data.messages import ChatMessage
 from suite.environments.toolbox import Outcome
 from suite.rpc.messages import Completion
@@ -58,6 +58,10 @@ class Rollout:
     episodes: list[Episode]
     prefix_experts: Array | None = None
 
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return self.example.group.images
+
     def group(self, trained: Iterable[bool] | None = None) -> Group:
         """`trained` can leave episodes out of the loss."""
         flags = [True] * len(self.episodes) if trained is None else trained
@@ -65,7 +69,7 @@ class Rollout:
             Branch(each.tokens, each.sampled & flag, each.experts)
             for each, flag in zip(self.episodes, flags, strict=True)
         ]
-        return Group(self.prefix, tails, self.prefix_experts)
+        return Group(self.prefix, tails, self.prefix_experts, images=self.images)
 
 
 def episodes(rollouts: Iterable[Rollout]) -> list[Episode]:

@@ -45,6 +45,7 @@ def _infonce_step(run: Run, batch: Batch, settings: EmbeddingSettings) -> Metric
 
 
 def _pair_step(run: Run, batch: Batch, settings: EmbeddingSettings) -> Metrics:
-    pairs = [Group(group.prefix, group.branches[:2]) for group in batch.groups]  # the query and its positive
+    # The query and its positive.
+    pairs = [Group(group.prefix, group.branches[:2], images=group.images) for group in batch.groups]
     loss = PairLoss(margin=settings.contrastive_margin if settings.loss_type == "contrastive" else None)
     return run.policy.train_step(pairs, loss, PairTargets(similarity=per_sequence(pairs, batch.labels)))

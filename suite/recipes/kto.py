@@ -30,7 +30,11 @@ def kto(run: Run, settings: KtoSettings) -> Iterator[Metrics]:
 def mismatched(groups: list[Group]) -> list[Group]:
     """Each prompt with the answer of the row before it, unless that is the same row."""
     pairs = ((group, groups[index - 1]) for index, group in enumerate(groups))
-    return [Group(group.prefix, other.branches) for group, other in pairs if _tokens(group) != _tokens(other)]
+    return [
+        Group(group.prefix, other.branches, images=group.images + other.images)
+        for group, other in pairs
+        if _tokens(group) != _tokens(other)
+    ]
 
 
 def _tokens(group: Group) -> list[int]:

@@ -4,7 +4,7 @@ from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from suite.batch.groups import Array, Group
+from suite.batch.groups import Array, Group, Image
 from suite.losses.loss import HeadSpec, Loss
 from suite.models.architecture import Architecture
 from suite.rpc.usage import Usage
@@ -109,6 +109,7 @@ class Request(Struct):
     prompt: Array
     seeds: list[tuple[int, ...]]  # one per completion; with the run's seed, each gives its random numbers
     max_tokens: int
+    images: tuple[Image, ...] = ()  # all whose marks stand in the prompt
 
     @property
     def cache_tokens(self) -> int:
