@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
+from transformers.core_model_loading import revert_weight_conversion
 
 from tests.support import harness, reward
 
@@ -140,11 +141,13 @@ def with_adapters(model, config, task="CAUSAL_LM"):
 
 def _linear_layers(model, pattern, names):
     """By their full names, since PEFT takes `down_proj`, `all-linear` and patterns to mean the experts too."""
-    paths = [path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    paths = [
+        path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear | transformers.Conv1D)
+    ]
     if pattern:
         return [path for path in paths if re.fullmatch(pattern, path)]
     if "all-linear" in names:
-        return [path for path in paths if ".layers." in path]
+        return [path for path in paths if re.search(r"\.\d+\.", path)]
     return [path for path in paths if any(f".{path}".endswith(f".{name}") for name in names)]
 
 
@@ -207,9 +210,30 @@ def _stored_gradients(model):
     return {name: tensor.reshape(len(tensor) if tensor.dim() else 1, -1) for name, tensor in stored(holder).items()}
 
 
+def _adapter_gradients(model):
+    """Likewise, with the experts' factors stacked by rows, and what is trained whole under its name in the files."""
+    factors, whole = {}, {}
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        gradient = torch.full_like(parameter, torch.inf) if parameter.grad is None else parameter.grad
+        path, _, factor = name.removesuffix(".default.weight").rpartition(".")
+        if factor not in ("lora_A", "lora_B"):
+            whole[_full_name(name.replace(".modules_to_save.default", ""))] = gradient
+            continue
+        module = model.get_submodule(path)
+        if hasattr(module, "parameter_name"):
+            path = f"{path.replace('.base_layer', '')}.{module.parameter_name}"
+            if factor == "lora_B":
+                gradient = gradient.unflatten(1, (-1, module.num_experts)).movedim(2, 0).flatten(0, 1)
+        factors[_full_name(f"{path}.{factor}.weight")] = gradient
+    whole = revert_weight_conversion(model.get_base_model(), whole)
+    return factors | {name: gradient.reshape(len(gradient), -1) for name, gradient in whole.items()}
+
+
 def gradient_differences(rectangles, model):
     """Every copy on every rank is compared, and together they must cover every element that has a gradient."""
-    wanted = _stored_gradients(model)
+    wanted = _adapter_gradients(model) if hasattr(model, "peft_config") else _stored_gradients(model)
     covered = {name: tensor.isinf() for name, tensor in wanted.items()}
     differences = []
     for name, row, column, values in rectangles:
