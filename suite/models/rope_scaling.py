@@ -27,7 +27,7 @@ def rope_changes(fields: Fields, scaling: Fields, length: int | None) -> Fields:
     if scaling["rope_type"] in ("yarn", "llama3", "longrope"):
         rope["original_max_position_embeddings"] = original
     # Dynamic scaling sets in beyond `max_position_embeddings`.
-    positions = original if scaling["rope_type"] == "dynamic" else length or reach
+    positions = original if scaling["rope_type"] == "dynamic" else reach
     return {key: rope if own is stored else stored | {"full_attention": rope}, "max_position_embeddings": positions}
 
 
