@@ -47,7 +47,6 @@ def run_pass(
         chunk.train(training)
     for lora in model.loras:
         lora.enabled = command.model != "reference"
-        lora.train(training)  # transformers' layers themselves stay in eval mode
     work = _Pass(model, command, teacher_outputs or TeacherOutputs(), balance)
     layout = model.layout
     has_logits = command.head_spec.kind in ("logprobs", "divergence")
