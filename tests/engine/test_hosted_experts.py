@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
@@ -13,7 +14,7 @@ from suite.batch.groups import Branch, Group
 from suite.client.models import Policy
 from suite.common.errors import ConfigError
 from suite.controller.preflight import load_checked
-from tests.support import collectives, gpu_branches, nccl_replay, parity
+from tests.support import collectives, gpu_branches, hosted, nccl_replay, parity
 from tests.support.harness import layout, train, write_config
 
 pytestmark = pytest.mark.slow
@@ -103,6 +104,18 @@ def test_the_auxiliary_loss_equals_transformers(tmp_path, tiny_model, family, se
     nccl_replay.check(trace)
 
 
+def test_weight_decay_spares_the_experts_stacked_biases(tmp_path):
+    model = hosted.model("gpt_oss")
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj_bias.data.fill_(1)  # which one step of decay would lower by 0.001
+    model.save_pretrained(hosted.save_model(tmp_path / "model", "gpt_oss"))
+    trace = train(tmp_path, tmp_path / "model", train_iters=1, adam_eps=1e6)  # so that only decay moves a weight
+    before, after = parity.read_weights(tmp_path / "model"), parity.read_weights(trace.checkpoint)
+    moved = {name for name in before if (before[name] - after[name]).abs().max() > 1e-5}
+    decayed = transformers.Trainer.get_decay_parameter_names(None, model)
+    assert moved == {name for name in decayed if before[name].dim() > 1}
+
+
 def test_what_a_router_does_not_allow_is_said_before_the_run(tmp_path, tiny_model):
     with pytest.raises(ConfigError, match=r"moe_aux_loss_coeff.*needs a softmax"):
         load_checked(write_config(tmp_path, tiny_model("deepseek_v3"), moe_aux_loss_coeff=0.1), ())
@@ -168,7 +181,7 @@ def test_a_run_with_two_dtypes_resumes_exactly(tmp_path, tiny_model):
     model = tiny_model("glm4_moe")
     unbroken = train(tmp_path, model, strict=True, save_steps=1, **settings)
     want = parity.read_weights(unbroken.checkpoint)
-    resume = unbroken.checkpoint.with_name("checkpoint-1")
-    resumed = train(tmp_path / "resumed", model, resume_from_checkpoint=resume, **settings)
+    shutil.rmtree(unbroken.checkpoint)
+    resumed = train(tmp_path, model, save_steps=1, **settings)
     assert len(resumed.steps) == 1
     assert parity.largest_difference(parity.read_weights(resumed.checkpoint), want) == 0
