@@ -26,31 +26,17 @@ EP2, TP2_EP2 = layout(dp=2, ep=2), layout(tp=2, ep=2)
 ON_GPU = dict(probes=["tests.support.gpu_branches", collectives.PROBE], torch_dtype="bfloat16", stall_timeout=400)
 
 
-@pytest.fixture
-def force_experts(monkeypatch):
-    """Make training replay a choice among the first experts that follows from the token and the layer."""
+def with_forced_experts(groups, among):
+    """A choice among the first few experts, which follows from the token and the layer."""
 
-    def force(among=4):
-        def choice(tokens):
-            first = np.asarray(tokens)[:, None] + np.arange(5)
-            return (np.stack([first, first + 1], axis=-1) % among).astype(np.int16)
+    def choice(tokens):
+        first = np.asarray(tokens)[:, None] + np.arange(5)
+        return (np.stack([first, first + 1], axis=-1) % among).astype(np.int16)
 
-        def forced(group):
-            branches = [Branch(each.tokens, each.scored, choice(each.tokens[:-1])) for each in group.branches]
-            return Group(group.prefix, branches, choice(group.prefix))
-
-        step = Policy.train_step
-        monkeypatch.setattr(
-            Policy, "train_step", lambda policy, groups, loss: step(policy, [*map(forced, groups)], loss)
-        )
-
-    return force
-
-
-def replaying(trace):
-    model = parity.load(trace.config.model.model)
-    parity.replay_experts(model, [group for groups, _ in trace.steps for group in groups])
-    return model
+    return [
+        Group(g.prefix, [Branch(b.tokens, b.scored, choice(b.tokens[:-1])) for b in g.branches], choice(g.prefix))
+        for g in groups
+    ]
 
 
 @thorough
@@ -71,10 +57,15 @@ def test_split_experts_train_as_transformers_whole_ones_do(tmp_path, tiny_model,
         pytest.param("glm4_moe", 4, layout(tp=2), id="tp2", marks=thorough),
     ],
 )
-def test_training_uses_the_replayed_experts(tmp_path, tiny_model, force_experts, family, among, settings):
-    force_experts(among)
+def test_training_uses_the_replayed_experts(tmp_path, tiny_model, monkeypatch, family, among, settings):
+    step = Policy.train_step
+    monkeypatch.setattr(
+        Policy, "train_step", lambda it, groups, loss: step(it, with_forced_experts(groups, among), loss)
+    )
     trace = train(tmp_path, tiny_model(family), probes=[collectives.PROBE], **settings)
-    parity.assert_matches(trace, model=replaying(trace))
+    model = parity.load(tiny_model(family))
+    parity.replay_experts(model, with_forced_experts([group for groups, _ in trace.steps for group in groups], among))
+    parity.assert_matches(trace, model=model)
     nccl_replay.check(trace)
 
 
@@ -127,7 +118,8 @@ def test_what_a_router_does_not_allow_is_said_before_the_run(tmp_path, tiny_mode
 @pytest.mark.parametrize("family", [pytest.param(name, marks=[thorough] * (name != "gpt_oss")) for name in FAMILIES])
 def test_on_a_gpus_branches_the_samplers_experts_are_replayed(tmp_path, tiny_model, family):
     trace = train(tmp_path, tiny_model(family), recipe="grpo", beta=0, train_iters=1, **TP2_EP2, **ON_GPU)
-    model = replaying(trace)
+    model = parity.load(tiny_model(family))
+    parity.replay_experts(model, trace.steps[0][0])
     rounded = type(model).from_pretrained(tiny_model(family), dtype=torch.bfloat16)
     model.load_state_dict(rounded.state_dict())
     error = parity.compare(trace, model=model)[0]["relative gradient"]
