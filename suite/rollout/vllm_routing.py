@@ -14,18 +14,22 @@ from suite.rollout.pending import PendingRequest
 
 def routing_arguments(config: Config, model: Architecture) -> dict[str, Any]:
     """The engine's arguments that make it report them, where it can."""
-    from vllm import envs
-    from vllm.triton_utils import HAS_TRITON
-
     if not replays_routing(config, model):
         return {}
-    if not (HAS_TRITON if envs.VLLM_USE_V2_MODEL_RUNNER is None else envs.VLLM_USE_V2_MODEL_RUNNER):
+    if not _uses_v2_runner():
         notify(
             "vLLM reports its experts only from its V2 model runner, which needs Triton and is not in use here. "
             "So `moe_routing_replay` has no effect: the trainer routes afresh."
         )
         return {}
     return {"enable_return_routed_experts": True}
+
+
+def _uses_v2_runner() -> bool:
+    from vllm import envs
+    from vllm.triton_utils import HAS_TRITON
+
+    return HAS_TRITON if envs.VLLM_USE_V2_MODEL_RUNNER is None else envs.VLLM_USE_V2_MODEL_RUNNER
 
 
 def collect_on_first_rank_only(engine: Any) -> None:
