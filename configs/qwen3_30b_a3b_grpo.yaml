@@ -33,4 +33,3 @@ rollout:
   gpus: 32
   use_vllm: true # needs the `vllm` extra
   vllm_tensor_parallel_size: 4
-  moe_routing_replay: false # only the built-in sampler reports its experts

@@ -331,7 +331,7 @@ class SamplingSettings(Settings):
     max_completion_length: Count = 512  # Tokens in a completion, or in a whole episode with its replies.
     max_cache_tokens: MayChange[Count | None] = None
     """The KV cache of one replica. Unset: what fits half the free memory, or vLLM's share."""
-    moe_routing_replay: bool = True  # Training reuses the experts that the built-in sampler chose for each token.
+    moe_routing_replay: bool = True  # Training reuses the experts that the sampler chose for each token.
     max_lag: MayChange[Natural] = 0  # Above 0, sampling overlaps training, with weights up to this many steps old.
 
     tools: Annotated[OneOrMore[Plugin], NamesCode("tool")] = ()

@@ -105,13 +105,11 @@ def check_vllm(config: "Config", model: Architecture) -> None:
         raise ConfigError("`vllm_enable_expert_parallel` needs a mixture-of-experts model. Remove it.")
 
 
-def vllm_notices(config: "Config", model: Architecture) -> Iterator[str]:
+def vllm_notices(config: "Config") -> Iterator[str]:
     if not (config.vllm and config.sampling and config.uses_vllm):
         return
     if not config.pool("rollout").slurm.python and not find_spec("vllm"):  # the job's environment may still have it
         yield f"`use_vllm: true` needs vLLM, which this environment lacks. {INSTALL}."
-    if model.experts and config.sampling.moe_routing_replay:
-        yield "vLLM does not report its experts, so `moe_routing_replay` has no effect: the trainer routes afresh."
     needed = (config.data.max_length or 1) + config.sampling.max_completion_length
     if (longest := config.vllm.vllm_max_model_len) and longest < needed:
         yield f"`vllm_max_model_len: {longest}` counts the prompt too, so it can cut completions short or stop the run."

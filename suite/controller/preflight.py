@@ -14,6 +14,7 @@ from suite.config.document import read_document
 from suite.config.layouts import check_layout, nodes_for
 from suite.config.load import from_document
 from suite.config.placement import shared_variables
+from suite.config.routers import check_routers, router_notices
 from suite.config.site import find_site, lay_under
 from suite.config.vllm import check_vllm, check_vllm_settings, vllm_notices
 from suite.data.check import check_sources
@@ -42,7 +43,7 @@ def load_checked(
         models = _preflight(config)
     except ConfigError as error:
         raise ConfigError(f"{config.name}: {error}") from None
-    notices = [*config.notices, *vllm_notices(config, models["policy"])]
+    notices = [*config.notices, *vllm_notices(config), *router_notices(config, models["policy"])]
     notices += _model_notices(config, models)
     longest = (config.data.max_length or 1) + (config.sampling.max_completion_length if config.sampling else 0)
     if longest > (limit := models["policy"].max_positions):
@@ -78,6 +79,7 @@ def _preflight(config: Config) -> dict[str, Architecture]:
             check_same_tokenizer(folders["policy"], folders[name], name)
     check_saved_class(models["policy"], config.algorithm.head)
     check_vllm(config, models["policy"])
+    check_routers(config, models["policy"])
     _check_vocabularies(config, models)
     return models
 

@@ -19,6 +19,7 @@ from suite.device.pager import Pager
 from suite.device.toolchain import compiler_problem
 from suite.models.architecture import Architecture
 from suite.rollout.kv_cache import elements_per_token
+from suite.rollout.vllm_routing import collect_on_first_rank_only, routing_arguments
 from suite.rpc.messages import Load
 from suite.weights.adapters import Adapters
 
@@ -116,6 +117,7 @@ def start_engine(
         arguments["kv_cache_memory_bytes"] = size
     elif not device.gpu:
         arguments["kv_cache_memory_bytes"] = _CPU_CACHE_BYTES
+    arguments |= routing_arguments(config, model)
     arguments |= config.vllm.engine_arguments()
     arguments["enforce_eager"] |= not device.gpu
 
@@ -127,9 +129,11 @@ def start_engine(
     os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(device.handle.index or 0))
     try:
         with torch.random.fork_rng([device.handle] if device.gpu else []):  # it seeds the trainer's generators
-            return LLM(load.models["policy"], **arguments)
+            llm = LLM(load.models["policy"], **arguments)
     except (TypeError, ValueError) as error:  # how vLLM refuses its arguments, and too little memory
         raise ConfigError(f"vLLM did not start: {error}\nIts argument NAME is the key `vllm_NAME`.") from error
+    collect_on_first_rank_only(llm.llm_engine)
+    return llm
 
 
 def _communicate_over_gloo() -> None:

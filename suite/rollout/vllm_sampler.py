@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from suite.batch.groups import Array
 from suite.common import heartbeat
 from suite.common.errors import ConfigError
 from suite.config.sections import SamplingSettings
 from suite.models.architecture import EMBEDDING, LM_HEAD, Architecture
 from suite.rollout.pending import PendingRequest, PendingRequests
+from suite.rollout.vllm_routing import first_routed_token, take_routing
 from suite.rpc.messages import Completion, Generate, Sampled
 from suite.weights.adapters import PEFT_PREFIX, Adapters
 from suite.weights.files import ADAPTER_FILE
@@ -55,7 +57,9 @@ class VllmSampler:
             heartbeat.beat()
             for output in self._engine.step():
                 arrival, sample = map(int, output.request_id.split("."))
-                self._pending.finish(self._pending.open[arrival], sample, self._completion(output.outputs[0]))
+                pending, (completed,) = self._pending.open[arrival], output.outputs
+                experts = take_routing(pending, sample, completed)
+                self._pending.finish(pending, sample, self._completion(completed, experts))
         if not self.busy:
             self._drain()
         return self._pending.collect()
@@ -122,6 +126,7 @@ class VllmSampler:
                 max_tokens=min(request.max_tokens, limit - len(request.prompt)),
                 stop_token_ids=self._stop_tokens,
                 ignore_eos=True,
+                routed_experts_prompt_start=first_routed_token(pending, sample),
                 logprobs=0,
                 flat_logprobs=True,
                 detokenize=False,
@@ -129,7 +134,7 @@ class VllmSampler:
             )
             self._engine.add_request(f"{pending.arrival}.{sample}", prompt, parameters, lora_request=self._adapter)
 
-    def _completion(self, output: Any) -> Completion:
+    def _completion(self, output: Any, experts: Array | None) -> Completion:
         tokens = np.array(output.token_ids, np.int32)
         logprobs = np.array(output.logprobs.logprobs, np.float32)[output.logprobs.start_indices]
         if output.finish_reason not in ("stop", "length") or len(logprobs) != len(tokens):
@@ -138,7 +143,7 @@ class VllmSampler:
             raise FloatingPointError("the sampler's probabilities are not finite: the weights have diverged")
         self._finished += 1
         self._finished_tokens += len(tokens)
-        return Completion(tokens, logprobs, int(tokens[-1]) not in self._stop_tokens, None)
+        return Completion(tokens, logprobs, int(tokens[-1]) not in self._stop_tokens, experts)
 
 
 def _setting_aside(

@@ -54,7 +54,7 @@ class RolloutRole:
         return self._shapes if everything else self._trained_shapes
 
     def empty_stream(self, everything: bool, bucket_bytes: int) -> Iterator[Bucket]:
-        return buckets(self.shapes(everything), bucket_bytes, self._dtype, self._device.handle)
+        return buckets(self.shapes(everything), bucket_bytes, self._dtype, self._device.handle, self._model.own_dtypes)
 
     def generate(self, command: Generate) -> Generated:
         if command.version == self.version and all(part.resident or part.saved for part in self.weights()):

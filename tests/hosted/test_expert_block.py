@@ -24,7 +24,6 @@ MIXTURES = {
     "gpt_oss": {},
     "deepseek_v2": dict(topk_method="group_limited_greedy", num_key_value_heads=4),
     "nemotron_h": dict(layers_block_type=["moe"] * 5),
-    "ergo": {},
 }
 TOKENS = 11
 
@@ -88,7 +87,7 @@ def test_a_block_equals_transformers_and_records_its_choice(family):
     assert choices.shape[:2] == (TOKENS, 5) and not choices[:, 0].any()
 
 
-@pytest.mark.parametrize("family", [family for family in MIXTURES if family != "ergo"])
+@pytest.mark.parametrize("family", MIXTURES)
 def test_a_replayed_choice_gets_the_routers_own_weights(family):
     """Experts 0 and 3 are in different groups, so that no grouped router would choose both."""
     reference, block = blocks(family)

@@ -50,10 +50,9 @@ def test_models_that_vllm_would_compute_differently_are_refused(tmp_path, tiny_m
 
 def test_keys_become_engine_arguments_and_limits_are_announced(tmp_path, tiny_model):
     keys = dict(use_vllm=True, vllm_max_model_len=10, vllm_engine_kwargs='{"block_size": 32}')
-    config, models = load_checked(write_config(tmp_path, tiny_model("mixtral"), recipe="grpo", **keys), ())
+    config, _ = load_checked(write_config(tmp_path, tiny_model("mixtral"), recipe="grpo", **keys), ())
     assert config.vllm.engine_arguments().items() >= {"max_model_len": 10, "block_size": 32}.items()
-    notices = "\n".join(vllm_notices(config, models["policy"]))
-    assert "`moe_routing_replay` has no effect" in notices and "counts the prompt too" in notices
+    assert "counts the prompt too" in "\n".join(vllm_notices(config))
 
 
 @without_vllm
