@@ -13,7 +13,7 @@ from suite.config.config import Config
 from suite.config.document import read_document
 from suite.config.layouts import check_layout, nodes_for
 from suite.config.load import from_document
-from suite.config.placement import shared_variables
+from suite.config.placement import Pool, shared_variables
 from suite.config.routers import check_routers, router_notices
 from suite.config.site import find_site, lay_under
 from suite.config.vllm import check_vllm, check_vllm_settings, vllm_notices
@@ -68,6 +68,9 @@ def _preflight(config: Config) -> dict[str, Architecture]:
 
         check_tools(config.sampling)
     check_vllm_settings(config)
+    for pool in config.pools:
+        if layout := config.pool_layout(pool):
+            check_layout(layout, None, pool.gpus, _gpus_per_node(pool))
     folders = {name: config_folder(source) for name, source in config.models.items()}
     models = {name: run_architecture(config, folder) for name, folder in folders.items()}
     for name, model in models.items():
@@ -104,7 +107,7 @@ def _check_model(config: Config, name: str, model: Architecture) -> None:
     role = "teacher" if name in config.algorithm.teachers else "train"
     pool = config.pool(role)
     layout = config.layout_of(role)
-    per_node = pool.gpus // nodes_for(pool, together=1)[0]
+    per_node = _gpus_per_node(pool)
     if name in ("policy", "critic"):
         choose_adapters(config.lora, model)
     if name == "policy":
@@ -114,6 +117,10 @@ def _check_model(config: Config, name: str, model: Architecture) -> None:
     except ConfigError as error:
         whose = "has the trainer's layout" if pool.name == "train" else "takes its layout from the teacher block"
         raise ConfigError(f"`{_KEYS[name]}` {whose}, where {error}") from None
+
+
+def _gpus_per_node(pool: Pool) -> int:
+    return pool.gpus // nodes_for(pool, together=1)[0]
 
 
 def check_same_tokenizer(policy: Path, other: Path, name: str) -> None:

@@ -14,6 +14,7 @@ from msgspec import Struct, field, msgpack
 
 from suite.batch.groups import Branch, Example, Group
 from suite.common.errors import ConfigError
+from suite.common.scratch import user_cache
 from suite.data.row_notices import RowLocation, Tally
 
 # Raise this with any change to the file's layout, or to the tokens or notices that a row gives.
@@ -43,9 +44,7 @@ class Summary(Struct):
 
 
 def cache_folder() -> Path:
-    if folder := os.environ.get("HETSUITE_CACHE"):
-        return Path(folder).expanduser() / "data"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hetsuite" / "data"
+    return user_cache() / "data"
 
 
 def to_record(example: Example) -> bytes:

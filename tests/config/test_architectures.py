@@ -84,7 +84,7 @@ def test_each_form_of_file_keeps_its_base_and_gets_the_factor(rope):
 
 
 def test_only_the_full_layers_of_the_text_model_are_scaled():
-    before = hosted.config("gemma3_text", max_position_embeddings=256)
+    before = hosted.config("gemma3_text", max_position_embeddings=512)  # scaled by 2 already
     after = scaled({"model_type": "gemma3", "text_config": before.to_dict()}).rope_parameters
     assert after["sliding_attention"] == before.rope_parameters["sliding_attention"]
     assert after["full_attention"] == YARN | {"rope_theta": before.rope_parameters["full_attention"]["rope_theta"]}

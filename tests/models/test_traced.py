@@ -84,7 +84,7 @@ def test_tracing_leaves_the_random_state_alone(read):
         (dict(architectures=["Olmo2ForTokenClassification"]), "not a causal language model"),
         (dict(model_type="vit"), "causal language model"),
         (dict(hidden_size="big"), "hidden_size"),
-        (dict(num_attention_heads=0), "transformers"),
+        (dict(num_attention_heads=0), "division"),
     ],
 )
 def test_a_refusal_names_the_file_and_the_cause(read, changes, message, cache):
