@@ -49,7 +49,7 @@ def check(fields: dict[str, Any]) -> Verdict:
             narrow = random_model(shrink(config))
             _require_causal(narrow)
         _require_plain_ends(real)
-        _require_stored_names(real)
+        _require_stored_names(narrow)
         if missing := _parts(real) - _parts(narrow):
             raise Refusal(f"its shrunken copy has no {min(missing)}")
 

@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,15 +17,18 @@ from safetensors.torch import load_file
 
 from suite.batch.groups import Branch, Group
 from suite.batch.microbatch import lay_out
-from suite.device.device import Device
+from suite.device.device import Device, simulation
 from suite.hosted.build import allocate, decoder_layers, meta_model, read_config
 from suite.hosted.packed import PackedContext
 from suite.hosted.shrink import shrink, with_layers
 from suite.hosted.stage import Stage
 from suite.hosted.stored_names import pieces_of
 from suite.weights.pieces import Pieces, matrix_shape
+from tests.support import gpu_branches
+from tests.support.strict_device import DEVICE, StrictDevice
 
-LIMITS = {"loss": 1e-5, "gradient": 1e-3}  # relative: of the loss, and of each stored weight's largest gradient
+# Relative: of the loss, of each stored weight's largest gradient, and of the loss in bfloat16 on a simulated GPU.
+LIMITS = {"loss": 1e-5, "gradient": 1e-3, "bfloat16": 1e-2}
 CPU = Device(torch.device("cpu"), gpu=False)
 EAGER = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
 LAYERS = 8
@@ -58,7 +62,11 @@ def gaps(fields, verdict, folder, seed=1):
         / gradient.abs().max().clamp(min=floor)
         for name, gradient in expected.items()
     ]
-    return {"loss": abs(ours / loss.item() - 1), "gradient": torch.stack(errors).max().item()}
+    return {
+        "loss": abs(ours / loss.item() - 1),
+        "gradient": torch.stack(errors).max().item(),
+        "bfloat16": abs(_loss_on_a_simulated_gpu(folder / "model", verdict, groups, layers) / loss.item() - 1),
+    }
 
 
 def agrees(found):
@@ -129,12 +137,20 @@ def _reference_loss(model, groups):
     return total
 
 
-def _staged(folder, verdict, groups, bounds):
+def _loss_on_a_simulated_gpu(folder, verdict, groups, layers):
+    """It raises where CUDA would for a tensor's device or dtype."""
+    with gpu_branches.simulated(), mock.patch.object(simulation, "compiler", lambda plain: plain), StrictDevice():
+        loss, gradients = _staged(folder, verdict, groups, [0, layers], Device(DEVICE, gpu=False), torch.bfloat16)
+        assert all(gradient.isfinite().all() for gradient in gradients.values()), "a gradient is not finite"
+    return loss
+
+
+def _staged(folder, verdict, groups, bounds, device=CPU, dtype=torch.float32):
     """The loss, and the gradients by stored name."""
     files = load_file(folder / "model.safetensors")
     config = read_config(json.loads((folder / "config.json").read_text()))
     batch = lay_out([group.within_sharing_limit(verdict.sharing_limit) for group in groups], share_prefixes=True)
-    context = PackedContext(batch, CPU)
+    context = PackedContext(batch, device)
 
     whole = meta_model(config, torch.float32)
     names = {parameter: name for name, parameter in reversed([*whole.named_parameters(remove_duplicate=False)])}
@@ -142,15 +158,15 @@ def _staged(folder, verdict, groups, bounds):
     ends = [names.get(each) for each in (whole.get_input_embeddings().weight, head.weight, head.bias)]
     verdict = replace(verdict, untrained=tuple(name for name in verdict.untrained if name in names.values()))
     stages = [
-        Stage(meta_model(config, torch.float32), range(*own), CPU.handle, verdict) for own in itertools.pairwise(bounds)
+        Stage(meta_model(config, dtype), range(*own), device.handle, verdict) for own in itertools.pairwise(bounds)
     ]
     ends = [name and stages[0].stored[name][0].name for name in ends]
-    outer = {name: files[name].requires_grad_() for name in ends if name}
+    outer = {name: files[name].to(device.handle, dtype).requires_grad_() for name in ends if name}
     table, weight, bias = (outer.get(name) for name in ends)
 
     pieces = []
     for stage in stages:
-        allocate(stage, CPU.handle)
+        allocate(stage, device.handle)
         pieces += [piece for name, tensor in stage.weights().items() for piece in pieces_of(tensor, stage.stored[name])]
     for piece in pieces:
         stored = files[piece.name]
@@ -160,9 +176,9 @@ def _staged(folder, verdict, groups, bounds):
     for stage in stages:
         hidden = stage(context, hidden)
     scale, cap = whole.outline.scale_and_cap
-    logits = scale * F.linear(hidden[0, batch.reads], weight, bias)
+    logits = scale * F.linear(hidden[0, device.put(batch.reads)], weight, bias).float()
     logits = cap * torch.tanh(logits / cap) if cap else logits
-    loss = F.cross_entropy(logits, torch.from_numpy(batch.labels), reduction="sum")
+    loss = F.cross_entropy(logits, device.put(batch.labels), reduction="sum")
     loss.backward()
 
     gradients = {name: tensor.grad for name, tensor in outer.items()}
