@@ -5,28 +5,20 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from suite.data.columns import answer_columns
 from suite.rewards.answers import is_right
+from suite.rewards.row_answers import accepted_answers, answer_columns, row_answer
 
 Options = dict[str, Any]
 
 
 def accuracy(_: Options, /, completions: list[Any], **columns: Any) -> list[float | None]:
     """1 where the final answer equals the row's, else 0; None for a row that has no answer."""
-    present = [columns[name] for name in answer_columns(columns)]
+    names = answer_columns(columns)
     rewards: list[float | None] = []
-    for text, *values in zip(_texts(completions), *present, strict=True):
-        answers = next(filter(None, map(_accepted_answers, values)), [])
+    for index, text in enumerate(_texts(completions)):
+        answers = accepted_answers(row_answer({name: columns[name][index] for name in names}))
         rewards.append(float(any(is_right(text, answer) for answer in answers)) if answers else None)
     return rewards
-
-
-def _accepted_answers(value: Any) -> list[str]:
-    """A list holds several forms of the answer, or is itself the answer."""
-    if value in (None, "", []):
-        return []
-    forms = [*value, value] if isinstance(value, list) else [value]
-    return [str(form) for form in forms if form not in (None, "")]
 
 
 def think_then_answer(_: Options, /, completions: list[Any]) -> list[float]:
@@ -68,11 +60,21 @@ def cosine(
     return [None if right is None else value(right, len(ids)) for right, ids in verdicts]
 
 
+def whole_reply(answer: str | list[dict[str, Any]], opens_reasoning: bool) -> str:
+    """The last turn with its reasoning, as these rewards read it. The chat template may have written its <think>."""
+    message = {"content": answer} if isinstance(answer, str) else answer[-1]
+    text = message["content"] or ""
+    if reasoning := message.get("reasoning_content"):
+        return f"<think>{reasoning}</think>{text}"
+    return f"<think>{text}" if opens_reasoning and not text.lstrip().startswith("<think>") else text
+
+
 def _texts(completions: list[Any]) -> list[str]:
     return [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
 
 
 NEED_ANSWERS = ("accuracy", "cosine")
+SHAPING = ("format", "repetition", "soft_overlong")  # they do not say whether a task was solved
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "accuracy": accuracy,
     "format": think_then_answer,

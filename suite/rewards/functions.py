@@ -1,17 +1,26 @@
-"""Loading a reward function, and calling it as TRL does."""
+"""Loading a reward function, and calling it as TRL does. All of this runs in the reward's own process."""
 
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from suite.common.errors import ConfigError, RunError
-from suite.plugins.loading import call_by_keyword, check_spec, declared, is_finite_number, load
+from suite.plugins.loading import call_by_keyword, check_spec, is_finite_number, load
+from suite.rewards import foreign
 from suite.rewards.builtin import BUILT_IN, Options
 
 Keywords = dict[str, list[Any]]  # one entry per completion
-RewardResult = tuple[list[float | None], dict[str, float]]  # rewards, and what the function logged
+
+_ALWAYS_OFFERED = ("prompts", "completions", "completion_ids", "log_metric", "trainer_state")
+
+
+class RewardResult(NamedTuple):
+    rewards: list[float | None]
+    logged: dict[str, float]
+    trace: str | None = None  # if the function raised
 
 
 def check_reward(spec: str) -> None:
@@ -25,7 +34,7 @@ def check_reward(spec: str) -> None:
 
 @functools.cache
 def load_reward(spec: str) -> Callable[..., Any]:
-    function = BUILT_IN.get(spec) or load("reward_funcs", spec, prepare=_adapt_ms_swift_class)
+    function = BUILT_IN.get(spec) or load("reward_funcs", spec, prepare=foreign.adapt)
     if not callable(function):
         fix = "Write one that takes `completions` and `**kwargs`."
         raise ConfigError(f"`reward_funcs`: {spec} is not a function. {fix}")
@@ -37,56 +46,39 @@ def load_rewards(*specs: str) -> None:
         load_reward(spec)
 
 
-def _adapt_ms_swift_class(found: Any) -> Any:
-    """A class is made once, and its instance gets the completions first and as text."""
-    if not isinstance(found, type):
-        return found
-    reward: Any = found(None) if "args" in inspect.signature(found).parameters else found()
-
-    def call(prompts: list[Any], completions: list[Any], completion_ids: list[list[int]], **columns: Any) -> Any:
-        chats = [
-            _as_turns(prompt, "user") + _as_turns(completion, "assistant")
-            for prompt, completion in zip(prompts, completions, strict=True)
-        ]
-        offered = columns | {"messages": chats, "response_token_ids": completion_ids, "trainer_state": None}
-        return reward([chat[-1]["content"] for chat in chats], **declared(reward, offered))
-
-    return call if callable(reward) else None
+def check_keywords(spec: str, columns: list[str]) -> None:
+    """Refuse a function that needs an argument which no call would give it."""
+    if spec in BUILT_IN:
+        return
+    offered = [*_ALWAYS_OFFERED, *columns]
+    for name, parameter in inspect.signature(load_reward(spec)).parameters.items():
+        gathers = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if parameter.default is parameter.empty and not gathers and name not in offered:
+            problem = f"`reward_funcs`: {spec} takes `{name}`, but a reward gets only {', '.join(offered)}"
+            raise ConfigError(f"{problem}. Rename the argument, or a column with `columns: {{yours: {name}}}`.")
 
 
-def _as_turns(value: Any, role: str) -> list[dict[str, Any]]:
-    return [{"role": role, "content": value}] if isinstance(value, str) else list(value)
-
-
-def call_reward(spec: str, keywords: Keywords, sources: list[str], options: Options) -> RewardResult:
-    """`sources` names each completion's row; `options` are the built-in rewards' settings."""
+def call_reward(
+    spec: str, keywords: Keywords, sources: list[str], options: Options, state: dict[str, Any]
+) -> RewardResult:
+    """`sources` names each completion's row, `options` are the built-in rewards' settings, and `state` the trainer's."""
     function = functools.partial(BUILT_IN[spec], options) if spec in BUILT_IN else load_reward(spec)
     logged: dict[str, float] = {}
-    offered = {"log_metric": lambda name, value: logged.update({str(name): float(value)})}
+
+    def log_metric(name: str, value: float) -> None:
+        logged[str(name)] = float(value)
+
+    offered = keywords | {"log_metric": log_metric, "trainer_state": SimpleNamespace(**state)}
     try:
-        returned = call_by_keyword(function, keywords | offered)
+        returned = call_by_keyword(function, offered)
     except (Exception, SystemExit) as error:
-        trace = "".join(traceback.format_exception(error)).rstrip()
-        culprit = f"the batch that starts with {sources[0]}"
-        for source, single in one_by_one(keywords, sources):
-            try:
-                call_by_keyword(function, single | offered)
-            except (Exception, SystemExit):
-                culprit = f"the row {source}"
-                break
-        raise RunError(f"the reward {spec} raised an error on {culprit}:\n{trace}") from None
+        return RewardResult([], {}, trace="".join(traceback.format_exception(error)).rstrip())
     values = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(values, list | tuple) or len(values) != len(sources):
         found = f"{len(values)} values" if isinstance(values, list | tuple) else repr(values)[:80]
         problem = f"the reward {spec} returned {found} for {len(sources)} completions, from {sources[0]} on"
         raise RunError(f"{problem}. Return a list with one number, or None, per completion.")
-    return [_number(value, spec, source) for value, source in zip(values, sources, strict=True)], logged
-
-
-def one_by_one(keywords: Keywords, sources: list[str]) -> Iterator[tuple[str, Keywords]]:
-    """Each completion as a batch of its own, to find the one on which a reward fails."""
-    for index, source in enumerate(sources):
-        yield source, {name: values[index : index + 1] for name, values in keywords.items()}
+    return RewardResult([_number(value, spec, source) for value, source in zip(values, sources, strict=True)], logged)
 
 
 def _number(value: Any, spec: str, source: str) -> float | None:

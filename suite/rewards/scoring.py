@@ -1,132 +1,154 @@
-"""All of a run's rewards, called side by side and added up."""
+"""All of a run's rewards: which function scores which completion, and how the scores add up."""
 
+import itertools
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent import futures
-from concurrent.futures import Future
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from suite.batch.groups import Array, Example
-from suite.common import debugger
-from suite.common.errors import RunError
-from suite.common.metrics import Mean, Metrics
+from suite.common.metrics import Mean, Metrics, combine
 from suite.config.sections import RewardSettings
 from suite.data.messages import ChatMessage, turn
-from suite.plugins.pool import CallFailed, PluginPool, PluginProcess, ProcessDied
-from suite.rewards.functions import Keywords, RewardResult, call_reward, load_rewards, one_by_one
+from suite.rewards.builtin import BUILT_IN, SHAPING, whole_reply
+from suite.rewards.calls import RewardCall, RewardCaller
+from suite.rewards.functions import Keywords
+from suite.rewards.rows import RewardRows
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One completion, as the rewards get it."""
+
+    example: Example
+    answer: str | list[ChatMessage]
+    ids: list[int]
+    opens_reasoning: bool = False  # the prompt ends in <think>
 
 
 @dataclass(frozen=True)
 class Scores:
-    total: Array  # per completion; NaN where every function returned None
-    first: Array | None  # the first reward alone, which says whether a completion passes
+    """Each array has an entry per completion, and NaN where there is no reward."""
+
+    total: Array
+    passed: Array | None  # 1 or 0
     metrics: Metrics
+    by_name: dict[str, Array] = field(default_factory=dict)
 
 
 class Rewards:
     def __init__(self, settings: RewardSettings, max_completion_length: int, watch: Callable[[], None]) -> None:
         """`watch` is called while the functions load, and raises if the run has failed elsewhere."""
         self._settings, self._watch = settings, watch
-        self._specs = list(settings.reward_funcs)
-        self._options = settings.builtin_options(max_completion_length)
+        self._caller = RewardCaller(settings, settings.builtin_options(max_completion_length))
         self._scoring = threading.Lock()  # validation may come while a later batch is being scored
-        self._death = ""  # what to report of a dead process, if the search for its row comes to nothing
-        self.columns: set[str] = set()  # of the whole data set, once it is read
-        names = [spec.rpartition(":")[2] for spec in self._specs]
-        self._names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
-        workers = settings.reward_workers
-        self._workers = len(self._specs) if workers is None else min(workers, len(self._specs))
-        shares = [self._specs[index :: self._workers] for index in range(self._workers)]
-        self._pool = PluginPool([PluginProcess("reward", partial(load_rewards, *share)) for share in shares])
+        self.rows = RewardRows()
 
     def __enter__(self) -> Self:
-        if not self._workers:
-            load_rewards(*self._specs)
         try:
-            loading = [self._pool.submit(PluginProcess.start, home) for home in range(self._workers)]
-            self._wait(loading, "loading", max(self._settings.reward_timeout, 300), self._watch)
+            self._caller.start(self._watch)
         except BaseException:
-            self._pool.close()
+            self._caller.close()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.close()
+        self._caller.close()
+
+    def expect(self, rows: RewardRows) -> None:
+        """Call once the data is read."""
+        self._caller.check_keywords(rows.columns)
+        self.rows = rows
 
     def score(
         self,
-        examples: list[Example],
-        answers: Sequence[str | list[ChatMessage]],
-        ids: list[list[int]],
+        attempts: Sequence[Attempt],
         others: Mapping[str, Sequence[float]] = {},
+        state: Mapping[str, Any] = {},
         watch: Callable[[], None] = lambda: None,
     ) -> Scores:
-        """Each list has an entry per completion. `others` are rewards from elsewhere, which follow the functions'."""
-        keywords = _keywords(self.columns, examples, answers, ids)
-        with self._scoring:
-            results = self._call_all(keywords, [example.source for example in examples], watch)
-        results += [(list(values), {}) for values in others.values()]
-        if not results:  # the teacher alone guides the run
-            return Scores(np.zeros(len(ids)), None, {"reward": Mean(0, 0)})
-        values = np.array([rewards for rewards, _ in results], np.float64)  # None becomes NaN
+        """`others` are rewards from elsewhere, which follow the functions'. `state` becomes their `trainer_state`."""
+        by_name, logged = self._call_functions(attempts, dict(state), watch)
+        by_name |= {name: np.array(values, np.float64) for name, values in others.items()}
+        if not by_name:  # the teacher alone guides the run
+            return Scores(np.zeros(len(attempts)), None, {"reward": Mean(0, 0)})
+        values = np.stack(list(by_name.values()))
         weights = np.array(self._settings.reward_weights or [1.0] * len(values))
         unscored = np.isnan(values).all(axis=0)
         total = np.where(unscored, np.nan, np.nansum(values * weights[:, None], axis=0))
-        metrics: Metrics = {"reward": Mean.of(total), "unscored_share": Mean.of(unscored)}
-        for name, row, (_, logged) in zip([*self._names, *others], values, results, strict=True):
-            metrics[f"rewards/{name}"] = Mean.of(row)
-            metrics |= {f"rewards/{name}/{key}": Mean(value * len(row), len(row)) for key, value in logged.items()}
-        return Scores(total, values[0], metrics)
 
-    def _call_all(self, keywords: Keywords, sources: list[str], watch: Callable[[], None]) -> list[RewardResult]:
-        if not self._workers:
-            return [call_reward(spec, keywords, sources, self._options) for spec in self._specs]
-        tasks = [partial(self._call, spec, keywords, sources) for spec in self._specs]
-        calls = [self._pool.submit(task, home) for home, task in enumerate(tasks)]
-        rows = ", ".join(list(dict.fromkeys(sources))[:4])
-        return self._wait(calls, f"scoring the rows {rows}", self._settings.reward_timeout, watch)
+        series = {"reward": total} | {f"rewards/{name}": row for name, row in by_name.items()}
+        metrics: Metrics = {name: Mean.of(row) for name, row in series.items()}
+        metrics["unscored_share"] = Mean.of(unscored)
+        for task, own in self.tasks([attempt.example for attempt in attempts]).items():
+            means = {name: Mean.of(row[own]) for name, row in series.items()}
+            metrics |= {f"tasks/{task}/{name}": mean for name, mean in means.items() if mean.size}
+        return Scores(total, _passed(by_name), metrics | logged, by_name)
 
-    def _call(self, spec: str, keywords: Keywords, sources: list[str], process: PluginProcess) -> RewardResult:
-        try:
-            return process.call(call_reward, spec, keywords, sources, self._options)
-        except ProcessDied as death:
-            self._death = f"the reward {spec} failed on the batch that starts with {sources[0]}: {death}."
-        for source, single in one_by_one(keywords, sources):
-            try:
-                process.call(call_reward, spec, single, [source], self._options)
-            except ProcessDied as death:
-                raise RunError(f"the reward {spec} failed on the row {source}: {death}.") from None
-            except CallFailed:
-                continue  # it may need a whole group
-        raise RunError(self._death)
+    def tasks(self, examples: Sequence[Example]) -> dict[str, Array]:
+        """For each task, which of the examples have it."""
+        tasks = [self.rows.task(example) for example in examples]
+        return {task: np.array([each == task for each in tasks]) for task in dict.fromkeys(tasks) if task is not None}
 
-    def _wait(self, calls: list[Future[Any]], doing: str, limit: float, watch: Callable[[], None]) -> list[Any]:
-        deadline = debugger.clock() + limit
-        while True:
-            done, waiting = futures.wait(calls, 0.1, futures.FIRST_EXCEPTION)
-            results = [call.result() for call in calls if call in done]
-            if not waiting:
-                return results
-            watch()
-            if debugger.clock() > deadline:
-                late = next(spec for spec, call in zip(self._specs, calls, strict=False) if call in waiting)
-                problem = f"the reward {late} was still {doing} after {limit:g} s"
-                raise RunError(self._death or f"{problem}. If it is slow, raise `reward_timeout`.")
+    def _call_functions(
+        self, attempts: Sequence[Attempt], state: dict[str, Any], watch: Callable[[], None]
+    ) -> tuple[dict[str, Array], Metrics]:
+        """Each function's rewards, and what it logged."""
+        settings = self._settings
+        keywords = _keywords(self.rows.columns, attempts)
+        replies = [whole_reply(attempt.answer, attempt.opens_reasoning) for attempt in attempts]
+        sources = [attempt.example.source for attempt in attempts]
+        calls, places = [], []
+        for number, (spec, name) in enumerate(zip(settings.reward_funcs, settings.names, strict=True)):
+            given = keywords | {"completions": replies} if spec in BUILT_IN else keywords
+            for part, indices in enumerate(self._shares(name, attempts)):
+                calls.append(RewardCall(spec, number + part, given, sources, state).select(indices))
+                places.append((name, indices))
+        with self._scoring:
+            results = self._caller.call(calls, watch)
+
+        by_name = {name: np.full(len(attempts), np.nan) for name in settings.names}
+        logged: list[Metrics] = []
+        for (name, indices), result in zip(places, results, strict=True):
+            by_name[name][indices] = np.array(result.rewards, np.float64)  # None becomes NaN
+            size = len(indices)
+            logged.append({f"rewards/{name}/{key}": Mean(value * size, size) for key, value in result.logged.items()})
+        return by_name, combine(logged)
+
+    def _shares(self, name: str, attempts: Sequence[Attempt]) -> Iterator[list[int]]:
+        """The completions of each call of one function. A prompt's completions stay together."""
+        settings = self._settings
+        own = [index for index, each in enumerate(attempts) if name in self.rows.rewards_of(each.example, settings)]
+        groups = [list(group) for _, group in itertools.groupby(own, lambda index: id(attempts[index].example))]
+        parts = min(len(groups), settings.processes if settings.split_rewards else 1)
+        for part in range(parts):
+            yield [index for group in groups[part::parts] for index in group]
 
 
-def _keywords(
-    columns: set[str], examples: list[Example], answers: Sequence[str | list[ChatMessage]], ids: list[list[int]]
-) -> Keywords:
+def _passed(by_name: dict[str, Array]) -> Array:
+    """Whether the first reward that applies is above 0. One that only shapes the reply counts only if it leads."""
+    first, *later = by_name
+    verdicts = by_name[first]
+    for name in later:
+        if name not in SHAPING:
+            verdicts = np.where(np.isnan(verdicts), by_name[name], verdicts)
+    return np.where(np.isnan(verdicts), np.nan, verdicts > 0)
+
+
+def _keywords(columns: frozenset[str], attempts: Sequence[Attempt]) -> Keywords:
+    examples = [attempt.example for attempt in attempts]
     names = sorted(columns.union(*(example.columns for example in examples)))
     return {name: [example.columns.get(name) for example in examples] for name in names} | {
         "prompts": [example.prompt for example in examples],
-        "completions": [
-            [turn("assistant", answer)] if isinstance(answer, str) and not isinstance(example.prompt, str) else answer
-            for example, answer in zip(examples, answers, strict=True)
-        ],
-        "completion_ids": ids,
+        "completions": list(map(_completion, attempts)),
+        "completion_ids": [attempt.ids for attempt in attempts],
     }
+
+
+def _completion(attempt: Attempt) -> str | list[ChatMessage]:
+    """A message list where the prompt is one."""
+    if isinstance(attempt.answer, str) and not isinstance(attempt.example.prompt, str):
+        return [turn("assistant", attempt.answer)]
+    return attempt.answer

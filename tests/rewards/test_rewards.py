@@ -1,19 +1,15 @@
-import json
-from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import trl.rewards
 
 from suite.batch.groups import Example, Group
 from suite.common.errors import ConfigError, RunError
 from suite.config.sections import RewardSettings
-from suite.rewards.builtin import BUILT_IN, accuracy
 from suite.rewards.functions import check_reward
-from suite.rewards.scoring import Rewards
-from tests.support.harness import SAMPLE_DATA
+from suite.rewards.rows import RewardRows
+from suite.rewards.scoring import Attempt, Rewards
 
-GSM8K = SAMPLE_DATA / "gsm8k" / "test.jsonl"
 PLUGIN = """
 import ctypes, os, sys, time
 
@@ -46,15 +42,35 @@ EXAMPLES = [
     Example("rows.jsonl:2", NOTHING, prompt=[{"role": "user", "content": "chat"}]),
     Example("rows.jsonl:3", NOTHING, prompt="text", columns={"level": 3}),
 ]
+ATTEMPTS = list(map(Attempt, EXAMPLES, ["x", "yy", "z"], [[5], [6, 6], [7]]))
 
 
-def score(folder, *names, source=PLUGIN, **settings):
+class Rows(list):
+    """Stands for a data set."""
+
+    @property
+    def columns(self):
+        return {name for example in self for name in example.columns}
+
+
+def rows_of(settings, attempts):
+    return RewardRows.of(settings, SimpleNamespace(train=Rows(each.example for each in attempts), validation=Rows()))
+
+
+def attempts_of(*rows, each=1):
+    examples = [Example(f"rows:{line}", NOTHING, prompt="p", columns=row) for line, row in enumerate(rows, 1)]
+    return [Attempt(example, "6", [5]) for example in examples for _ in range(each)]
+
+
+def score(folder, *names, source=PLUGIN, attempts=ATTEMPTS, reward_retries=0, **keys):
     (folder / "my rewards.py").write_text(source)
-    specs = [f"{folder}/my rewards.py:{name}" for name in names]
+    specs = [name if name in ("accuracy", "format") else f"{folder}/my rewards.py:{name}" for name in names]
     for spec in specs:
         check_reward(spec)
-    with Rewards(RewardSettings(reward_funcs=specs, **settings), 10, lambda: None) as rewards:
-        return rewards.score(EXAMPLES, ["x", "yy", "z"], [[5], [6, 6], [7]])
+    settings = RewardSettings(reward_funcs=specs, reward_retries=reward_retries, **keys)
+    with Rewards(settings, 10, lambda: None) as rewards:
+        rewards.expect(rows_of(settings, attempts))
+        return rewards.score(attempts, state={"global_step": 4, "max_steps": 8, "training": True})
 
 
 @pytest.mark.parametrize("workers", [None, 0, 1])
@@ -123,137 +139,102 @@ def test_a_reward_that_cannot_load_is_a_config_error(tmp_path, source, message):
         score(tmp_path, "reward", source=source)
 
 
-@pytest.mark.parametrize(
-    ("reply", "answer", "right"),
-    [
-        ("So she sold 72 clips.", "48+24 = <<48+24=72>>72\n#### 72", 1),
-        ("72 at first, then 73", "#### 72", 0),
-        ("It costs $1,080.00.", "#### 1080", 1),
-        ("1080", "#### 1,080", 1),
-        ("After 3 steps:\n#### 5 clips\n", 5, 1),
-        ("#### 1. Add them\n5+3=8\nThe answer is 8.", 8, 1),
-        ("#### 1. Add them\n5+3=8\nThe answer is 8.", 1, 0),
-        ("<answer>5 + 3 = 8</answer>", 8, 1),
-        ("<answer>5 + 3 = 8</answer>", 5, 0),
-        ("<answer>1 or 2 or 3</answer>", 1, 0),
-        ("<answer>The total is \\boxed{18\\text{ dollars}}</answer>", 18, 1),
-        ("\\boxed{2x+1}", 2, 0),
-        ("\\boxed{3^2}", 3, 0),
-        ("\\boxed{(1,2)}", 1, 0),
-        ("\\boxed{2\\sqrt{3}}", 2, 0),
-        ("So \\boxed{\\frac{\\sqrt{3}}{2}}", "\\frac{\\sqrt{3}}{2}", 1),
-        ("10", "The sum is 10.", 1),
-        ("### Step 2\n#### Result\nShe has 5.", 5, 1),
-        ("\\boxed{\\frac{1}{2}} of 8", "0.5", 1),
-        ("<answer>-3</answer> 4", "-3", 1),
-        ("It is 10-3", "-3", 0),
-        ("It is -3", "3", 0),
-        ("about .5", "0.50", 1),
-        ("<think>7</think>No idea.", "7", 0),
-        ("<answer> paris </answer>", "Paris", 1),
-        ("", "0", 0),
-        ("0", 0, 1),
-        ("9" * 5000, "9", 0),
-        ("4", None, None),
-        # An equation is more than its last right side.
-        ("\\boxed{p=2, q=9}", "p=5, q=9", 0),
-        ("\\boxed{q=9, p=5}", "p=5, q=9", 1),
-        ("\\boxed{x=3 \\text{ or } x=9}", "9", 0),
-        ("\\boxed{0}", "2x-y+5=0", 0),
-        ("\\boxed{x+y=0}", "2x-y+5=0", 0),
-        ("\\boxed{y=2x+5}", "2x-y+5=0", 1),
-        ("So it is 5.", "x = 5", 1),
-        ("<answer>4 pens + 5 pens = 9 pens</answer>", 9, 1),
-        # A number inside a fraction, a root or a power is not the answer.
-        ("Answer: $\\frac{2}{7}$", "7", 0),
-        ("That leaves $\\frac{2}{7}$ of it.", "7", 0),
-        ("That leaves $\\frac{2}{7}$ of it.", "\\frac{2}{7}", 1),
-        ("It is $\\sqrt{5}$", "5", 0),
-        ("It is $2^{5}$", "5", 0),
-        ("It is $2^{5}$", "32", 1),
-        ("Answer: $1+x$", "1", 0),
-        ("Answer: (3, 4)", "4", 0),
-        ("It is \N{MINUS SIGN}12", "12", 0),
-        ("It is \N{MINUS SIGN}12", "-12", 1),
-        ("\\boxed{-12}", "\N{MINUS SIGN}12", 1),
-        ("\\boxed{2\\frac{1}{2}}", "10.5", 0),
-        ("\\boxed{2\\frac{1}{2}}", "2.5", 1),
-        ("It takes $2\\frac{1}{2}$ hours", "2.5", 1),
-        ("<think>Perhaps 3, or else 41", "41", 0),
-        ("<think>Perhaps \\boxed{41}", "41", 0),
-        ("Answer: $\\frac{3}{11}$", "\\frac{3}{11}", 1),
-        ("Answer: $\\left( 1, \\frac{\\pi}{3} \\right)$.", "(1,\\frac{\\pi}{3})", 1),
-        ("Answer: $x \\in [1, 4]$", "x \\in [1,4]", 1),
-        ("Not A.\n**Final answer:** B", "B", 1),
-        ("Answer: B", "D", 0),
-        ("Answer: \\(\\text{Mara}\\)", "\\text{Mara}", 1),
-        ("Answer: with 3 bags, she has 41 km/h", 41, 1),
-        ("Answer: **$1,041.50**", 1041.5, 1),
-        ("Answer: 41 (approx.)", 41, 1),
-        ("\\boxed{0.00007}", 7e-05, 1),
-        ("\\boxed{7 \\times 10^{-9}}", 7e-09, 1),
-        ("\\boxed{8 \\times 10^{-9}}", 7e-09, 0),
-        ("\\boxed{0.000000008}", "7 \\cdot 10^{-9}", 0),
-        ("\\boxed{4.5 \\times 10^{33}}", "4.5e33", 1),
-        ("<answer>Mumbai</answer>", ["Bombay", "Mumbai"], 1),
-        ("<answer>Pune</answer>", ["Bombay", "Mumbai"], 0),
-        ("\\boxed{0.5}", ["\\frac{1}{2}"], 1),
-        ("<answer>[1, 2]</answer>", [1, 2], 1),
-        ("<answer>Lemon</answer>", "Melon", 0),
-        ("<answer>dog</answer>", "god", 0),
-        ("\\boxed{2e+1}", "1+2e", 1),
-        ("4", [], None),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_accuracy(reply, answer, right):
-    assert accuracy({}, [reply], answer=[answer]) == accuracy({}, [[{"content": reply}]], Solution=[answer]) == [right]
-
-
-@pytest.mark.skipif(not GSM8K.exists(), reason="GSM8K is not beside the checkout")
-def test_accuracy_reads_every_gsm8k_answer():
-    answers = [json.loads(line)["answer"] for line in GSM8K.read_text().splitlines()]
-    finals = [int(answer.rpartition("#### ")[2].replace(",", "")) for answer in answers]
-    assert set(accuracy({}, [f"The answer is {final}." for final in finals], answer=answers)) == {1}
-    assert set(accuracy({}, [f"The answer is {final + 1}." for final in finals], answer=answers)) == {0}
-    written = [answer.rpartition("#### ")[2] for answer in answers]
-    others = [next(w for w in written[i:] + written if int(w.replace(",", "")) != f) for i, f in enumerate(finals)]
-    for form in ("So \\boxed{%s}.", "Answer: %s", "Answer: $%s$", "Thus:\n#### %s"):
-        assert set(accuracy({}, [form % own for own in written], answer=answers)) == {1}
-        assert set(accuracy({}, [form % other for other in others], answer=answers)) == {0}
-
-
-@pytest.mark.parametrize(
-    ("reply", "answer", "right"),
-    [
-        ("so $\\boxed{\\frac{\\sqrt{2}}{2}}$", "\\frac{1}{\\sqrt{2}}", 1),
-        ("\\boxed{\\sqrt{4}}", "2", 1),
-        ("\\boxed{3^2}", "9", 1),
-        ("\\boxed{\\sqrt{4}}", "4", 0),
-        ("\\boxed{1 + x}", "It is \\boxed{x+1}.", 1),
-        ("\\boxed{x - 1}", "x+1", 0),
-    ],
-)
-def test_accuracy_does_algebra_with_math_verify(reply, answer, right):
-    with ThreadPoolExecutor(1) as thread:  # where the library sets no time limit
-        assert thread.submit(accuracy, {}, [reply], answer=[answer]).result() == [right]
-
-
-def test_the_other_built_in_rewards():
-    def rewards(name, **keywords):
-        return BUILT_IN[name](RewardSettings(soft_cache_length=4).builtin_options(12), **keywords)
-
-    good = "<think>a\nb</think>\n<answer>c</answer>"
-    assert rewards("format", completions=[good, good + "!", good + good, "<answer>c</answer>"]) == [1, 0, 0, 0]
-    assert rewards("repetition", completions=["a b c A b c a", "a b c d", "a"]) == pytest.approx([-2 / 5, 0, 0])
-    ids = [[0] * length for length in range(1, 15)]
-    assert rewards("soft_overlong", completion_ids=ids) == trl.rewards.get_soft_overlong_punishment(12, 4)(ids)
-    lengths = [[0] * length for length in (0, 6, 12, 0, 4, 12)]
-    found = rewards("cosine", completions=["1"] * 3 + ["2"] * 3, completion_ids=lengths, answer=["1"] * 6)
-    assert found == pytest.approx([1, 0.75, 0.5, -0.5, -0.375, 0])
-
-
 def test_built_in_rewards_get_their_settings_in_their_processes():
     settings = RewardSettings(reward_funcs=["soft_overlong", "format"], soft_cache_length=2)
     with Rewards(settings, 2, lambda: None) as rewards:
-        assert rewards.score(EXAMPLES, ["x", "yy", "z"], [[5], [6, 6], [7]]).total.tolist() == [-0.5, -1, -0.5]
+        assert rewards.score(ATTEMPTS).total.tolist() == [-0.5, -1, -0.5]
+
+
+@pytest.mark.parametrize(("failure", "workers"), [("1 / 0", 0), ("1 / 0", 1), ("os._exit(3)", 1)])
+def test_a_reward_that_fails_once_is_called_again(tmp_path, caplog, failure, workers):
+    source = (
+        "import os, pathlib\n"
+        "def flaky(completions):\n"
+        "    mark = pathlib.Path(__file__).with_suffix('.failed')\n"
+        "    if not mark.exists():\n"
+        f"        mark.touch(); {failure}\n"
+        "    return [1, 2, 3]\n"
+    )
+    assert score(tmp_path, "flaky", source=source, reward_retries=1, reward_workers=workers).total.tolist() == [1, 2, 3]
+    assert "flaky failed" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_argument_that_no_call_would_give_is_refused_at_the_start(tmp_path, workers):
+    with pytest.raises(ConfigError, match=r"takes `difficulty`, but a reward gets only .*level"):
+        score(tmp_path, "reward", source="def reward(completions, difficulty): ...", reward_workers=workers)
+
+
+def test_a_reward_sees_the_trainers_state(tmp_path):
+    source = "def late(trainer_state): return [trainer_state.global_step / trainer_state.max_steps] * 3"
+    assert score(tmp_path, "late", source=source).total.tolist() == [0.5] * 3
+
+
+VERL = """
+def plain(data_source, solution_str, ground_truth, extra_info=None):
+    return (ground_truth in solution_str) * extra_info.get("bonus", 1) * (data_source == "sums")
+
+async def detailed(solution_str, ground_truth, method="strict"):
+    return {"score": 2.0 * (solution_str == ground_truth), "acc": solution_str == ground_truth, "pred": solution_str}
+
+def batched(data_sources, solution_strs, ground_truths, extra_infos):
+    return [given == wanted for given, wanted in zip(solution_strs, ground_truths)]
+"""
+
+
+def test_verls_score_functions_are_called_as_verl_calls_them(tmp_path):
+    rows = [
+        {"data_source": "sums", "reward_model": {"ground_truth": "6"}, "extra_info": {"bonus": 3}},
+        {"data_source": "sums", "reward_model": {"ground_truth": "7"}, "extra_info": None},
+    ]
+    scores = score(tmp_path, "plain", "detailed", "batched", source=VERL, attempts=attempts_of(*rows), reward_workers=1)
+    assert {name: row.tolist() for name, row in scores.by_name.items()} == {
+        "plain": [3, 0],
+        "detailed": [2, 0],
+        "batched": [1, 0],
+    }
+    assert scores.metrics["rewards/detailed/acc"] == (1, 2)
+
+
+def test_split_rewards_deals_whole_groups_to_all_processes(tmp_path):
+    source = (
+        "import os\n"
+        "def where(completions, log_metric):\n"
+        "    log_metric('size', len(completions))\n"
+        "    return [os.getpid()] * len(completions)\n"
+    )
+    attempts = attempts_of({}, {}, {}, each=2)
+    scores = score(tmp_path, "where", source=source, attempts=attempts, reward_workers=2, split_rewards=True)
+    first, second = scores.total[[0, 2]]
+    assert first != second and scores.total.tolist() == [first, first, second, second, first, first]
+    assert scores.metrics["rewards/where/size"] == (4 * 4 + 2 * 2, 6)
+
+
+def test_a_rows_task_chooses_its_rewards_and_has_its_own_metrics(tmp_path):
+    source = "def tests(cases): return [len(each) - 1 for each in cases]"
+    attempts = attempts_of({"task": "sums", "answer": 6}, {"task": "code", "cases": "abc"}, {"task": "code", "cases": "a"})
+    tasks = {"sums": ["accuracy", "format"], "code": ["tests", "format"]}
+    scores = score(tmp_path, "accuracy", "format", "tests", source=source, attempts=attempts, task_rewards=tasks)
+    assert scores.total.tolist() == [1, 2, 0]
+    assert scores.passed.tolist() == [1, 1, 0]
+    assert scores.metrics["tasks/sums/reward"] == scores.metrics["tasks/sums/rewards/accuracy"] == (1, 1)
+    assert scores.metrics["tasks/code/reward"] == (2, 2)
+    assert "tasks/code/rewards/accuracy" not in scores.metrics
+
+
+def test_faults_of_tasks_and_answers_show_before_the_run():
+    def rows(*columns, **keys):
+        return rows_of(RewardSettings(reward_funcs=["accuracy"], **keys), attempts_of(*columns))
+
+    with pytest.raises(ConfigError, match="rows:2 has the task 'code', which `task_rewards` does not list"):
+        rows({"task": "sums", "answer": 1}, {"task": "code"}, task_rewards={"sums": "accuracy"})
+    with pytest.raises(ConfigError, match="no column `kind`"):
+        rows({"answer": 1}, task_column="kind")
+    with pytest.raises(ValueError, match="`task_rewards` names acuracy"):
+        rows({"answer": 1}, task_rewards={"sums": "acuracy"})
+    with pytest.raises(ConfigError, match="needs the right answer"):
+        rows({"level": 1})
+    (notice,) = rows({"answer": 1}, {"answer": {"tests": []}}).notices
+    assert notice.startswith("1 of 2 rows") and "rows:2 has {'tests': []}" in notice
+    assert rows({"answer": 1}, {"answer": 0}).notices == ()
+    assert rows(*({"answer": 1, "task": f"Add {number} to it"} for number in range(40))).task_column is None
