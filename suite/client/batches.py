@@ -50,7 +50,6 @@ class Samples:
     examples: list[Example]  # the prompts' rows
     groups: list[Group]  # each prompt's completions; a masked one has no scored tokens
     rewards: Array  # [prompts, completions]: the weighted sum of all rewards; NaN where unscored
-    passed: Array | None  # [prompts, completions]: whether the first reward is above 0; None without rewards
     sampler_logprobs: list[Array]  # per token
     teacher_logprobs: list[Array] | None  # per token, if the run has a `teacher_model`
     minibatches: list[Minibatch]  # one for each step that is to train on them

@@ -1,5 +1,7 @@
 """Validation metrics that no loss gives."""
 
+import math
+
 import numpy as np
 
 from suite.batch.groups import Array, Example, text_numbers
@@ -8,9 +10,19 @@ from suite.common.metrics import Mean, Metrics
 _QUERIES_AT_ONCE = 256
 
 
-def pass_rates(passed: Array) -> Metrics:
-    """pass@1 and pass@k, from [prompts, k] flags."""
-    return {"pass@1": Mean.of(passed.mean(axis=1)), f"pass@{passed.shape[1]}": Mean.of(passed.any(axis=1))}
+def pass_at(k: int, tries: Array, passes: Array) -> Array:
+    """Per prompt, the unbiased estimate that one of k samples passes (Chen et al. 2021). NaN with fewer than k tries."""
+    estimates = [
+        1 - math.comb(tried - passed, k) / math.comb(tried, k) if tried >= k else math.nan
+        for tried, passed in zip(tries.tolist(), passes.tolist(), strict=True)
+    ]
+    return np.array(estimates)
+
+
+def standard_error(values: Array) -> float:
+    """Of the mean of those that are not NaN."""
+    known = values[~np.isnan(values)]
+    return float(known.std(ddof=1) / math.sqrt(len(known))) if len(known) > 1 else math.nan
 
 
 def retrieval_metrics(vectors: Array, examples: list[Example]) -> Metrics:

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +14,8 @@ from suite.batch.groups import Array, Example, Group
 from suite.client.batches import Answers, Author, Minibatch, Samples
 from suite.client.models import FrozenModel, Policy
 from suite.client.pipeline import Pipeline
-from suite.client.rollouts import Rollout, sampled_logprobs
+from suite.client.rollouts import sampled_logprobs
+from suite.client.sample_rows import brief_rows, whole_rows
 from suite.client.sampling import Generation, Sampling
 from suite.common.errors import RunError
 from suite.common.json_log import LogRow
@@ -49,19 +49,19 @@ class Feed:
     sampling: Sampling | None
     spare_rows: Dataset  # where replacements for dropped groups come from
     rows: Iterable[list[Example]] = ()  # each step's
+    samples_before: int = 0  # the completions that this pass has given
     # For each coming step, the metrics and the completions of its samples.
     unlogged: collections.deque[tuple[Metrics, list[LogRow]]] = field(default_factory=collections.deque, init=False)
-    _completions_given: int = field(default=0, init=False)
 
     def rollouts(
         self, keep: Callable[[Array], bool] | None, max_resamples: int, mask_truncated: bool, mask_unscored: bool
     ) -> Iterator[Samples]:
-        def sample(batch: PromptBatch) -> Generation:
+        def sample(batch: PromptBatch) -> tuple[Generation, PromptBatch]:
             generation = self._generate("policy", batch)
-            return self._replace_dropped(generation, batch, keep, max_resamples) if keep else generation
+            return self._replace_dropped(generation, batch, keep, max_resamples) if keep else generation, batch
 
-        def score(generation: Generation) -> tuple[Generation, Samples]:
-            generation = self._sampling.score(generation)
+        def score(sampled: tuple[Generation, PromptBatch]) -> tuple[Generation, Samples]:
+            generation = self._score(*sampled)
             masked = np.isnan(generation.rewards) if mask_unscored else np.zeros(generation.rewards.shape, bool)
             if mask_truncated:
                 masked |= [[episode.truncated for episode in rollout.episodes] for rollout in generation.rollouts]
@@ -130,27 +130,30 @@ class Feed:
 
     def _generate(self, model: str, batch: PromptBatch, attempt: int = 0) -> Generation:
         # Validation draws the same random numbers every time, so that only the model differs.
-        stream = (0, batch.step, attempt) if self.policy.training else (1, self._completions_given)
+        stream = (0, batch.step, attempt) if self.policy.training else (1, self.samples_before)
         return self._sampling.generate(model, batch.examples, batch.version, stream)
+
+    def _score(self, generation: Generation, batch: PromptBatch) -> Generation:
+        return self._sampling.score(generation, steps_done=batch.step - 1, training=self.policy.training)
 
     def _replace_dropped(
         self, generation: Generation, batch: PromptBatch, keep: Callable[[Array], bool], attempts: int
     ) -> Generation:
         """The metrics stay those of the first draw, which no filter has biased."""
-        generation = self._sampling.score(generation)
+        generation = self._score(generation, batch)
         for attempt in range(1, attempts + 1):
             dropped = [index for index, rewards in enumerate(generation.rewards) if not keep(rewards)]
             if not dropped:
                 break
             numbers = self._random(batch, attempt).randint(len(self.spare_rows), size=len(batch.examples))
             others = batch._replace(examples=[self.spare_rows[int(number)] for number in numbers])
-            fresh = self._sampling.score(self._generate("policy", others, attempt))
+            fresh = self._score(self._generate("policy", others, attempt), batch)
             kept = (index for index, rewards in enumerate(fresh.rewards) if keep(rewards))
             for old, new in zip(dropped, kept, strict=False):
                 generation.rollouts[old] = fresh.rollouts[new]
                 generation.rewards[old] = fresh.rewards[new]
-                if generation.passed is not None and fresh.passed is not None:
-                    generation.passed[old] = fresh.passed[new]
+                for name, values in generation.by_name.items():
+                    values[old] = fresh.by_name[name][new]
         return generation
 
     def _without_last_answer(self, example: Example) -> Example:
@@ -172,7 +175,6 @@ class Feed:
             examples=[rollout.example for rollout in generation.rollouts],
             groups=groups,
             rewards=generation.rewards,
-            passed=generation.passed,
             sampler_logprobs=sampled_logprobs(generation.rollouts, groups),
             teacher_logprobs=self.teacher.logprobs(groups, temperature=temperature) if self.teacher else None,
             minibatches=[
@@ -182,20 +184,11 @@ class Feed:
         )
 
     def _log(self, batch: PromptBatch, generation: Generation) -> None:
+        if not self.policy.training:
+            samples = list(whole_rows(generation, self._sampling))
+            self.unlogged.append((generation.metrics, samples))
+            self.samples_before += len(samples)
+            return
         for step, prompts in enumerate(self._steps(len(generation.rollouts)), batch.step):
-            metrics = dict(generation.metrics)
-            if self.policy.training:
-                metrics["lag"] = step - 1 - batch.version
-            completions = list(_completion_rows(generation.rollouts[prompts], generation.rewards[prompts]))
-            self.unlogged.append((metrics, completions))
-            self._completions_given += len(completions)
-
-
-def _completion_rows(rollouts: list[Rollout], rewards: Array) -> Iterator[LogRow]:
-    for rollout, group_rewards in zip(rollouts, rewards.tolist(), strict=True):
-        for episode, reward in zip(rollout.episodes, group_rewards, strict=True):
-            row: LogRow = {"prompt": rollout.example.prompt, "completion": episode.text}
-            row["reward"] = None if math.isnan(reward) else reward
-            if episode.messages:
-                row["messages"] = episode.messages
-            yield row
+            metrics = generation.metrics | {"lag": step - 1 - batch.version}
+            self.unlogged.append((metrics, list(brief_rows(generation, prompts))))

@@ -89,12 +89,14 @@ Recipe = Callable[[Run, Any], Iterator[Metrics]]
 
 
 def run_recipe(
-    recipe: Recipe, run: Run, settings: Any, rows: Iterable[list[Example]], *, training: bool
+    recipe: Recipe, run: Run, settings: Any, rows: Iterable[list[Example]], *, training: bool, samples_before: int = 0
 ) -> Iterator[tuple[Metrics, list[LogRow]]]:
     """The controller's side: each step's metrics and completions, where `rows` has each step's rows."""
+    sampling = run._feed.sampling
     if not training:
         run = dataclasses.replace(run, policy=run.policy._measuring(), critic=run.critic._measuring())
-    feed = dataclasses.replace(run._feed, policy=run.policy, rows=rows)
+        sampling = sampling and sampling.for_validation()
+    feed = dataclasses.replace(run._feed, policy=run.policy, sampling=sampling, rows=rows, samples_before=samples_before)
     for metrics in recipe(dataclasses.replace(run, _feed=feed), settings):
         sampling_metrics, completions = feed.unlogged.popleft() if feed.unlogged else ({}, [])
         yield metrics | sampling_metrics, completions

@@ -1,6 +1,8 @@
 """Sampling a batch of prompts and scoring it, for training and validation alike."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -11,7 +13,8 @@ from suite.client.reward_model import RewardModel
 from suite.client.rollouts import Rollout, episodes
 from suite.common.metrics import Metrics
 from suite.common.phases import phase
-from suite.rewards.scoring import Rewards
+from suite.config.validation import ValidationSettings
+from suite.rewards.scoring import Attempt, Rewards
 
 
 @dataclass
@@ -21,7 +24,8 @@ class Generation:
     rollouts: list[Rollout]
     metrics: Metrics
     rewards: Array  # [prompts, completions]; NaN where there is none
-    passed: Array | None = None  # likewise: whether the first reward is above 0
+    passed: Array | None = None  # likewise: 1 or 0
+    by_name: dict[str, Array] = field(default_factory=dict)  # likewise: each reward, before its weight
     scored: bool = False
 
 
@@ -31,29 +35,60 @@ class Sampling:
     replicas: dict[str, Replicas]  # by model
     reward_functions: Rewards | None
     reward_model: RewardModel | None
+    system: str | None  # the prompt for rows that have none
+    validation: ValidationSettings
+    total_steps: int
+
+    def for_validation(self) -> Self:
+        config, temperature = self.config, self.validation.eval_temperature
+        config = replace(config, samples=self.validation.eval_num_generations or config.samples)
+        if temperature is not None:  # the likeliest tokens are scored at temperature 1
+            settings = config.settings.model_copy(update={"temperature": temperature or 1.0})
+            config = replace(config, settings=settings, temperature=temperature)
+        reward_model = self.reward_model and replace(self.reward_model, samples=config.samples)
+        return replace(self, config=config, reward_model=reward_model)
 
     def generate(self, model: str, examples: list[Example], version: int, stream: tuple[int, ...]) -> Generation:
         """`version` is that of the policy's weights, and `stream` picks the random numbers."""
         rollouts, metrics = EpisodeRunner(self.config, self.replicas[model], examples, stream).run(version)
         return Generation(rollouts, metrics, rewards=np.full((len(rollouts), self.config.samples), np.nan))
 
-    def score(self, generation: Generation) -> Generation:
+    def score(self, generation: Generation, *, steps_done: int, training: bool) -> Generation:
         """Give it its rewards, unless it has them."""
         assert self.reward_functions
         if generation.scored:
             return generation
-        played = episodes(generation.rollouts)
-        examples = [rollout.example for rollout in generation.rollouts for _ in rollout.episodes]
-        answers = [episode.messages or episode.text for episode in played]
-        ids = [episode.tokens[episode.sampled].tolist() for episode in played]
+        attempts = [
+            Attempt(
+                example=rollout.example,
+                answer=episode.messages or episode.text,
+                ids=episode.tokens[episode.sampled].tolist(),
+                opens_reasoning=bool(self.opened_reasoning(rollout)),
+            )
+            for rollout in generation.rollouts
+            for episode in rollout.episodes
+        ]
+        state = {"global_step": steps_done, "max_steps": self.total_steps, "training": training}
         others = {}
         with phase("reward"):
             if self.config.settings.environment:
-                others["environment"] = [episode.reward for episode in played]
+                others["environment"] = [episode.reward for episode in episodes(generation.rollouts)]
             if self.reward_model:
+                examples, answers = [each.example for each in attempts], [each.answer for each in attempts]
                 others["reward_model"] = self.reward_model(examples, answers).tolist()
-            scores = self.reward_functions.score(examples, answers, ids, others, self.config.check)
+            scores = self.reward_functions.score(attempts, others, state, self.config.check)
         shape = generation.rewards.shape
-        passed = None if scores.first is None else scores.first.reshape(shape) > 0
-        metrics = scores.metrics | generation.metrics
-        return Generation(generation.rollouts, metrics, scores.total.reshape(shape), passed, scored=True)
+        return Generation(
+            rollouts=generation.rollouts,
+            metrics=scores.metrics | generation.metrics,
+            rewards=scores.total.reshape(shape),
+            passed=None if scores.passed is None else scores.passed.reshape(shape),
+            by_name={name: values.reshape(shape) for name, values in scores.by_name.items()},
+            scored=True,
+        )
+
+    def opened_reasoning(self, rollout: Rollout) -> str:
+        """The <think> with which the chat template ends the prompt, or nothing."""
+        ending = self.config.tokenizer.spell(rollout.example.group.prefix[-8:].tolist())
+        found = re.search(r"<think>\s*\Z", ending)
+        return found[0] if found else ""

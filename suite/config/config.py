@@ -1,6 +1,7 @@
 """A whole run's settings."""
 
 import math
+import re
 from typing import Any
 
 from suite.batch.order import RowOrder
@@ -23,7 +24,13 @@ from suite.config.sections import (
 )
 from suite.config.settings import Settings
 from suite.config.tracking import TrackingSettings
+from suite.config.validation import ValidationSettings
 from suite.config.vllm import VllmSettings
+
+_BETTER_WHEN_LOWER = (
+    *("loss", "kl", "teacher_kl", "divergence", "truncated_share"),
+    *("tool_errors", "tool_timeouts", "malformed_calls", "max_turns_share"),
+)
 
 
 class Config(Settings):
@@ -43,6 +50,7 @@ class Config(Settings):
     paging: PagingSettings
     tracking: TrackingSettings
     sampling: SamplingSettings | None = None
+    validation: ValidationSettings | None = None
     vllm: VllmSettings | None = None
     rewards: RewardSettings | None = None
     teacher: TeacherSettings | None = None
@@ -111,6 +119,19 @@ class Config(Settings):
         return self.batch.global_batch_size // self.algorithm.samples_per_row
 
     @property
+    def validation_samples(self) -> int:
+        """Completions per validation prompt."""
+        return (self.validation and self.validation.eval_num_generations) or self.algorithm.samples_per_row
+
+    @property
+    def pass_ks(self) -> list[int]:
+        """The k for which validation gives pass@k."""
+        most = self.validation_samples
+        asked = self.validation.eval_pass_k if self.validation else ()
+        for_best = map(int, re.findall(r"\bpass@([1-9]\d*)$", self.best_metric))
+        return sorted({*(2**power for power in range(most.bit_length())), most, *asked, *for_best})
+
+    @property
     def reference_model(self) -> str | None:
         """The frozen reference to load. Unless one is named, a policy that can switch its adapters off needs none."""
         if not self.algorithm.uses_reference:
@@ -143,7 +164,10 @@ class Config(Settings):
     def higher_is_better(self) -> bool:
         if self.run.greater_is_better is not None:
             return self.run.greater_is_better
-        return self.best_metric not in ("loss", "kl", "teacher_kl", "divergence", "truncated_share")
+        metric = self.best_metric
+        if "rewards/" not in metric:  # it may be a named set's
+            metric = metric.rpartition("/")[2]
+        return metric not in _BETTER_WHEN_LOWER
 
     def order(self, rows: int) -> RowOrder:
         seed = self.run.seed if self.data.dataset_shuffle else None

@@ -16,6 +16,10 @@ def check_together(document: Document, config: Config, keys: Mapping[str, Key]) 
     if config.algorithm.rewarded:
         _check_rewards(document, config, keys)
         notices += _check_truncation(document, config, keys)
+    if (k := config.pass_ks[-1]) > config.validation_samples:
+        key = keys.get("eval_pass_k") or keys["metric_for_best_model"]
+        problem = f"pass@{k} needs {k} completions of each validation prompt, and there are {config.validation_samples}"
+        raise document.error(key, f"{problem}. Raise `eval_num_generations`.")
     if config.max_lag:
         _check_lag(document, config, keys["max_lag"])
     _check_turns(document, config, keys)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import field_validator
+from pydantic import Discriminator, Tag, field_validator
 
 from suite.config.settings import Count, Fraction, Mark, Natural, OneOrMore, Settings, absolute
 
@@ -68,10 +68,17 @@ def _is_hub_name(name: str) -> bool:
     return not name.lower().endswith((*ENDINGS, ".gz", ".zst", ".xlsx"))
 
 
+_Sources = Annotated[
+    Annotated[OneOrMore[str], Tag("sources")] | Annotated[dict[str, OneOrMore[str]], Tag("sets")],
+    Discriminator(lambda value: "sets" if isinstance(value, dict) else "sources"),
+]
+
+
 class DataSettings(Settings):
     dataset: Annotated[OneOrMore[str], Mark.COMPARED_WHEN_KNOWN, Mark.NOT_IN_CACHE_KEY]
     """Files, folders or Hugging Face data sets to train on, each as `name[:subset][#rows]`."""
-    val_dataset: Annotated[OneOrMore[str], Mark.MAY_CHANGE, Mark.NOT_IN_CACHE_KEY] = ()  # Those to validate on.
+    val_dataset: Annotated[_Sources, Mark.MAY_CHANGE, Mark.NOT_IN_CACHE_KEY] = ()
+    """Those to validate on. As `{NAME: SOURCE}`, each set also gets metrics of its own."""
     split_dataset_ratio: Annotated[Fraction, Mark.NOT_IN_CACHE_KEY] = 0.0
     """The share of `dataset` held out for validation, if there is no `val_dataset`."""
     dataset_shuffle: Annotated[bool, Mark.NOT_IN_CACHE_KEY] = True  # False keeps the files' order.
@@ -99,10 +106,22 @@ class DataSettings(Settings):
     max_positive_samples: Count = 1  # Positive documents per reranker row: its first.
     max_negative_samples: Natural = 7  # Negative documents per reranker row: its first.
 
+    @property
+    def validation_sets(self) -> dict[str, tuple[str, ...]]:
+        """The sources of each. Those that have no name are one set, under the empty name."""
+        return self.val_dataset if isinstance(self.val_dataset, dict) else {"": self.val_dataset}
+
     @field_validator("dataset", "val_dataset")
     @classmethod
-    def _absolute_sources(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(str(Spec.parse(text)) for text in texts)
+    def _absolute_sources(cls, texts: Any) -> Any:
+        if not isinstance(texts, dict):
+            return tuple(str(Spec.parse(text)) for text in texts)
+        for name, sources in texts.items():
+            if not re.fullmatch(r"[\w.+-]+", name) or name in ("rewards", "tasks"):
+                raise ValueError(f"{name!r} cannot name a set. Use letters, digits, . + - and _, but not rewards or tasks")
+            if not sources:
+                raise ValueError(f"the set {name} has no source")
+        return {name: cls._absolute_sources(sources) for name, sources in texts.items()}
 
     @field_validator("dataset")
     @classmethod

@@ -18,6 +18,7 @@ from suite.config.settings import Settings
 from suite.config.slurm import SlurmSettings
 from suite.config.tracking import TrackingSettings
 from suite.config.translate import translate
+from suite.config.validation import ValidationSettings
 from suite.config.vllm import VllmSettings
 
 SHARED: dict[str, type[Settings]] = {
@@ -82,7 +83,7 @@ def sections_of(recipe: type[RecipeSettings]) -> dict[str, type[Settings]]:
     """The groups of keys that a recipe takes, by their field in Config."""
     taken = SHARED | {"algorithm": recipe}
     if recipe.online:
-        taken |= {"sampling": sections.SamplingSettings, "vllm": VllmSettings}
+        taken |= {"sampling": sections.SamplingSettings, "validation": ValidationSettings, "vllm": VllmSettings}
     if recipe.rewarded:
         taken["rewards"] = sections.RewardSettings
     return taken

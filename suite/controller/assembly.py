@@ -21,12 +21,14 @@ from suite.rpc.workers import Workers
 
 
 @contextlib.contextmanager
-def assemble(config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, done: int) -> Iterator[Run]:
-    """`done` is the step whose checkpoint the workers have loaded. After a restart, a new Run is assembled."""
+def assemble(
+    config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, done: int, total: int
+) -> Iterator[Run]:
+    """`done` is the step whose checkpoint the workers have loaded, of `total`. After a restart, a new Run is assembled."""
     policy = Policy(config, workers, "policy", _costs(config, inputs, "policy"), version=done)
     teacher = FrozenModel(config, workers, "teacher", _costs(config, inputs, "teacher"))
     pipeline = Pipeline(workers, config.teacher_pool_samples)
-    with _open_sampling(config, workers, inputs, rewards, pipeline) as sampling, contextlib.closing(pipeline):
+    with _open_sampling(config, workers, inputs, rewards, pipeline, total) as sampling, contextlib.closing(pipeline):
         feed = Feed(
             policy=policy,
             teacher=teacher if "teacher" in inputs.models else None,
@@ -48,9 +50,9 @@ def assemble(config: Config, workers: Workers, inputs: Inputs, rewards: Rewards 
 
 @contextlib.contextmanager
 def _open_sampling(
-    config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, pipeline: Pipeline
+    config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, pipeline: Pipeline, total_steps: int
 ) -> Iterator[Sampling | None]:
-    if not config.sampling:
+    if not (config.sampling and config.validation):
         yield None
         return
     replicas = {"policy": Replicas(config, workers)} if config.algorithm.samples else {}
@@ -73,7 +75,15 @@ def _open_sampling(
             toolbox=toolbox,
             check=pipeline.check,
         )
-        yield Sampling(rollout_config, replicas, rewards, reward_model)
+        yield Sampling(
+            config=rollout_config,
+            replicas=replicas,
+            reward_functions=rewards,
+            reward_model=reward_model,
+            system=config.data.system,
+            validation=config.validation,
+            total_steps=total_steps,
+        )
 
 
 def _costs(config: Config, inputs: Inputs, model: str) -> TokenCosts:

@@ -7,14 +7,13 @@ from suite.common.errors import ConfigError
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.controller.preflight import check_same_tokenizer
-from suite.data.columns import answer_columns
 from suite.data.dataset import Data, load_data
 from suite.data.tokenizer import Tokenizer
 from suite.environments.dialogue import Dialogue
 from suite.environments.toolbox import describe_tools
 from suite.models.architecture import SCORE_HEAD
 from suite.models.hub import model_folder, weight_files
-from suite.rewards.builtin import NEED_ANSWERS
+from suite.rewards.rows import RewardRows
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Inputs:
     reward_tokenizer: Tokenizer | None
     max_length: int
     data: Data
+    reward_rows: RewardRows
     dialogue: Dialogue | None  # with tools or an environment
 
 
@@ -57,21 +57,15 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
         config.data, algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed, loss=loss, tools=tools
     )
     _check_recipe(config, tokenizer, data)
+    reward_rows = RewardRows.of(config.rewards, data) if config.rewards else RewardRows()
     vocab = min(run_architecture(config, models[name]).vocab for name in ("policy", "teacher") if name in models)
-    return Inputs(models, vocab, tokenizer, reward_tokenizer, max_length, data, dialogue)
+    return Inputs(models, vocab, tokenizer, reward_tokenizer, max_length, data, reward_rows, dialogue)
 
 
 def _check_recipe(config: Config, tokenizer: Tokenizer, data: Data) -> None:
     """What would otherwise fail, or teach nothing, only after the models have loaded."""
     algorithm = config.algorithm
-    rewards = config.rewards.reward_funcs if config.rewards else ()
-    for name in set(rewards) & set(NEED_ANSWERS):
-        if not answer_columns(data.train.columns):
-            problem = (
-                f"the reward `{name}` needs the right answer, but the rows' columns are {sorted(data.train.columns)}"
-            )
-            raise ConfigError(f"{config.name}: {problem}. Name it with `columns: {{yours: answer}}`.")
-    if algorithm.needs_both_labels and len(data.train.classes) < 2:
+    if algorithm.needs_both_labels and len(data.train.classes) == 1:
         problem = "every document in `dataset` has the same relevance, so there is nothing to learn"
         raise ConfigError(f"{config.name}: {problem}. Add `negatives` to the rows, or rows with the other `label`.")
     for key, word in algorithm.label_words.items():

@@ -1,22 +1,21 @@
 """The loop around every recipe: when to log, validate and save."""
 
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from suite import recipes
-from suite.batch.groups import Example
 from suite.batch.order import RowOrder
 from suite.checkpoint.checkpoints import Progress
 from suite.checkpoint.writer import CheckpointWriter
 from suite.client.run import Run, run_recipe
-from suite.common.errors import ConfigError, Stopped
+from suite.common.errors import ConfigError, RunError, Stopped, WorkerFault
 from suite.common.json_log import LogRow
-from suite.common.metrics import combine, numbers
+from suite.common.metrics import numbers
 from suite.config.config import Config
+from suite.controller.inputs import Inputs
 from suite.controller.run_log import RunLog
 from suite.controller.save_policy import SavePolicy
-from suite.data.dataset import Data, Dataset
+from suite.controller.validation import Validation
 from suite.rpc.workers import Workers
 from suite.telemetry.profiler import profiled
 
@@ -24,7 +23,7 @@ from suite.telemetry.profiler import profiled
 class LoadedRun(NamedTuple):
     run: Run
     workers: Workers
-    data: Data
+    inputs: Inputs
     order: RowOrder
     writer: CheckpointWriter
 
@@ -32,12 +31,23 @@ class LoadedRun(NamedTuple):
 class Loop:
     def __init__(self, config: Config, loaded: LoadedRun, log: RunLog, save_policy: SavePolicy) -> None:
         self._config = config
-        self._run, self._workers, self._data, self._order, self._writer = loaded
+        self._run, self._workers, inputs, self._order, self._writer = loaded
+        self._data = inputs.data
         self._log = log
         self._save_policy = save_policy
-        self._validation = loaded.data.validation if config.run.eval_iters else None
+        self._validation = Validation(config, self._run, inputs)
+        self._unsaved: int | None = None  # the latest step, if a run could go on from it and no checkpoint has it
 
     def train(self) -> None:
+        try:
+            self._take_steps()
+        except (WorkerFault, Stopped):
+            raise
+        except (Exception, SystemExit):
+            self._rescue()
+            raise
+
+    def _take_steps(self) -> None:
         settings, algorithm = self._config.run, self._config.algorithm
         done, last = self._run.policy.version, self._order.steps
         self._log.rewind(done)
@@ -56,6 +66,7 @@ class Loop:
             self._save_policy.control.trained = True
             # A save waits until what was sampled has been trained on, so that resuming repeats the run exactly.
             may_save = (step - done) % algorithm.steps_per_batch == 0
+            self._unsaved = step if may_save and row["grad_norm"] is not None else None
             save_is_due |= self._is_save_step(step)
             saves = step == last or (save_is_due and may_save)
             if saves:
@@ -70,6 +81,20 @@ class Loop:
             if saves or by_the_clock:
                 self._save(step, score if saves else None, temporary=not saves)
 
+    def _rescue(self) -> None:
+        """Save the steps so far. The failure is in the controller or in users' code, so the workers are well."""
+        step = self._unsaved
+        if step != self._run.policy.version:
+            return
+        self._log.display.end_steps()
+        try:
+            progress = self._progress(step, score=None, temporary=step < self._order.steps)
+            self._writer.save(progress, wait=True, to_resume=True)
+        except (ConfigError, RunError, OSError) as error:
+            self._log.display.say(f"Warning: step {step} could not be saved: {error}")
+        else:
+            self._log.display.say(f"Saved step {step}. Once the fault below is mended, run again to go on from there.")
+
     def _is_save_step(self, step: int) -> bool:
         if self._config.run.save_strategy == "epoch":
             return self._order.ends_epoch(step)
@@ -77,34 +102,34 @@ class Loop:
 
     def _validate(self, step: int, title: str | None) -> float | None:
         """Return the value of the metric that chooses the best checkpoint."""
-        if not self._validation:
+        if not self._validation.rows_in(self._data.validation):
             return None
         started = time.perf_counter()
-        algorithm, rows = self._config.algorithm, self._validation_batches(self._validation)
-        results = list(run_recipe(recipes.VALIDATE[algorithm.recipe], self._run, algorithm, rows, training=False))
-        values = numbers(combine(metrics for metrics, _ in results))
+        sets = self._data.validation_sets.items()
+        results = [result for name, rows in sets for result in self._validation.measure(name, rows)]
+        values = self._validation.summarise(results)
         if (metric := self._config.best_metric) not in values:
-            problem = f"`metric_for_best_model: {metric}` is not a validation metric of {algorithm.recipe}"
+            problem = f"`metric_for_best_model: {metric}` is not a validation metric of {self._config.algorithm.recipe}"
             raise ConfigError(f"{self._config.name}: {problem}. Choose from {', '.join(values)}.")
         row: LogRow = {"step": step} | {f"eval_{name}": value for name, value in values.items()}
         row["eval_time"] = self._save_policy.validation_seconds = time.perf_counter() - started
-        one_per_prompt = [each for _, completions in results for each in completions[:: algorithm.samples_per_row]]
-        self._log.validation(row, title, one_per_prompt)
+        samples = [sample for result in results for sample in result.labelled_samples()]
+        self._log.validation(row, title, one_per_prompt=samples[:: self._config.validation_samples])
+        if samples and self._config.validation and self._config.validation.save_eval_samples:
+            self._log.validation_samples(step, samples)
         return values[metric]
 
-    def _validation_batches(self, rows: Dataset) -> Iterator[list[Example]]:
-        size, most = self._config.rows_per_step, self._config.run.eval_iters
-        for start in range(0, len(rows), size)[: most if most > 0 else None]:
-            yield [rows[index] for index in range(start, min(start + size, len(rows)))]
+    def _progress(self, step: int, score: float | None, temporary: bool) -> Progress:
+        rows = min(self._order.rows_before(step + 1), self._order.total_rows)
+        return Progress(step, rows, score, self._validation.identity(self._data.validation), temporary)
 
     def _save(self, step: int, score: float | None, temporary: bool) -> None:
         """A temporary checkpoint leaves no trace in the metrics, which so stay those of an unbroken run."""
         started = time.perf_counter()
         finished = step == self._order.steps
         stopping = self._save_policy.urgent and not finished
-        rows = min(self._order.rows_before(step + 1), self._order.total_rows)
-        scored_on = f"{self._validation.fingerprint}/{self._config.run.eval_iters}" if self._validation else ""
-        progress = Progress(step, rows, score, scored_on, temporary)
+        self._unsaved = None
+        progress = self._progress(step, score, temporary)
         self._writer.save(progress, wait=finished or stopping, to_resume=temporary or stopping)
         reason = self._save_policy.saved(self._writer.seconds)
         if not temporary:

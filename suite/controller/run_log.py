@@ -4,13 +4,15 @@ from pathlib import Path
 
 from suite.checkpoint.checkpoints import Checkpoints
 from suite.common.errors import RunError
-from suite.common.json_log import JsonlLog, LogRow
+from suite.common.json_log import JsonlLog, LogRow, put_aside
 from suite.config.sections import RunSettings
 from suite.telemetry.display import Display, summary
 from suite.telemetry.recorder import Recorder
 
 _FINAL_KEYS = ("last_model_checkpoint", "best_model_checkpoint", "best_metric")
+_VALIDATION = "validation"
 _MOST_SKIPPED = 5
+_MOST_UNREWARDED = 10  # steps in a row, before a warning
 _SAMPLES_SHOWN = 4
 
 
@@ -24,12 +26,19 @@ class RunLog:
         self._completions = JsonlLog(settings.output_dir / "completions.jsonl")
         self._skipped_in_a_row = self._skipped = 0  # steps
         self._step_seconds = 0.0  # smoothed
+        self._unrewarded = 0  # steps in a row
         self._warned = False
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after the step that the run resumes from."""
         self._metrics.rewind(step, without=_FINAL_KEYS)
         self._completions.rewind(step)
+        samples = self._settings.output_dir / _VALIDATION
+        if not step:
+            put_aside(samples)
+        for path in samples.glob("step-*.jsonl"):
+            if (number := path.stem.removeprefix("step-")).isdecimal() and int(number) > step:
+                path.unlink()
         self._skipped = max((row.get("skipped_steps", 0) for row in self._metrics), default=0)
 
     def step(self, row: LogRow, completions: list[LogRow], logged: bool) -> None:
@@ -55,6 +64,17 @@ class RunLog:
             raise RunError(
                 f"{_MOST_SKIPPED} gradients in a row were not finite. Lower `lr`, and check the model's weights."
             )
+        self._warn_of_samples(row)
+
+    def _warn_of_samples(self, row: LogRow) -> None:
+        step = row["step"]
+        unrewarded = row.get("reward") == 0 or row.get("unscored_share") == 1
+        self._unrewarded = self._unrewarded + 1 if unrewarded else 0
+        if self._unrewarded == _MOST_UNREWARDED:
+            self.display.say(
+                f"Warning: no completion of the last {_MOST_UNREWARDED} steps got a reward, so they teach nothing. "
+                "Set `log_completions: true`, and compare them with the rows' answers."
+            )
         if row.get("truncated_share", 0) > 0.5 and not self._warned:
             self._warned = True
             self.display.say(
@@ -62,16 +82,24 @@ class RunLog:
                 "If that is not intended, raise `max_completion_length`."
             )
 
-    def validation(self, row: LogRow, title: str | None, samples: list[LogRow]) -> None:
+    def validation(self, row: LogRow, title: str | None, one_per_prompt: list[LogRow]) -> None:
         """With a title, a few of the samples are shown too."""
         self._metrics.append([row])
         self.recorder.log(row)
         when = title or f"At step {row['step']}"
         self.display.say(f"{when}, on the validation rows: {summary(row, 'eval_')}")
-        for sample in samples[:_SAMPLES_SHOWN] if title else ():
+        for sample in one_per_prompt[:_SAMPLES_SHOWN] if title else ():
             prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
             reward = "none" if sample["reward"] is None else f"{sample['reward']:.2f}"
             self.display.say(f"  {prompt[-60:]!r} -> {sample['completion'][:100]!r} (reward {reward})")
+
+    def validation_samples(self, step: int, samples: list[LogRow]) -> None:
+        path = self._settings.output_dir / _VALIDATION / f"step-{step}.jsonl"
+        try:
+            path.parent.mkdir(exist_ok=True)
+            JsonlLog(path).rewrite(samples)
+        except OSError as error:
+            self.display.say(f"Warning: cannot write {path} ({error.strerror}).")
 
     def saved(self, seconds: float) -> None:
         self._metrics.amend({"save_time": seconds}, having="step_time")

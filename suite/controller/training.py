@@ -120,7 +120,7 @@ def open_run(
             rewards = stack.enter_context(Rewards(config.rewards, config.sampling.max_completion_length, workers.check))
         inputs = read_inputs(config)
         if rewards:
-            rewards.columns = inputs.data.train.columns | inputs.data.validation.columns
+            rewards.expect(inputs.reward_rows)
         order = _order(config, len(inputs.data.train), resumed)
         for notice in _notices(config, inputs, order.steps, resumed):
             display.say(f"Note: {notice}")
@@ -142,13 +142,14 @@ def open_run(
         workers.wait(loading, "start", config.runtime.startup_timeout, "startup_timeout")
         if config.algorithm.needs_teacher_states:
             workers.call(workers.of("train", "teacher"), SendHead(), config.runtime.startup_timeout, "startup_timeout")
-        run = stack.enter_context(assemble(config, workers, inputs, rewards, done))
-        yield LoadedRun(run, workers, inputs.data, order, writer)
+        run = stack.enter_context(assemble(config, workers, inputs, rewards, done, order.steps))
+        yield LoadedRun(run, workers, inputs, order, writer)
 
 
 def _notices(config: Config, inputs: Inputs, steps: int, resumed: Checkpoint | None) -> Iterator[str]:
     yield from config.notices
     yield from inputs.data.notices
+    yield from inputs.reward_rows.notices
     if not resumed and config.algorithm.head == "score" and not has_score_head(inputs.models["policy"]):
         yield f"{config.model.model} has no score head ({SCORE_HEAD}), so a new one starts from random weights."
     optimizer = config.optimizer

@@ -27,7 +27,7 @@ def check_sources(settings: DataSettings, kind: RowKind) -> None:
 def specs_of(settings: DataSettings) -> list[tuple[Spec, bool]]:
     """Each source, and whether it is for validation."""
     train = [(Spec.parse(text), False) for text in settings.dataset]
-    return train + [(Spec.parse(text), True) for text in settings.val_dataset]
+    return train + [(Spec.parse(text), True) for texts in settings.validation_sets.values() for text in texts]
 
 
 def check_settings(settings: DataSettings, kind: RowKind) -> None:

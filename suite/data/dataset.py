@@ -4,7 +4,7 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,8 @@ class Dataset:
 @dataclass(frozen=True)
 class Data:
     train: Dataset
-    validation: Dataset
+    validation: Dataset  # all the sets together
+    validation_sets: dict[str, Dataset]  # one without a name has the empty one
     notices: list[str]
     dropped: int = 0  # rows
 
@@ -103,4 +104,11 @@ def load_data(
         (validation if validates else train).append(SourceSlice(cache, digest, indices))
         if held:
             validation.append(SourceSlice(cache, digest, np.flatnonzero(~kept)))
-    return Data(Dataset(train), Dataset(validation), notices, dropped)
+    return Data(Dataset(train), Dataset(validation), _sets(settings, validation), notices, dropped)
+
+
+def _sets(settings: DataSettings, slices: list[SourceSlice]) -> dict[str, Dataset]:
+    if not settings.val_dataset:  # the rows are held out
+        return {"": Dataset(slices)}
+    in_order = iter(slices)
+    return {name: Dataset(list(islice(in_order, len(texts)))) for name, texts in settings.validation_sets.items()}

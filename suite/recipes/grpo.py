@@ -6,7 +6,6 @@ import numpy as np
 
 from suite.batch.groups import branches, scored_tokens
 from suite.client.batches import Minibatch, Samples
-from suite.client.evaluation import pass_rates
 from suite.client.run import Run
 from suite.common.metrics import Mean, Metrics
 from suite.config.online import GrpoSettings, RewardedSettings
@@ -69,9 +68,9 @@ def _loss(run: Run, settings: GrpoSettings, samples: Samples, step: Minibatch) -
 
 
 def validate(run: Run, settings: RewardedSettings) -> Iterator[Metrics]:
-    """Sample and score the validation prompts. The rewards' own metrics are logged with the samples."""
+    """Sample and score the validation prompts. The rewards and pass@k are logged with the samples."""
     for samples in run.rollouts():
-        metrics = {} if samples.passed is None else pass_rates(samples.passed)
+        metrics: Metrics = {}
         if samples.teacher_logprobs:
             kl = log_ratios(samples.sampler_logprobs, samples.teacher_logprobs)
             metrics["teacher_kl"] = Mean.of(np.concatenate(kl))

@@ -1,8 +1,8 @@
 """What the rewards learn from the rows before a run starts: their tasks, and whether they can be scored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -38,15 +38,15 @@ class RewardRows:
         graded = [each for each in sample if set(NEED_ANSWERS) & set(rows.rewards_of(each, settings))]
         return cls(columns, rows.task_column, tuple(_check_answers(graded, columns)))
 
-    def task(self, example: Example) -> str | None:
-        value = example.columns.get(self.task_column) if self.task_column else None
+    def task(self, columns: Mapping[str, Any]) -> str | None:
+        value = columns.get(self.task_column) if self.task_column else None
         return None if value is None else str(value).strip()
 
     def rewards_of(self, example: Example, settings: RewardSettings) -> Sequence[str]:
         """The names of the functions that score a row."""
         if not settings.task_rewards:
             return settings.names
-        if (task := self.task(example)) not in settings.task_rewards:
+        if (task := self.task(example.columns)) not in settings.task_rewards:
             problem = f"the row {example.source} has the task {task!r}, which `task_rewards` does not list"
             raise ConfigError(f"{problem}. Add it, or correct the row's `{self.task_column}`.")
         return settings.task_rewards[str(task)]
@@ -69,7 +69,7 @@ def _check_answers(graded: list[Example], columns: frozenset[str]) -> Iterator[s
     """Yield notices."""
     fix = "Name it with `columns: {yours: answer}`."
     if graded and not answer_columns(columns):
-        raise ConfigError(f"a built-in reward needs the right answer, but the rows' columns are {sorted(columns)}. {fix}")
+        raise ConfigError(f"`accuracy` or `cosine` needs the right answer, but the rows' columns are {sorted(columns)}. {fix}")
     unusable = [example for example in graded if not accepted_answers(row_answer(example.columns))]
     if unusable:
         answer = row_answer(unusable[0].columns)

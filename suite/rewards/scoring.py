@@ -44,7 +44,7 @@ class Rewards:
         self._settings, self._watch = settings, watch
         self._caller = RewardCaller(settings, settings.builtin_options(max_completion_length))
         self._scoring = threading.Lock()  # validation may come while a later batch is being scored
-        self.rows = RewardRows()
+        self._rows = RewardRows()
 
     def __enter__(self) -> Self:
         try:
@@ -60,7 +60,7 @@ class Rewards:
     def expect(self, rows: RewardRows) -> None:
         """Call once the data is read."""
         self._caller.check_keywords(rows.columns)
-        self.rows = rows
+        self._rows = rows
 
     def score(
         self,
@@ -82,14 +82,14 @@ class Rewards:
         series = {"reward": total} | {f"rewards/{name}": row for name, row in by_name.items()}
         metrics: Metrics = {name: Mean.of(row) for name, row in series.items()}
         metrics["unscored_share"] = Mean.of(unscored)
-        for task, own in self.tasks([attempt.example for attempt in attempts]).items():
+        for task, own in self._tasks(attempts).items():
             means = {name: Mean.of(row[own]) for name, row in series.items()}
             metrics |= {f"tasks/{task}/{name}": mean for name, mean in means.items() if mean.size}
         return Scores(total, _passed(by_name), metrics | logged, by_name)
 
-    def tasks(self, examples: Sequence[Example]) -> dict[str, Array]:
-        """For each task, which of the examples have it."""
-        tasks = [self.rows.task(example) for example in examples]
+    def _tasks(self, attempts: Sequence[Attempt]) -> dict[str, Array]:
+        """For each task, which of the completions have it."""
+        tasks = [self._rows.task(attempt.example.columns) for attempt in attempts]
         return {task: np.array([each == task for each in tasks]) for task in dict.fromkeys(tasks) if task is not None}
 
     def _call_functions(
@@ -97,7 +97,7 @@ class Rewards:
     ) -> tuple[dict[str, Array], Metrics]:
         """Each function's rewards, and what it logged."""
         settings = self._settings
-        keywords = _keywords(self.rows.columns, attempts)
+        keywords = _keywords(self._rows.columns, attempts)
         replies = [whole_reply(attempt.answer, attempt.opens_reasoning) for attempt in attempts]
         sources = [attempt.example.source for attempt in attempts]
         calls, places = [], []
@@ -120,7 +120,7 @@ class Rewards:
     def _shares(self, name: str, attempts: Sequence[Attempt]) -> Iterator[list[int]]:
         """The completions of each call of one function. A prompt's completions stay together."""
         settings = self._settings
-        own = [index for index, each in enumerate(attempts) if name in self.rows.rewards_of(each.example, settings)]
+        own = [index for index, each in enumerate(attempts) if name in self._rows.rewards_of(each.example, settings)]
         groups = [list(group) for _, group in itertools.groupby(own, lambda index: id(attempts[index].example))]
         parts = min(len(groups), settings.processes if settings.split_rewards else 1)
         for part in range(parts):
