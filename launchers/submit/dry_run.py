@@ -8,7 +8,7 @@ from pathlib import Path
 from launchers.submit.freeze import plugins, thaw
 from suite.common.errors import ConfigError
 from suite.config.config import Config
-from suite.config.data import Spec
+from suite.data.check import specs_of
 
 
 def _plugins(config: Config) -> None:
@@ -27,14 +27,13 @@ def _plugins(config: Config) -> None:
 def _data(config: Config) -> None:
     from suite.data.sources import find_source
 
-    for validation, texts in ((False, config.data.dataset), (True, config.data.val_dataset)):
-        for spec in map(Spec.parse, texts):
-            try:
-                find_source(spec, validation)
-            except ConfigError as error:
-                fix = "Name its subset, as in org/name:subset, or set `slurm.offline: false`"
-                reason = str(error).partition("\n")[0]
-                raise ConfigError(f"the job would not find {spec} offline. {fix}.\n{reason}") from None
+    for spec, validation in specs_of(config.data):
+        try:
+            find_source(spec, validation)
+        except ConfigError as error:
+            fix = "Name its subset, as in org/name:subset, or set `slurm.offline: false`"
+            reason = str(error).partition("\n")[0]
+            raise ConfigError(f"the job would not find {spec} offline. {fix}.\n{reason}") from None
 
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ from launchers.start.environment import POOL_VARIABLES, exported
 from launchers.submit.snapshot import Snapshot
 from suite.common.errors import ConfigError
 from suite.config.config import Config
-from suite.config.data import Spec
 from suite.config.placement import shared_variables
 from suite.config.settings import Mark
+from suite.data.check import specs_of
 
 FORMAT_VERSION = 1
 
@@ -37,10 +37,9 @@ def frozen(config: Config) -> Iterator[str]:
         (snapshot.folder / "config.json").write_text(text)
         with exported({POOL_VARIABLES: json.dumps({pool.name: pool.slurm.env for pool in config.pools})}):
             slurm = config.pools[0].slurm
-            sources = (*config.data.dataset, *config.data.val_dataset)
             if slurm.check and plugins(config):
                 _dry_run(config, snapshot, "plugins", {})
-            if slurm.check and slurm.offline and not all(Spec.parse(source).is_local for source in sources):
+            if slurm.check and slurm.offline and not all(spec.is_local for spec, _ in specs_of(config.data)):
                 _dry_run(config, snapshot, "data", {"HF_HUB_OFFLINE": "1"})
             yield text
     except ConfigError:  # after any other error, Slurm may have taken the job

@@ -39,6 +39,7 @@ class RolloutConfig:
     dialogue: Dialogue | None
     toolbox: Toolbox
     check: Callable[[], None]  # raises if the run has failed or ended
+    temperature: float | None = None  # in place of the settings'; 0 is greedy
 
 
 class EpisodeRunner:
@@ -128,7 +129,8 @@ class EpisodeRunner:
     def _submit(self, index: int, seeds: list[tuple[int, ...]]) -> None:
         rollout, tokens = self._rollout(index), self._episodes[index].tokens
         history = np.concatenate([rollout.prefix, tokens])
-        self._replicas.submit(Request(index, history, seeds, self._budgets[index] - len(tokens), rollout.images))
+        room = self._budgets[index] - len(tokens)
+        self._replicas.submit(Request(index, history, seeds, room, rollout.images, self._config.temperature))
 
     def _take(self, sampled: Sampled) -> None:
         rollout, routing = self._rollout(sampled.key), sampled.prompt_experts

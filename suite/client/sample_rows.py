@@ -21,7 +21,6 @@ def brief_rows(generation: Generation, prompts: slice) -> Iterator[LogRow]:
 
 def whole_rows(generation: Generation, sampling: Sampling) -> Iterator[LogRow]:
     """What validation and `generate` save. Each is a row for SFT."""
-    dialogue = sampling.config.dialogue
     for index, rollout in enumerate(generation.rollouts):
         for sample, episode in enumerate(rollout.episodes):
             passed = None if generation.passed is None else _number(generation.passed[index, sample])
@@ -35,11 +34,11 @@ def whole_rows(generation: Generation, sampling: Sampling) -> Iterator[LogRow]:
                 "passed": None if passed is None else bool(passed),
                 "messages": _conversation(rollout, episode, sampling),
             }
-            yield row | {"tools": dialogue.tools} if dialogue and dialogue.tools else row
+            yield row
 
 
 def _conversation(rollout: Rollout, episode: Episode, sampling: Sampling) -> list[ChatMessage]:
-    prompt = episode.prompt or rollout.example.prompt or ""
+    prompt = rollout.example.prompt or ""
     messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
     if sampling.system and messages[0]["role"] != "system":
         messages = [turn("system", sampling.system), *messages]

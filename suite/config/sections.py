@@ -23,7 +23,8 @@ from suite.config.settings import (
 
 METRICS = (
     *("loss", "accuracy", "margin", "chosen_reward", "rejected_reward", "kl", "mrr", "ndcg", "divergence"),
-    *("reward", "teacher_kl", "completion_length", "truncated_share"),
+    *("reward", "teacher_kl", "completion_length", "truncated_share", "unscored_share", "turns", "max_turns_share"),
+    *("tool_calls", "tool_errors", "tool_timeouts", "malformed_calls"),
 )
 
 ROPE_TYPES = ("linear", "dynamic", "yarn", "longrope", "llama3")
@@ -56,15 +57,15 @@ class RunSettings(Settings):
     metric_for_best_model: str | None = None
     """The validation metric that picks the best checkpoint, with or without `eval_`. Unset: the recipe's own."""
     greater_is_better: bool | None = None
-    """Unset: true, except for `loss`, `kl`, `teacher_kl`, `divergence` and `truncated_share`."""
+    """Unset: true, except for `loss`, `kl`, `teacher_kl`, `divergence`, and the measures of episodes that failed."""
 
     @field_validator("metric_for_best_model")
     @classmethod
     def _some_recipe_has_it(cls, metric: str | None) -> str | None:
         """Whether this recipe has it shows at the first validation, before any training."""
         name = (metric or "loss").removeprefix("eval_")
-        if name not in METRICS and not name.startswith(("rewards/", "pass@", "recall@")):
-            raise ValueError(f"it must be one of {', '.join(METRICS)}, rewards/NAME, pass@K or recall@K")
+        if name not in METRICS and "/" not in name and not name.startswith(("pass@", "recall@")):
+            raise ValueError(f"it must be one of {', '.join(METRICS)}, pass@K, recall@K, rewards/NAME or SET/METRIC")
         return metric
 
 
@@ -363,8 +364,14 @@ class RewardSettings(Settings):
     """Each is a built-in reward's name, `file.py:name` or `module:name`."""
     reward_weights: OneOrMore[float] | None = None
     """One for each function, then the environment, then the reward model. Unset: 1 each."""
+    task_rewards: dict[str, OneOrMore[str]] = {}  # noqa: RUF012 - pydantic copies defaults
+    """For each task, the names of the functions that score its rows. Unset: all score every row."""
+    task_column: str | None = None  # The column that holds a row's task. Unset: `task`, or else `data_source`.
     reward_workers: MayChange[Natural | None] = None
     """Processes that compute rewards. Unset: one per function. 0 runs them in the controller, with no time limit."""
+    split_rewards: MayChange[bool] = False
+    """Deals a step's prompts out to all `reward_workers`, so that a function sees only some of them in a call."""
+    reward_retries: MayChange[Natural] = 2  # How often a function that raises or crashes is called again.
     reward_timeout: MayChange[Positive] = 300  # Seconds for one step's rewards.
 
     repetition_n_grams: Count = 3  # For the reward `repetition`: the words in an n-gram.
@@ -385,6 +392,27 @@ class RewardSettings(Settings):
             return f"{absolute(Path(file))}:{function}" if file.endswith(".py") else spec
 
         return tuple(map(locate, specs))
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in {name for names in self.task_rewards.values() for name in names} - set(self.names):
+            raise ValueError(f"`task_rewards` names {name}, but those of `reward_funcs` are {', '.join(self.names)}")
+        if self.split_rewards and (self.reward_workers or 0) < 2:
+            raise ValueError("`split_rewards` needs several processes. Set `reward_workers` to 2 or more")
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        """The functions' names in the log. Those that share one are numbered."""
+        names = [spec.rpartition(":")[2] for spec in self.reward_funcs]
+        return [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
+
+    @property
+    def processes(self) -> int:
+        functions = len(self.reward_funcs)
+        if self.reward_workers is None or not functions:
+            return functions
+        return self.reward_workers if self.split_rewards else min(self.reward_workers, functions)
 
     def builtin_options(self, max_completion_length: int) -> dict[str, Any]:
         """The settings of the built-in rewards, with the defaults that follow from the completions' length."""

@@ -46,7 +46,7 @@ def _node_needs(config: Config, pool: Pool, workers: list[RankEstimate], first: 
     yield "teacher states", sum(worker.states for worker in workers)
     if first and pool.name == "train":
         yield "controller", _CONTROLLER[gpu] * GIB
-        yield "rewards", _reward_processes(config) * _REWARD[gpu] * GIB
+        yield "rewards", (config.rewards.processes if config.rewards else 0) * _REWARD[gpu] * GIB
         if sampling := config.sampling:
             processes = sampling.tool_workers * (bool(sampling.tools) + bool(sampling.environment))
             yield "tools", processes * _TOOL[gpu] * GIB
@@ -57,10 +57,3 @@ def _staging(config: Config, pool: Pool) -> float:
     if config.runtime.transport != "gloo":
         return 0
     return len(list(links(config, pool))) * 2 * pinned(config.runtime.weight_bucket_bytes)
-
-
-def _reward_processes(config: Config) -> int:
-    if not config.rewards:
-        return 0
-    count, most = len(config.rewards.reward_funcs), config.rewards.reward_workers
-    return count if most is None else min(count, most)

@@ -20,7 +20,7 @@ _VERBS = ("generate", "train", "publish", "page", "save")
 
 _REMEDIES = {
     "generate": "More `rollout.gpus`, `use_vllm` or a lower `max_completion_length` would shorten it.",
-    "reward": "More `reward_workers` or a faster reward would shorten it.",
+    "reward": "More `reward_workers` with `split_rewards: true`, or a faster reward, would shorten it.",
     "tool": "Faster tools or a faster environment would shorten it.",
     "train": "More `train.gpus`, or a larger `max_tokens_per_microbatch` if memory allows, would shorten it.",
     "reference": "A larger `max_tokens_per_inference_batch` would shorten it.",

@@ -56,13 +56,13 @@ import signal, sys
 import numpy as np
 from suite.batch.groups import Example, Group
 from suite.config.sections import RewardSettings
-from suite.rewards.scoring import Rewards
+from suite.rewards.scoring import Attempt, Rewards
 
 spec, workers, method = sys.argv[1:]
 signal.signal(signal.SIGTERM, lambda *_: None)
 example = Example("rows:1", Group(np.zeros(0), []), prompt="", columns={"method": method})
 with Rewards(RewardSettings(reward_funcs=[spec], reward_workers=int(workers)), 1, lambda: None) as rewards:
-    print(rewards.score([example], [""], [[1]]).total[0])
+    print(rewards.score([Attempt(example, "", [1])]).total[0])
 """
 
 
