@@ -11,7 +11,7 @@ _QUERIES_AT_ONCE = 256
 
 
 def pass_at(k: int, tries: Array, passes: Array) -> Array:
-    """Per prompt, the unbiased estimate that one of k samples passes (Chen et al. 2021). NaN with fewer than k tries."""
+    """Per prompt, the chance that one of k samples passes, as Chen et al. (2021) estimate it. NaN with fewer tries."""
     estimates = [
         1 - math.comb(tried - passed, k) / math.comb(tried, k) if tried >= k else math.nan
         for tried, passed in zip(tries.tolist(), passes.tolist(), strict=True)

@@ -96,7 +96,9 @@ def run_recipe(
     if not training:
         run = dataclasses.replace(run, policy=run.policy._measuring(), critic=run.critic._measuring())
         sampling = sampling and sampling.for_validation()
-    feed = dataclasses.replace(run._feed, policy=run.policy, sampling=sampling, rows=rows, samples_before=samples_before)
+    feed = dataclasses.replace(
+        run._feed, policy=run.policy, sampling=sampling, rows=rows, samples_before=samples_before
+    )
     for metrics in recipe(dataclasses.replace(run, _feed=feed), settings):
         sampling_metrics, completions = feed.unlogged.popleft() if feed.unlogged else ({}, [])
         yield metrics | sampling_metrics, completions

@@ -118,7 +118,9 @@ class DataSettings(Settings):
             return tuple(str(Spec.parse(text)) for text in texts)
         for name, sources in texts.items():
             if not re.fullmatch(r"[\w.+-]+", name) or name in ("rewards", "tasks"):
-                raise ValueError(f"{name!r} cannot name a set. Use letters, digits, . + - and _, but not rewards or tasks")
+                raise ValueError(
+                    f"{name!r} cannot name a set. Use letters, digits, . + - and _, but not rewards or tasks"
+                )
             if not sources:
                 raise ValueError(f"the set {name} has no source")
         return {name: cls._absolute_sources(sources) for name, sources in texts.items()}

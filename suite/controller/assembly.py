@@ -24,7 +24,7 @@ from suite.rpc.workers import Workers
 def assemble(
     config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, done: int, total: int
 ) -> Iterator[Run]:
-    """`done` is the step whose checkpoint the workers have loaded, of `total`. After a restart, a new Run is assembled."""
+    """The workers have loaded the checkpoint of step `done`, of `total`. After a restart, a new Run is assembled."""
     policy = Policy(config, workers, "policy", _costs(config, inputs, "policy"), version=done)
     teacher = FrozenModel(config, workers, "teacher", _costs(config, inputs, "teacher"))
     pipeline = Pipeline(workers, config.teacher_pool_samples)

@@ -27,7 +27,9 @@ class Measured(NamedTuple):
     samples: list[LogRow]
 
     def labelled_samples(self) -> list[LogRow]:
-        return [sample | {"validation_set": self.set_name} for sample in self.samples] if self.set_name else self.samples
+        return (
+            [sample | {"validation_set": self.set_name} for sample in self.samples] if self.set_name else self.samples
+        )
 
 
 class _Outcome(NamedTuple):

@@ -45,7 +45,7 @@ def _as_turns(value: Any, role: str) -> list[dict[str, Any]]:
 
 
 def _from_verl(compute_score: Callable[..., Any]) -> Callable[..., Any]:
-    """It scores one completion, or with plural names a batch. A score may be a mapping, whose other numbers are logged."""
+    """It scores one completion, or with plural names a batch. A mapping has a `score`, and numbers to log."""
     takes_batch = "solution_strs" in inspect.signature(compute_score).parameters
 
     def call(completions: list[Any], log_metric: Callable[[str, float], None], **others: Any) -> list[Any]:

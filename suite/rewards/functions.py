@@ -61,7 +61,7 @@ def check_keywords(spec: str, columns: list[str]) -> None:
 def call_reward(
     spec: str, keywords: Keywords, sources: list[str], options: Options, state: dict[str, Any]
 ) -> RewardResult:
-    """`sources` names each completion's row, `options` are the built-in rewards' settings, and `state` the trainer's."""
+    """`sources` names each completion's row. `options` are the built-in rewards', and `state` the trainer's."""
     function = functools.partial(BUILT_IN[spec], options) if spec in BUILT_IN else load_reward(spec)
     logged: dict[str, float] = {}
 

@@ -69,7 +69,9 @@ def _check_answers(graded: list[Example], columns: frozenset[str]) -> Iterator[s
     """Yield notices."""
     fix = "Name it with `columns: {yours: answer}`."
     if graded and not answer_columns(columns):
-        raise ConfigError(f"`accuracy` or `cosine` needs the right answer, but the rows' columns are {sorted(columns)}. {fix}")
+        raise ConfigError(
+            f"`accuracy` or `cosine` needs the right answer, but the rows' columns are {sorted(columns)}. {fix}"
+        )
     unusable = [example for example in graded if not accepted_answers(row_answer(example.columns))]
     if unusable:
         answer = row_answer(unusable[0].columns)

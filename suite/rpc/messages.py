@@ -110,6 +110,7 @@ class Request(Struct):
     seeds: list[tuple[int, ...]]  # one per completion; with the run's seed, each gives its random numbers
     max_tokens: int
     images: tuple[Image, ...] = ()  # all whose marks stand in the prompt
+    temperature: float | None = None  # in place of the run's; 0 takes the likeliest token
 
     @property
     def cache_tokens(self) -> int:

@@ -212,7 +212,9 @@ def test_split_rewards_deals_whole_groups_to_all_processes(tmp_path):
 
 def test_a_rows_task_chooses_its_rewards_and_has_its_own_metrics(tmp_path):
     source = "def tests(cases): return [len(each) - 1 for each in cases]"
-    attempts = attempts_of({"task": "sums", "answer": 6}, {"task": "code", "cases": "abc"}, {"task": "code", "cases": "a"})
+    attempts = attempts_of(
+        {"task": "sums", "answer": 6}, {"task": "code", "cases": "abc"}, {"task": "code", "cases": "a"}
+    )
     tasks = {"sums": ["accuracy", "format"], "code": ["tests", "format"]}
     scores = score(tmp_path, "accuracy", "format", "tests", source=source, attempts=attempts, task_rewards=tasks)
     assert scores.total.tolist() == [1, 2, 0]
