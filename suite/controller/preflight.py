@@ -15,6 +15,7 @@ from suite.config.layouts import check_layout, nodes_for
 from suite.config.load import from_document
 from suite.config.placement import Pool, shared_variables
 from suite.config.routers import check_routers, router_notices
+from suite.config.sampler_notices import sampler_notices
 from suite.config.site import find_site, lay_under
 from suite.config.vllm import check_vllm, check_vllm_settings, vllm_notices
 from suite.data.check import check_sources
@@ -45,6 +46,7 @@ def load_checked(
         raise ConfigError(f"{config.name}: {error}") from None
     notices = [*config.notices, *vllm_notices(config), *router_notices(config, models["policy"])]
     notices += _model_notices(config, models)
+    notices += sampler_notices(config, models)
     longest = (config.data.max_length or 1) + (config.sampling.max_completion_length if config.sampling else 0)
     if longest > (limit := models["policy"].max_positions):
         notices += [f"`max_length` and `max_completion_length` allow sequences beyond the model's {limit} positions."]

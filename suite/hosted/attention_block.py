@@ -33,10 +33,9 @@ def _note_latent(module: Any) -> None:
 
     def expand_kv(values: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
         k, v = expand(values, rotated)
-        weight = module.kv_b_proj.weight.unflatten(0, (k.size(1), -1))
-        key_weight, value_weight = weight.split([k.size(-1) - rotated.size(-1), v.size(-1)], dim=1)
+        widths = k.size(-1) - rotated.size(-1), v.size(-1)
         values, rotated = (x.reshape(k.size(2), 1, -1) for x in (values, rotated))
-        module.latent = Latent(values, rotated, key_weight, value_weight, module.kv_b_proj)
+        module.latent = Latent(values, rotated, module.kv_b_proj, widths)
         return k, v
 
     module.expand_kv = expand_kv

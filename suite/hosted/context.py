@@ -23,9 +23,8 @@ class Latent:
 
     values: Tensor  # [tokens, 1, rank]
     rotated: Tensor  # [tokens, 1, dim]: the end of every head's key, which carries the position
-    key_weight: Tensor  # [heads, dim, rank]
-    value_weight: Tensor  # [heads, dim, rank]
-    expansion: nn.Module  # the linear layer that both are parts of. They leave out its adapter.
+    expansion: Any  # the linear layer from `values` to each head's key and value, with its adapter as `lora`
+    widths: tuple[int, int]  # of those two
 
     @property
     def keys(self) -> Tensor:
@@ -33,11 +32,23 @@ class Latent:
         return torch.cat([self.values, self.rotated], dim=-1)
 
     def queries(self, q: Tensor) -> Tensor:
-        plain, rotated = q.split([self.key_weight.size(1), self.rotated.size(-1)], dim=-1)
-        return torch.cat([torch.einsum("thd,hdr->thr", plain, self.key_weight), rotated], dim=-1)
+        plain, rotated = q.split([self.widths[0], self.rotated.size(-1)], dim=-1)
+        absorbed = torch.einsum("thd,hdr->thr", plain, self._by_head(self.expansion.weight)[0])
+        if lora := getattr(self.expansion, "lora", None):  # merging in 16 bits would round updates away
+            inner = torch.einsum("thd,hdr->thr", plain, self._by_head(lora.up)[0]) * lora.scale
+            absorbed = absorbed + inner @ lora.down
+        return torch.cat([absorbed, rotated], dim=-1)
 
     def output(self, attended: Tensor) -> Tensor:
-        return torch.einsum("thr,hdr->thd", attended, self.value_weight)
+        out = torch.einsum("thr,hdr->thd", attended, self._by_head(self.expansion.weight)[1])
+        if lora := getattr(self.expansion, "lora", None):
+            inner = attended @ lora.down.T * lora.scale
+            out = out + torch.einsum("thr,hdr->thd", inner, self._by_head(lora.up)[1])
+        return out
+
+    def _by_head(self, matrix: Tensor) -> tuple[Tensor, ...]:
+        """The rows that give the keys and those that give the values, each as [heads, dim, columns]."""
+        return matrix.unflatten(0, (-1, sum(self.widths))).split(list(self.widths), dim=1)
 
 
 @dataclass(frozen=True)
@@ -77,4 +88,3 @@ class Binding:
     """One per hosted model. Its blocks find the present context here, since not every family passes keywords on."""
 
     context: Context
-    fixed_length: int | None = None  # for RoPE, in place of each sequence's own, which a sampler cannot foresee

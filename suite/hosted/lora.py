@@ -99,11 +99,3 @@ def attach(stage: Stage, adapters: Adapters, own_random_state: RandomState = con
         for factor, stored in zip((adapter.down, adapter.up), adapter_names(target), strict=True):
             stage.stored[names[factor]] = [StoredWeight(stored, shapes[stored], 0)]
     return list(attached.values())
-
-
-def merged_weight(linear: Any) -> Tensor:
-    """For code that reads a layer's weight and does not call it."""
-    lora = getattr(linear, "lora", None)
-    if lora is None or not lora.enabled:
-        return linear.weight
-    return linear.weight.addmm(lora.up, lora.down, alpha=lora.scale)

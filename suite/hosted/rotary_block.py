@@ -65,7 +65,7 @@ def _rotate_by_sequence(rotary: Any, binding: Binding) -> None:
             return own(rotary, x, position_ids, **named)
         limit = limits[layer_type]
         longest = limit + 1 if kinds[layer_type] == "longrope" else None  # it has only two sets of frequencies
-        lengths = np.clip(binding.fixed_length or binding.context.sequence_lengths, limit, longest)
+        lengths = np.clip(binding.context.sequence_lengths, limit, longest)
         distinct = np.unique(lengths).tolist()
         if len(distinct) == 1:
             return own(fixed_at(distinct[0], layer_type, x.device), x, position_ids, **named)

@@ -20,6 +20,7 @@ from torch import nn
 from suite.common.errors import ConfigError
 from suite.hosted.adaptable import held_tensors
 from suite.hosted.build import decoder_layers, meta_model, read_config
+from suite.hosted.cache_probe import cache_shape
 from suite.hosted.check import check
 from suite.hosted.expert_block import is_experts
 from suite.hosted.head_classes import head_classes
@@ -77,6 +78,7 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
         experts=len(experts[0].down_proj) if experts else 0,
         top_k=(routers.top_k or getattr(text, "num_experts_per_tok", 1)) if experts else 0,
         routers=routers,
+        cache=cache_shape(read_config(fields), verdict),
         own_dtypes=own_dtypes(meta_model(read_config(fields), torch.bfloat16), stored),
         embedding_name=stored_name(table),
         head_name=stored_name(head),

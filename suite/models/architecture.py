@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from suite.models.cache_shape import CachedLayer, CacheShape
 from suite.models.verdict import LogitTransform
 
 # What reads the last hidden states: the vocabulary, one learned score, or nothing.
@@ -62,6 +63,11 @@ class Architecture:
     @property
     def logits(self) -> LogitTransform:
         return LogitTransform()
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        sizes = self.heads, self.kv_heads, self.head_dim, self.head_dim
+        return CacheShape(tuple(CachedLayer(*sizes, window) for window in self.windows))
 
     def expert_names(self, layer: int, expert: int) -> tuple[str, str, str]:
         """The gate, up and down projections."""

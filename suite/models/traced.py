@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
+from suite.models.cache_shape import CacheShape
 from suite.models.held import HeldTensor
 from suite.models.routers import Routers
 from suite.models.splits import Splits
@@ -21,10 +22,15 @@ class TracedArchitecture(Architecture):
     held: dict[str, HeldTensor]  # by their names in transformers' model
     rope_types: frozenset[str]
     routers: Routers
+    cache: CacheShape
 
     @property
     def logits(self) -> LogitTransform:
         return self.verdict.logits
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return self.cache
 
     def projections(self, layer: int) -> dict[str, tuple[int, int]]:
         return self.linears[layer]

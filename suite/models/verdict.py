@@ -26,7 +26,6 @@ class Verdict:
     refused_cuts: dict[int, str] = field(default_factory=dict)
     untrained: tuple[str, ...] = ()  # parameters that no gradient reaches, by their names in transformers' model
     length_limit: int | None = None  # beyond it, RoPE's frequencies depend on the length of the whole sequence
-    own_cache_problem: str | None = None  # why the built-in sampler cannot decode on transformers' own cache
     no_tensor_parallel: str | None = None  # why not, for a packed model
     no_context_parallel: str | None = None
 

@@ -1,8 +1,10 @@
 """The KV cache, in pages. A prompt's keys are stored, and read, once for all its completions."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,25 +14,21 @@ from torch import Tensor
 from suite.batch.groups import Array
 from suite.device.device import Device
 from suite.device.kernels import attention_scores
-from suite.models.architecture import Architecture
+from suite.models.cache_shape import CacheShape
 
-# It takes a layer's number, and its k and v as [tokens, kv_heads, dim].
-CacheWriter = Callable[[int, Tensor, Tensor], None]
+# It takes a layer's place in the CacheShape, and its k and v as [tokens, kv_heads, dim]. A latent layer has no v.
+CacheWriter = Callable[[int, Tensor, Tensor | None], None]
 
 _HIDDEN = -1e30  # finite, so that a page with no visible key has a softmax too
-_ROW = np.dtype([("prompt", np.int64), ("start", np.int64), ("position", np.int64)])  # start: the prompt's length
+# A row's `start` is its prompt's length, and `longest` the length that its sequence may reach.
+_ROW = np.dtype([(name, np.int64) for name in ("prompt", "start", "position", "longest")])
 _PAGE = np.dtype([("owner", np.int64), ("number", np.int64)])  # a prompt or a row, and the page's place in it
-
-
-def elements_per_token(model: Architecture) -> int:
-    return model.layers * 2 * model.kv_heads * model.head_dim
 
 
 @dataclass(frozen=True)
 class _Step:
-    """The indices that all layers share for one token. A slot is one head of one row reading one page."""
+    """The indices that layers with the same heads share for one token. A slot is one head of a row reading one page."""
 
-    store: CacheWriter
     shelves: tuple[slice, slice]  # the prompts' pages, and the completions'
     slots: list[int]  # of each shelf
     queries: Tensor  # [slots]
@@ -45,32 +43,46 @@ class Cache:
     Neither shelf has gaps, so attention reads each in place with one batched product, and finished rows cost nothing.
     """
 
-    def __init__(self, model: Architecture, dtype: torch.dtype, device: Device, page: int) -> None:
-        self._model, self._device, self._page = model, device, page
-        shape = 2, 0, model.kv_heads, page, model.head_dim
-        self._layers = [torch.empty(shape, dtype=dtype, device=device.handle) for _ in range(model.layers)]
+    def __init__(self, shape: CacheShape, dtype: torch.dtype, device: Device, page: int) -> None:
+        self._shape = shape
+        self._device = device
+        self._page = page
+        self.capacity = 0  # in pages
+        self._layers = [
+            [torch.empty(0, layer.kv_heads, page, dim, dtype=dtype, device=device.handle) for dim in layer.stored_dims]
+            for layer in shape.layers
+        ]
         self._rows = np.zeros(0, _ROW)  # in the order of their prompts
         self._shared, self._own = np.zeros(0, _PAGE), np.zeros(0, _PAGE)
+        self.states: dict[int, Tensor] = {}  # of convolutions and recurrent layers, each as [rows, ...]
+        self.lone_sequence: Any = None  # the one row of a model that has no pages
 
     @property
-    def capacity(self) -> int:
-        """In pages."""
-        return self._layers[0].size(1)
+    def longest(self) -> Array:
+        return self._rows["longest"]
 
-    def grow(self, pages: int) -> None:
+    def resize(self, pages: int) -> None:
         """One layer at a time, so that the old memory and the new never exist together."""
-        shared, own, before = len(self._shared), len(self._own), self.capacity
-        for number, old in enumerate(self._layers):
-            new = self._layers[number] = old.new_zeros(2, pages, *old.shape[2:])  # hidden values are multiplied too
-            new[:, :shared], new[:, pages - own :] = old[:, :shared], old[:, before - own :]
+        shared, own = len(self._shared), len(self._own)
+        for memories in self._layers:
+            for number, old in enumerate(memories):
+                new = memories[number] = old.new_zeros(pages, *old.shape[1:])  # hidden values are multiplied too
+                new[:shared] = old[:shared]
+                new[pages - own :] = old[self.capacity - own :]
+        self.capacity = pages
 
-    def add(self, lengths: Array, samples: Array) -> CacheWriter:
+    def add_states(self, number: int, states: Tensor) -> None:
+        """Those of the rows that were added last."""
+        self.states[number] = torch.cat([self.states[number], states]) if number in self.states else states
+
+    def add(self, lengths: Array, samples: Array, longest: Array) -> CacheWriter:
         """Append `samples` rows for each prompt. The result stores the keys of these prompts, laid end to end."""
         prompts = self._rows["prompt"].max(initial=-1) + 1 + np.arange(len(lengths))
         counts = -(-lengths // self._page)
         positions, first_pages = _counting(lengths), len(self._shared) + counts.cumsum() - counts
         self._shared = _append(self._shared, prompts.repeat(counts), _counting(counts))
-        self._rows = _append(self._rows, prompts.repeat(samples), lengths.repeat(samples), lengths.repeat(samples) - 1)
+        columns = prompts, lengths, lengths - 1, longest
+        self._rows = _append(self._rows, *(column.repeat(samples) for column in columns))
         return self._storing(first_pages.repeat(lengths) + positions // self._page, positions % self._page)
 
     def advance(self) -> Tensor:
@@ -81,29 +93,53 @@ class Cache:
         full = np.flatnonzero(offsets == 0)
         self._own = _append(self._own, full, numbers[full])
         last = np.flatnonzero(self._own["number"] == numbers[self._own["owner"]])
-        self._step = self._plan(self._storing(self.capacity - 1 - last[self._own["owner"][last].argsort()], offsets))
+        self._store = self._storing(self.capacity - 1 - last[self._own["owner"][last].argsort()], offsets)
+        heads = {(layer.heads, layer.kv_heads) for layer in self._shape.layers}
+        self._steps = {each: self._plan(*each) for each in heads}
         return self._device.put(rows["position"].copy())
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(
+        self,
+        number: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Attend within each page, then weigh the pages by their shares of the softmax."""
-        step, dim, kv_heads = self._step, self._model.head_dim, self._model.kv_heads
-        step.store(layer, k, v)
-        keys, values = ([x[shelf] for shelf in step.shelves] for x in self._layers[layer])
+        layer, memories = self._shape.layers[number], self._layers[number]
+        step = self._steps[layer.heads, layer.kv_heads]
+        self._store(number, k, v)
+        keys = [memories[0][shelf].mT for shelf in step.shelves]
+        values = [memories[-1][shelf, :, :, : layer.value_dim] for shelf in step.shelves]
 
         def by_page(multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, matrices: list[Tensor]) -> Tensor:
             pairs = zip(x.split(step.slots), matrices, strict=True)
-            return torch.cat([multiply(a.view(len(b), kv_heads, -1, x.size(1)), b).flatten(0, 2) for a, b in pairs])
+            products = [multiply(a.view(len(b), layer.kv_heads, -1, x.size(1)), b) for a, b in pairs]
+            return torch.cat([product.flatten(0, 2) for product in products])
 
-        scores = by_page(attention_scores, q.reshape(-1, dim).index_select(0, step.queries), [x.mT for x in keys])
-        scores = torch.add(step.masks[self._model.windows[layer]], scores, alpha=dim**-0.5, out=scores)
+        scores = by_page(attention_scores, q.reshape(-1, layer.key_dim).index_select(0, step.queries), keys)
+        scale = scale or layer.key_dim**-0.5
+        if softcap:
+            scores.mul_(scale / softcap).tanh_()
+        scores = torch.add(step.masks[layer.window], scores, alpha=softcap or scale, out=scores)
         weights = scores.softmax(-1)
-        log_sums = scores.amax(-1).sub_(weights.amax(-1).log_())
-        shares = log_sums.take(step.table).add_(step.padding).softmax(-1)
+        log_sums = scores.amax(-1).sub_(weights.amax(-1).log_()).take(step.table).add_(step.padding)
+        if sinks is None:
+            shares = log_sums.softmax(-1)
+        else:  # a sink is one more page, which has no values
+            shares = torch.cat([log_sums, sinks.float().repeat(len(q))[:, None]], dim=1).softmax(-1)[:, :-1]
         outs = by_page(torch.matmul, weights.to(q.dtype), values).float()
-        return F.embedding_bag(step.table, outs, per_sample_weights=shares, mode="sum").to(q.dtype).view(q.shape)
+        out = F.embedding_bag(step.table, outs, per_sample_weights=shares, mode="sum")
+        return out.to(q.dtype).view(len(q), layer.heads, layer.value_dim)
 
     def retire(self, finished: Array) -> None:
         """Drop the marked rows, and the prompts that have no row left. Each shelf's last pages fill its gaps."""
+        if not self._shape.paged:
+            self.lone_sequence = None
+            return
         self._rows = self._rows[~finished]
         self._shared, shared_moves = _close_gaps(self._shared, np.isin(self._shared["owner"], self._rows["prompt"]))
         self._own, own_moves = _close_gaps(self._own, ~finished[self._own["owner"]])
@@ -111,43 +147,48 @@ class Cache:
         moves = np.concatenate([shared_moves, self.capacity - 1 - own_moves], axis=1)
         if moves.size:
             gaps, movers = self._device.put(moves)
-            for memory in self._layers:
-                memory.index_copy_(1, gaps, memory.index_select(1, movers))
+            for memory in itertools.chain(*self._layers):
+                memory.index_copy_(0, gaps, memory.index_select(0, movers))
+        if self.states:
+            staying = self._device.put(np.flatnonzero(~finished))
+            for number, states in self.states.items():
+                self.states[number] = states.index_select(0, staying)
 
     def _storing(self, pages: Array, offsets: Array) -> CacheWriter:
-        heads, layers = self._model.kv_heads, self._layers  # a cycle through `self` would outlive the sampling
-        places = self._device.put(((pages[:, None] * heads + np.arange(heads)) * self._page + offsets[:, None]).ravel())
+        layers = self._layers  # a cycle through `self` would outlive the sampling
+        page, offset = self._device.put(np.stack([pages, offsets]))
 
-        def store(layer: int, k: Tensor, v: Tensor) -> None:
-            layers[layer].flatten(1, 3).index_copy_(1, places, torch.stack([k, v]).flatten(1, 2))
+        def store(number: int, k: Tensor, v: Tensor | None) -> None:
+            layers[number][0][page, :, offset] = k
+            if v is not None:
+                layers[number][1][page, :, offset] = v
 
         return store
 
-    def _plan(self, store: CacheWriter) -> _Step:
-        model, page, put = self._model, self._page, self._device.put
+    def _plan(self, heads: int, kv_heads: int) -> _Step:
+        page, put = self._page, self._device.put
         seats, (readers, first, stop, table) = self._reads()
 
         # Within a page, the queries of one key-value head lie together.
         shapes = [(len(self._shared), seats), (len(self._own), 1)]
-        slots = [pages * width * model.heads for pages, width in shapes]
+        slots = [pages * width * heads for pages, width in shapes]
         counting = torch.arange(sum(slots), device=self._device.handle)
         parts = zip(counting.split(slots), shapes, strict=True)
-        order = torch.cat([x.view(*shape, model.kv_heads, -1).transpose(1, 2).flatten() for x, shape in parts])
-        reads, heads = order // model.heads, order % model.heads
-        slot_of = torch.empty_like(order).index_copy_(0, order, counting).view(-1, model.heads)
+        order = torch.cat([x.view(*shape, kv_heads, -1).transpose(1, 2).flatten() for x, shape in parts])
+        reads = order // heads
+        slot_of = torch.empty_like(order).index_copy_(0, order, counting).view(-1, heads)
 
         places = put(first)[:, None] + torch.arange(page, device=self._device.handle)
         unused, behind = places >= put(stop)[:, None], put(self._rows["position"][readers])[:, None] - places
         masks = {
             window: ((unused | (behind >= window) if window else unused).float() * _HIDDEN)[reads]
-            for window in set(model.windows)
+            for window in {layer.window for layer in self._shape.layers}
         }
-        padding = put(np.where(table < 0, -math.inf, 0).astype(np.float32))[:, None].expand(-1, model.heads, -1)
+        padding = put(np.where(table < 0, -math.inf, 0).astype(np.float32))[:, None].expand(-1, heads, -1)
         return _Step(
-            store=store,
             shelves=(slice(len(self._shared)), slice(self.capacity - len(self._own), None)),
             slots=slots,
-            queries=put(readers)[reads] * model.heads + heads,
+            queries=put(readers)[reads] * heads + order % heads,
             masks=masks,
             table=slot_of[put(table.clip(0))].mT.flatten(0, 1).contiguous(),
             padding=padding.flatten(0, 1),

@@ -11,6 +11,8 @@ from torch import Tensor
 from suite.device import kernels
 from suite.device.device import Device, has_fast_kernels
 from suite.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD, Architecture
+from suite.rollout.kv_cache import Cache
+from suite.rollout.prompts import Prompts
 from suite.weights.adapters import Adapters, adapter_names
 from suite.weights.pieces import Piece, Pieces, matrix_shape
 
@@ -71,8 +73,8 @@ class Network:
     ) -> None:
         """Only the first `vocab` tokens can be sampled. With a `lender`, its weights are used where they lie."""
         self.model, self.dtype, self.device = model, dtype, device
-        self.trained_shapes = adapters.shapes() if adapters else model.shapes()
-        self.shapes = model.shapes() | self.trained_shapes
+        self.reports_experts = model.experts > 0
+        self.shapes = model.shapes() | (adapters.shapes() if adapters else {})
         self._scale = adapters.scale if adapters else 0.0
         self._lender = lender
         self._pieces: list[Piece] = []
@@ -82,6 +84,22 @@ class Network:
         self._final_norm = self._stack([FINAL_NORM])
         self._head = (self._embedding if model.tied else self._stack([LM_HEAD]))[:vocab]
         self.pieces = Pieces(self._pieces)
+
+    def prefill(self, cache: Cache, prompts: Prompts) -> tuple[Tensor, Tensor | None]:
+        """Give each completion a row of the cache. Return each prompt's last hidden state, and all tokens' experts."""
+        put, batch = self.device.put, prompts.batch
+        segments = kernels.Segments.of(batch, self.device)
+        store = cache.add(prompts.lengths, prompts.samples, prompts.longest)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            store(layer, k, v)
+            return kernels.attention(q, k, v, segments, self.model.windows[layer])
+
+        return self.hidden(put(batch.tokens), put(batch.positions), attend, put(batch.reads))
+
+    def decode(self, cache: Cache, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        """One more token of each row of the cache."""
+        return self.hidden(tokens, cache.advance(), cache.attend)
 
     def hidden(
         self, tokens: Tensor, positions: Tensor, attend: Attend, reads: Tensor | None = None

@@ -12,12 +12,15 @@ class PendingRequest:
 
     request: Request
     arrival: int
+    temperature: float
     completions: dict[int, Completion] = field(default_factory=dict)
     prompt_experts: Array | None = None
 
 
 class PendingRequests:
-    def __init__(self) -> None:
+    def __init__(self, temperature: float) -> None:
+        """`temperature` is for the requests that name none."""
+        self._temperature = temperature
         self.open: dict[int, PendingRequest] = {}  # by arrival
         self._arrivals = 0
         self._done: list[PendingRequest] = []
@@ -25,7 +28,8 @@ class PendingRequests:
     def add(self, request: Request) -> PendingRequest:
         if not (len(request.prompt) and request.seeds and request.max_tokens > 0):
             raise ValueError(f"request {request.key} needs a prompt, a seed, and room for at least one token")
-        pending = self.open[self._arrivals] = PendingRequest(request, self._arrivals)
+        temperature = self._temperature if request.temperature is None else request.temperature
+        pending = self.open[self._arrivals] = PendingRequest(request, self._arrivals, temperature)
         self._arrivals += 1
         return pending
 

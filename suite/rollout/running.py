@@ -15,6 +15,7 @@ class RunningCompletions:
         """`routing` is the shape of the experts that one token uses, if they are kept."""
         self._stop_tokens = list(stop_tokens)
         self._lines, self._lengths, self._limits = (np.zeros(0, np.int64) for _ in range(3))  # by row
+        self.temperatures: Array = np.zeros(0)  # by row
         self._uniforms: Array = np.zeros((0, 0), np.float64)
         self._tokens: Array = np.zeros((0, 0), np.int32)
         self._logprobs: Array = np.zeros((0, 0), np.float32)
@@ -23,7 +24,7 @@ class RunningCompletions:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def add(self, seeds: list[list[int]], limits: list[int]) -> None:
+    def add(self, seeds: list[list[int]], limits: list[int], temperatures: list[float]) -> None:
         """A sample's random numbers depend on its seed alone, never on its batch or replica."""
         self._fit(len(self) + len(seeds), max(limits))
         lines = np.setdiff1d(np.arange(len(self._tokens)), self._lines)[: len(seeds)]
@@ -31,6 +32,7 @@ class RunningCompletions:
             self._uniforms[line, :limit] = np.random.RandomState(seed).rand(limit)
         self._lines, self._limits = np.append(self._lines, lines), np.append(self._limits, limits)
         self._lengths = np.append(self._lengths, np.zeros_like(lines))
+        self.temperatures = np.append(self.temperatures, temperatures)
 
     def last_tokens(self) -> Array:
         return self._tokens[self._lines, self._lengths - 1].astype(np.int64)
@@ -60,6 +62,7 @@ class RunningCompletions:
             for line, length in zip(self._lines[finished], self._lengths[finished], strict=True)
         ]
         self._lines, self._lengths, self._limits = (x[~finished] for x in (self._lines, self._lengths, self._limits))
+        self.temperatures = self.temperatures[~finished]
         return completions
 
     def _fit(self, lines: int, width: int) -> None:

@@ -2,33 +2,57 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from suite.batch.groups import Branch, Group
-from suite.batch.microbatch import lay_out
 from suite.common import heartbeat
 from suite.config.sampler_sizes import DRAW_ROWS, PAGE, PREFILL_TOKENS
 from suite.config.sections import SamplingSettings
-from suite.device import kernels
-from suite.rollout.kv_cache import Cache, elements_per_token
+from suite.device.device import Device
+from suite.models.architecture import Architecture
+from suite.models.traced import TracedArchitecture
+from suite.rollout.kv_cache import Cache
 from suite.rollout.network import Network
 from suite.rollout.pending import PendingRequests
+from suite.rollout.prompts import Prompts
 from suite.rollout.running import RunningCompletions
 from suite.rollout.schedule import Cohort, Schedule
 from suite.rpc.messages import Generate, Sampled
+from suite.weights.adapters import Adapters
+from suite.weights.pieces import Pieces
+
+if TYPE_CHECKING:
+    from suite.rollout.hosted_network import HostedNetwork
+
+
+def build_network(
+    model: Architecture,
+    adapters: Adapters | None,
+    dtype: torch.dtype,
+    device: Device,
+    vocab: int | None = None,
+    lender: Pieces | None = None,
+) -> "Network | HostedNetwork":
+    if isinstance(model, TracedArchitecture):
+        from suite.rollout.hosted_network import HostedNetwork  # transformers takes seconds to import
+
+        return HostedNetwork(model, adapters, dtype, device, vocab, lender)
+    return Network(model, adapters, dtype, device, vocab, lender)
 
 
 class Sampler:
-    def __init__(self, network: Network, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
+    def __init__(
+        self, network: "Network | HostedNetwork", settings: SamplingSettings, stop_tokens: Sequence[int], seed: int
+    ) -> None:
         self.network = network
         self._settings = settings
         self._stop_tokens = stop_tokens
         self._seed = seed
-        self._replays = bool(network.model.experts) and settings.moe_routing_replay
-        self._pending = PendingRequests()
+        self._replays = network.reports_experts and settings.moe_routing_replay
+        self._pending = PendingRequests(settings.temperature)
         self._start_afresh()
 
     @property
@@ -55,19 +79,23 @@ class Sampler:
         return self._pending.collect()
 
     def _start_afresh(self) -> None:
-        network, model = self.network, self.network.model
-        self._cache = Cache(model, network.dtype, network.device, PAGE)  # the old one must not count as taken
+        network = self.network
+        model, shape = network.model, network.model.cache_shape
+        self._cache = Cache(shape, network.dtype, network.device, PAGE)  # the old one must not count as taken
         tokens = self._settings.max_cache_tokens or self._tokens_that_fit()
+        if not shape.paged:
+            tokens = 1  # so each sequence runs alone
         page = min(PAGE, 1 << (tokens // 64).bit_length())  # a small cache is not to be lost to rounding
-        self._cache = Cache(model, network.dtype, network.device, page)
-        self._schedule = Schedule(tokens, page)
+        self._cache = Cache(shape, network.dtype, network.device, page)
+        self._schedule = Schedule(tokens, page, shape.row_tokens(network.dtype.itemsize))
         self._running = RunningCompletions(self._stop_tokens, (model.layers, model.top_k) if self._replays else None)
         self._rows = np.zeros((0, 2), object)  # each one's cohort, and its sample
 
     def _tokens_that_fit(self) -> int:
         """In half the free memory: prefill and the logits need some of the rest. Rounded, so that runs repeat."""
         network = self.network
-        tokens = network.device.free_memory() // 2 // (elements_per_token(network.model) * network.dtype.itemsize)
+        token_bytes = network.model.cache_shape.token_bytes(network.dtype.itemsize)
+        tokens = network.device.free_memory() // 2 // max(1, token_bytes)
         coarse = max(0, tokens.bit_length() - 4)
         return tokens >> coarse << coarse
 
@@ -76,11 +104,14 @@ class Sampler:
         heartbeat.beat()
         logits = [self._decode()] if len(self._running) else []
         if cohorts := self._schedule.admit():
-            self._make_room()
+            self._make_room(len(self._running) + sum(len(cohort.samples) for cohort in cohorts))
             logits += map(self._prefill, _in_parts(cohorts))
-        uniforms = self.network.device.put(self._running.next_uniforms())
+        uniforms, temperatures = self.network.device.put(
+            np.stack([self._running.next_uniforms(), self._running.temperatures])
+        )
         parts = [part for each in logits for part in each.split(DRAW_ROWS)]
-        draws = map(self._draw, parts, uniforms.split([len(part) for part in parts]))
+        sizes = [len(part) for part in parts]
+        draws = map(self._draw, parts, uniforms.split(sizes), temperatures.split(sizes))
         drawn = torch.cat(list(draws)).T.cpu().numpy()  # the tokens, and their log-probabilities
         if np.isnan(drawn).any():
             raise FloatingPointError("the sampler's probabilities are not finite: the weights have diverged")
@@ -92,16 +123,21 @@ class Sampler:
             self._rows = self._rows[~finished]
             self._cache.retire(finished)
 
-    def _make_room(self) -> None:
-        """The cache takes only the memory that requests have claimed."""
+    def _make_room(self, rows: int) -> None:
+        """The pages take only the memory that requests have claimed, and leave that of these rows' states."""
         schedule, capacity = self._schedule, self._cache.capacity
-        if capacity < schedule.admitted:
-            self._cache.grow(max(schedule.admitted, min(schedule.pages, max(schedule.claimed, 2 * capacity))))
+        states = rows * schedule.state_pages
+        least = schedule.admitted - states
+        most = max(least, schedule.pages - states)
+        if capacity < least:
+            self._cache.resize(min(most, max(schedule.claimed - states, 2 * capacity)))
+        elif states and capacity > most:
+            self._cache.resize((least + most) // 2)  # halfway, since each change copies the pages
 
     def _decode(self) -> Tensor:
         network = self.network
         tokens = network.device.put(self._running.last_tokens())
-        hidden, experts = network.hidden(tokens, self._cache.advance(), self._cache.attend)
+        hidden, experts = network.decode(self._cache, tokens)
         if experts is not None and self._replays:
             self._running.note_experts(experts.cpu().numpy())
         return network.logits(hidden)
@@ -109,41 +145,33 @@ class Sampler:
     def _prefill(self, cohorts: list[Cohort]) -> Tensor:
         """Give each sample a row, and return the logits of its first token."""
         heartbeat.beat()
-        network, put = self.network, self.network.device.put
+        network = self.network
         rows = [(cohort, sample) for cohort in cohorts for sample in cohort.samples]
         self._rows = np.concatenate([self._rows, np.array(rows, object)])
         self._running.add(
             [[self._seed, *cohort.pending.request.seeds[sample]] for cohort, sample in rows],
             [cohort.pending.request.max_tokens for cohort, _ in rows],
+            [cohort.pending.temperature for cohort, _ in rows],
         )
-        nothing = np.zeros(0, np.int32)
-        prompts = [Group(nothing, [Branch(cohort.pending.request.prompt, nothing)]) for cohort in cohorts]
-        packed = lay_out(prompts, "last")
-        samples = np.array([len(cohort.samples) for cohort in cohorts])
-        segments = kernels.Segments.of(packed, network.device)
-        store = self._cache.add(np.diff(packed.query_bounds).astype(np.int64), samples)
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            store(layer, k, v)
-            return kernels.attention(q, k, v, segments, network.model.windows[layer])
-
-        hidden, experts = network.hidden(put(packed.tokens), put(packed.positions), attend, put(packed.reads))
+        prompts = Prompts.of(cohorts)
+        hidden, experts = network.prefill(self._cache, prompts)
         if experts is not None and self._replays:
-            routings = np.split(experts.cpu().numpy(), packed.query_bounds[1:-1])
+            routings = np.split(experts.cpu().numpy(), prompts.batch.query_bounds[1:-1])
             for cohort, routing in zip(cohorts, routings, strict=True):
                 cohort.pending.prompt_experts = routing
-        return network.logits(hidden)[put(np.arange(len(cohorts)).repeat(samples))]
+        return network.logits(hidden)[network.device.put(prompts.of_rows)]
 
-    def _draw(self, logits: Tensor, uniforms: Tensor) -> Tensor:
+    def _draw(self, logits: Tensor, uniforms: Tensor, temperatures: Tensor) -> Tensor:
         """[rows, 2]: a token per row, and its log-probability under the full softmax, as the trainer scores it."""
         settings = self._settings
-        logprobs = logits.div_(settings.temperature).log_softmax(-1)
+        greedy = temperatures[:, None] == 0
+        logprobs = logits.div_(temperatures[:, None].float().masked_fill(greedy, 1)).log_softmax(-1)
         weights = logprobs.exp()
         if settings.truncates:
             weights = _most_likely(weights, settings.top_k, settings.top_p)
         cumulative = weights.double().cumsum_(-1)  # float32 would lose the rare tokens
         tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-        tokens.clamp_(max=logits.size(1) - 1)
+        tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens.clamp_(max=logits.size(1) - 1))
         return torch.cat([tokens.double(), logprobs.gather(1, tokens).double()], dim=1)
 
 

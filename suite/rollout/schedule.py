@@ -13,7 +13,7 @@ class Cohort:
     pending: PendingRequest
     samples: range
     prompt_pages: int
-    sample_pages: int  # of each
+    sample_pages: int  # of each, its recurrent states included
     unfinished: int
 
     @property
@@ -24,8 +24,11 @@ class Cohort:
 class Schedule:
     """First come, first served."""
 
-    def __init__(self, tokens: int, page: int) -> None:
-        self.page, self.pages = page, tokens // page
+    def __init__(self, tokens: int, page: int, row_tokens: int = 0) -> None:
+        """A completion's recurrent states take as much memory as `row_tokens` tokens."""
+        self.page = page
+        self.pages = tokens // page
+        self.state_pages = -(-row_tokens // page)  # of each completion
         self.claimed = 0  # pages, by running and waiting cohorts
         self.admitted = 0  # pages, by running cohorts
         self._waiting: deque[Cohort] = deque()
@@ -37,6 +40,7 @@ class Schedule:
     def add(self, pending: PendingRequest) -> None:
         request, count = pending.request, len(pending.request.seeds)
         prompt, each = (-(-tokens // self.page) for tokens in (len(request.prompt), request.max_tokens))
+        each += self.state_pages
         together = max(1, (self.pages - prompt) // each)
         for first in range(0, count, together):
             samples = range(first, min(first + together, count))

@@ -18,7 +18,6 @@ from suite.device.device import Device
 from suite.device.pager import Pager
 from suite.device.toolchain import compiler_problem
 from suite.models.architecture import Architecture
-from suite.rollout.kv_cache import elements_per_token
 from suite.rollout.vllm_routing import collect_on_first_rank_only, routing_arguments
 from suite.rpc.messages import Load
 from suite.weights.adapters import Adapters
@@ -172,4 +171,4 @@ def _cache_bytes(config: Config, model: Architecture, dtype: torch.dtype) -> int
     if not config.sampling.max_cache_tokens:
         return None
     tokens = max(config.sampling.max_cache_tokens, config.vllm.vllm_max_model_len or model.max_positions) + 256
-    return tokens * elements_per_token(model) * dtype.itemsize // min(config.replica_size, model.kv_heads)
+    return tokens * model.cache_shape.token_bytes(dtype.itemsize) // min(config.replica_size, model.kv_heads)

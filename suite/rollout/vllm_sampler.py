@@ -26,7 +26,7 @@ from suite.weights.files import ADAPTER_FILE
 class VllmSampler:
     def __init__(self, engine: Any, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
         self._engine, self._settings, self._stop_tokens, self._seed = engine, settings, list(stop_tokens), seed
-        self._pending = PendingRequests()
+        self._pending = PendingRequests(settings.temperature)
         self._adapter: Any = None
         self._finished = self._finished_tokens = 0
 
@@ -120,7 +120,7 @@ class VllmSampler:
             (mixed,) = np.random.SeedSequence([self._seed, len(seed), *seed]).generate_state(1, np.uint64)
             parameters = SamplingParams(
                 seed=int(mixed) >> 1,  # vLLM keeps it as a signed 64-bit number
-                temperature=settings.temperature,
+                temperature=pending.temperature,
                 top_p=settings.top_p,
                 top_k=max(settings.top_k, 0),
                 max_tokens=min(request.max_tokens, limit - len(request.prompt)),

@@ -6,22 +6,20 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
+from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.config.sections import PagingSettings
 from suite.device.device import Device
 from suite.device.pager import PagedPart, Pager
 from suite.engine.kernel_check import check_kernels
+from suite.hosted.model_files import open_weights
 from suite.models.architecture import Shapes
-from suite.models.families import read_architecture
-from suite.models.hub import weight_files
-from suite.rollout.network import Network
-from suite.rollout.sampler import Sampler
+from suite.rollout.sampler import Sampler, build_network
 from suite.rollout.vllm_engine import start_engine
 from suite.rollout.vllm_sampler import VllmSampler
 from suite.rollout.vllm_sleep import SleepingCache, SleepingWeights
 from suite.rpc.messages import Generate, Generated, Load
 from suite.weights.adapters import choose_adapters
-from suite.weights.files import WeightFiles
 from suite.weights.stream import Bucket, Rows, buckets, whole_weights
 
 if TYPE_CHECKING:
@@ -35,8 +33,7 @@ class RolloutRole:
 
     def __init__(self, config: Config, load: Load, device: Device, pager: Pager) -> None:
         self._device, self._pager, self._dtype = device, pager, device.dtype(config.model.torch_dtype)
-        model = read_architecture(Path(load.models["policy"]))
-        self._model = model.with_router_dtype(config.model.moe_router_dtype)
+        model = self._model = run_architecture(config, load.models["policy"])
         self._adapters = choose_adapters(config.lora, model)
         self._trained_shapes = self._adapters.shapes() if self._adapters else model.shapes()
         self._shapes = model.shapes() | self._trained_shapes
@@ -69,7 +66,7 @@ class BuiltInRole(RolloutRole):
         super().__init__(config, load, device, pager)
         assert config.sampling
         check_kernels(device, self._dtype, self._model)
-        network = Network(self._model, self._adapters, self._dtype, device, load.vocab)
+        network = build_network(self._model, self._adapters, self._dtype, device, load.vocab)
         self.sampler, self.pieces = Sampler(network, config.sampling, load.stop_tokens, config.run.seed), network.pieces
         self._trained, self._frozen = (
             pager.add(
@@ -97,7 +94,7 @@ class SharingRole(RolloutRole):
         super().__init__(config, load, device, pager)
         assert config.sampling
         pager.need(*policy.weights())  # torch takes no views of what is paged out
-        network = Network(self._model, self._adapters, self._dtype, device, load.vocab, policy.model.pieces)
+        network = build_network(self._model, self._adapters, self._dtype, device, load.vocab, policy.model.pieces)
         self.sampler, self._policy = Sampler(network, config.sampling, load.stop_tokens, config.run.seed), policy
 
     def weights(self, everything: bool = True) -> list[PagedPart]:
@@ -138,9 +135,9 @@ class TeacherSampler:
     def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
         assert config.sampling
         folder, self._pager = Path(load.models["teacher"]), pager
-        model = read_architecture(folder).with_router_dtype(config.model.moe_router_dtype)
-        network = Network(model, None, device.dtype(config.model.torch_dtype), device, load.vocab)
-        WeightFiles(weight_files(folder)).load(network.pieces)
+        model = run_architecture(config, folder)
+        network = build_network(model, None, device.dtype(config.model.torch_dtype), device, load.vocab)
+        open_weights(folder, model).load(network.pieces)
         settings = config.sampling.model_copy(update={"moe_routing_replay": False})
         self._sampler = Sampler(network, settings, load.stop_tokens, config.run.seed)
         tensors = [piece.tensor for piece in network.pieces]

@@ -217,15 +217,6 @@ def test_a_long_sequence_does_not_change_the_others_frequencies(family):
     assert_close(packed(model, groups), separately(model, groups))
 
 
-def test_a_fixed_length_gives_a_short_sequence_the_long_frequencies():
-    model = hosted.model("phi3", **BY_LENGTH["phi3"])
-    short, fixed = lay_out(groups_of((4, [5]))), hosted_copy(model)
-    fixed.binding.fixed_length = 30
-    lengthened = F.pad(torch.from_numpy(short.tokens), (0, 22))[None]
-    want = model(lengthened, use_cache=False).logits[0, : len(short.tokens)]
-    torch.testing.assert_close(logits_of(fixed, PackedContext(short, CPU)), want)
-
-
 def test_a_tree_tells_where_each_of_its_segments_ends():
     """A sampler goes on from there."""
     batch = lay_out(TREE, share_prefixes=True)

@@ -7,8 +7,7 @@ from suite.config.sections import SamplingSettings
 from suite.device.device import Device
 from suite.models.families import read_architecture
 from suite.rollout.kv_cache import Cache
-from suite.rollout.network import Network
-from suite.rollout.sampler import Sampler
+from suite.rollout.sampler import Sampler, build_network
 from suite.rpc.messages import Generate, Request
 from tests.support import parity, tiny
 from tests.support.harness import train
@@ -26,7 +25,7 @@ REQUESTS = requests()
 
 
 def make_sampler(folder, seed=0, stops=STOPS, **settings):
-    network = Network(read_architecture(folder), None, torch.float32, Device(torch.device("cpu"), gpu=False))
+    network = build_network(read_architecture(folder), None, torch.float32, Device(torch.device("cpu"), gpu=False))
     for name, weight in parity.read_weights(folder).items():
         network.pieces.write(name, 0, weight.view(len(weight), -1))
     return Sampler(
@@ -150,9 +149,9 @@ def test_bfloat16_decoding_keeps_large_attention_scores_apart(tiny_model):
     torch.manual_seed(0)
     q, k, v = (torch.randn(size, heads, 8).bfloat16() for size, heads in ((1, 8), (7, 2), (7, 2)))
     q[..., 0], k[..., 0] = 8, 150
-    cache = Cache(model, torch.bfloat16, device, page=4)
-    cache.grow(3)
-    cache.add(np.array([6]), np.array([1]))(0, k[:6], v[:6])
+    cache = Cache(model.cache_shape, torch.bfloat16, device, page=4)
+    cache.resize(3)
+    cache.add(np.array([6]), np.array([1]), np.array([7]))(0, k[:6], v[:6])
     cache.advance()
     want = torch.nn.functional.scaled_dot_product_attention(
         *(x.double().transpose(0, 1) for x in (q, k, v)), enable_gqa=True

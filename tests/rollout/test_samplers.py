@@ -130,6 +130,22 @@ def test_stop_tokens_and_each_requests_length_limit_hold(rig):
     assert ends == {True, False}
 
 
+def test_a_request_may_have_its_own_temperature_and_zero_is_greedy(rig):
+    temperatures = [0, 1.5, None]
+    requests = [Request(1, PROMPTS[1], [(0,), (1,)], 6, temperature=each) for each in temperatures]
+    results = rig.generate(requests).results
+    for sampled, temperature in zip(results, (1, 1.5, TEMPERATURE), strict=True):
+        want = rig.policy.logprobs(groups([sampled]), temperature=temperature)
+        np.testing.assert_allclose(
+            np.concatenate([x.logprobs for x in sampled.completions]), np.concatenate(want), atol=1e-4
+        )
+    greedy, again = results[0].completions
+    assert greedy.tokens.tolist() == again.tokens.tolist()
+    every_token = [Branch(np.array([token], np.int32), np.ones(1, bool)) for token in range(tiny.VOCAB)]
+    assert greedy.tokens[0] == np.concatenate(rig.policy.logprobs([Group(PROMPTS[1], every_token)])).argmax()
+    rig.publish()
+
+
 def test_requests_join_unfinished_ones_and_room_returns(rig):
     want = rig.tokens(REQUESTS)
     assert (idle := rig.generate([], steps=0)).room == BUDGET and not idle.results

@@ -1,0 +1,83 @@
+"""How the sampler answers the blocks of a hosted model: for whole prompts, and then for one token of each row.
+
+Both number the blocks in the order of their calls, which is the same in every forward pass.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from suite.device import delta_rule
+from suite.device.device import Device
+from suite.hosted.context import AttentionSpec, UnsupportedBlock
+from suite.hosted.packed import PackedContext
+from suite.rollout.kv_cache import Cache
+from suite.rollout.prompts import Prompts
+
+
+class PrefillContext(PackedContext):
+    """The trainer's computation of some prompts. It gives each completion a row of the cache, and fills it."""
+
+    def __init__(self, cache: Cache, prompts: Prompts, device: Device) -> None:
+        super().__init__(prompts.batch, device)
+        self.sequence_lengths = prompts.longest.repeat(prompts.lengths)  # their true lengths are not known yet
+        self._cache = cache
+        self._store = cache.add(prompts.lengths, prompts.samples, prompts.longest)
+        self._row_prompts = device.put(prompts.of_rows)
+        self._attentions = itertools.count()
+        self._states = itertools.count()
+
+    def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if spec.latent:
+            self._store(next(self._attentions), spec.latent.keys, None)
+        else:
+            self._store(next(self._attentions), k, v)
+        return super().attend(spec, q, k, v)
+
+    def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self._fork(self.tree.last_inputs(x, weight.size(1) - 1))
+        return super().convolve(layer, x, weight, bias)
+
+    def scan(self, layer: int, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        out, states = self.tree.scan(q, k, v, decay, beta)
+        self._fork(self.tree.last_states(states))
+        return out
+
+    def _fork(self, states: Tensor) -> None:
+        self._cache.add_states(next(self._states), states.index_select(0, self._row_prompts))
+
+
+class DecodingContext:
+    """One more token of each row of the cache. They lie side by side, as if they were one sequence."""
+
+    def __init__(self, cache: Cache, tokens: Tensor) -> None:
+        self.tokens = tokens[None]
+        self.positions = cache.advance()[None]
+        self.sequence_lengths = cache.longest
+        self.routing: Any = None
+        self._cache = cache
+        self._attentions = itertools.count()
+        self._states = itertools.count()
+
+    def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        number, latent = next(self._attentions), spec.latent
+        options = spec.scale, spec.softcap, spec.sinks
+        if latent:
+            return latent.output(self._cache.attend(number, latent.queries(q), latent.keys, None, *options))
+        return self._cache.attend(number, q, k, v, *options)
+
+    def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        tail = self._cache.states[next(self._states)]  # [rows, earlier tokens, channels]
+        inputs = torch.cat([tail, x[:, None]], dim=1)
+        tail.copy_(inputs[:, 1:])
+        out = (inputs.float() * weight.T).sum(1)  # rounded once, as a convolution's kernel does
+        return (out if bias is None else out + bias).to(x.dtype)
+
+    def scan(self, layer: int, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        return delta_rule.step(q, k, v, decay, beta, self._cache.states[next(self._states)])
+
+    def mix(self, layer: int, mixer: nn.Module, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        raise UnsupportedBlock(f"the paged cache keeps no state for {type(mixer).__name__}")
