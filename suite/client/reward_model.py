@@ -48,7 +48,7 @@ class RewardModel:
             chat = spell_out_tools(Chat([*messages, *answer]))
         try:
             if template := self.tokenizer.template:
-                ids = self.tokenizer.encode(template.render(chat)).ids
+                ids = self.tokenizer.encode(template.render(template.dialect.adapt(chat, []))).ids
             else:
                 ids = self.tokenizer.encode_framed("".join(message["content"] for message in chat.messages))
         except RowError as error:

@@ -92,7 +92,9 @@ class ExampleMaker:
             start = max(shared.rfind(" "), shared.rfind("\n"), 0)
             sides = [self._masker.raw(text, scored_from=start) for text in texts]
         else:
-            sides = [self._masker.chat(chat, notes) for chat in (pair.chosen, pair.rejected)]
+            # A reward model is given the template's own text once it is trained.
+            generated = self.kind != "reward_pair"
+            sides = [self._masker.chat(chat, notes, generated) for chat in (pair.chosen, pair.rejected)]
         ending = partial(up_to_score, tokenizer=self.tokenizer) if self.kind == "reward_pair" else _to_last_stop
         chosen, rejected = self._fit([ending(side) for side in sides], notes)
         if np.array_equal(chosen.tokens, rejected.tokens):
@@ -154,7 +156,7 @@ class ExampleMaker:
         chat = Chat([turn("system", RERANKER_SYSTEM), turn("user", text)])
         # The next token must be the verdict, not the start of reasoning.
         rendered = self._masker.template.render(chat, generation_prompt=True, enable_thinking=False)
-        return unscored(self.tokenizer.encode(rendered).ids)
+        return unscored(self.tokenizer.locate(rendered).ids)
 
     @cached_property
     def _question_ending(self) -> int:

@@ -18,7 +18,8 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking", "reasoning")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+_PASSED_ON = ("name", "tool_call_id", *REASONING)
 
 
 def turn(role: str, content: str) -> ChatMessage:

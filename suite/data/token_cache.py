@@ -18,7 +18,7 @@ from suite.common.scratch import user_cache
 from suite.data.row_notices import RowLocation, Tally
 
 # Raise this with any change to the file's layout, or to the tokens or notices that a row gives.
-FORMAT = 4
+FORMAT = 5
 _SCHEMA = pa.schema({"file": pa.int64(), "line": pa.int64(), "record": pa.large_binary()})
 
 

@@ -10,6 +10,10 @@ from typing import Any
 from suite.common.errors import ConfigError
 from suite.config.data import DataSettings
 from suite.data.template import ChatTemplate, template_source
+from suite.data.turn_marks import any_of
+from suite.data.windows import WINDOW, Encoded, encode_in_windows
+
+_TAGS = ("<think>", "</think>", "<answer>", "</answer>")  # rewards read these, even where they are special tokens
 
 
 class Tokenizer:
@@ -33,9 +37,9 @@ class Tokenizer:
             raise ConfigError(f"{model_dir} names no stop token. Set eos_token in tokenizer_config.json.")
         self.eos_token_id: int = stops[0]
         self.template = self._template(settings, stops)
-        if self.template and self.template.end_of_turn:
-            # A base model's generation config does not know the token that its template ends turns with.
-            stops.append(self._hf.convert_tokens_to_ids(self.template.end_of_turn))
+        if self.template:
+            # A base model's generation config does not know the tokens that its template ends turns with.
+            stops += self._hf.convert_tokens_to_ids(self.template.marks.stops)
         self.stop_tokens: tuple[int, ...] = tuple(dict.fromkeys(stops))
         if self._hf.pad_token_id is None:  # whoever loads the export needs one to make batches
             self._hf.pad_token = self._hf.convert_ids_to_tokens(self.eos_token_id)
@@ -55,6 +59,10 @@ class Tokenizer:
         """A `tokenizers.Encoding` of exactly this text, with `ids` and `offsets`."""
         return self._backend.encode(text, add_special_tokens=False)
 
+    def locate(self, text: str) -> Encoded:
+        """The tokens of a text of any length, with their places in it."""
+        return encode_in_windows(self.encode, text)
+
     def encode_literally(self, text: str) -> list[int]:
         """What looks like a special token stays ordinary text."""
         return self._literal_backend.encode(text, add_special_tokens=False).ids
@@ -71,16 +79,30 @@ class Tokenizer:
 
     def encode_framed(self, text: str) -> list[int]:
         """With the special tokens that `tokenizer(text)` adds."""
+        if len(text) > WINDOW:
+            return [*self.opening, *self.locate(text).ids.tolist(), *self.closing]
         return self._backend.encode(text).ids
 
     def decode(self, batch: list[list[int]]) -> list[str]:
-        """A model's vocabulary may be padded beyond the tokenizer's; such ids have no text."""
-        known = [[token for token in tokens if 0 <= token < self.size] for tokens in batch]
-        return [self._backend.decode(tokens, skip_special_tokens=True) for tokens in known]
+        """Text as rewards read it: without special tokens, and with any reasoning between <think> tags."""
+        if self.template and (tags := self.template.marks.think_tags):
+            markup = any_of([*tags, *self._unread.values()])
+            return [markup.sub(lambda found: tags.get(found[0], ""), self.spell(tokens)) for tokens in batch]
+        return [self.spell([token for token in tokens if token not in self._unread]) for tokens in batch]
+
+    @cached_property
+    def _unread(self) -> dict[int, str]:
+        added = self._backend.get_added_tokens_decoder()
+        return {i: token.content for i, token in added.items() if token.special and token.content not in _TAGS}
 
     def spell(self, tokens: list[int]) -> str:
-        """The text of tokens, special ones included."""
-        return self._backend.decode(tokens, skip_special_tokens=False)
+        """The text of tokens, special ones included. Ids that only pad a model's vocabulary have none."""
+        return self._backend.decode([token for token in tokens if 0 <= token < self.size], skip_special_tokens=False)
+
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        """transformers' description of how to parse the model's replies, if its makers wrote one."""
+        return self._hf.response_template
 
     def token_id(self, text: str) -> int:
         tokens = self.encode(text).ids

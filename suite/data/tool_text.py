@@ -1,15 +1,11 @@
 """Tools and their calls as plain text, for chat templates that would leave them out."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from suite.data.messages import ChatMessage, turn
 from suite.data.rows import Chat
-
-
-def ignores_tools(template: str, chat: Chat) -> bool:
-    calls = any("tool_calls" in message for message in chat.messages)
-    return (calls and "tool_calls" not in template) or bool(chat.tools and "tools" not in template)
 
 
 def spell_out_tools(chat: Chat) -> Chat:
@@ -24,11 +20,15 @@ def spell_out_tools(chat: Chat) -> Chat:
             messages[-1]["content"] += "\n" + _tagged("tool_response", message["content"])
         else:
             messages.append(turn("user", _tagged("tool_response", message["content"])) | {"from_tool": True})
-    if chat.tools:
-        listing = "You may call these tools:\n" + _tagged("tools", "\n".join(map(_json, chat.tools)))
-        system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-        messages.insert(0, turn("system", "\n\n".join([*system, listing])))
-    return Chat(messages)
+    return replace(chat, messages=messages)
+
+
+def list_tools(chat: Chat) -> Chat:
+    """At the end of the system prompt."""
+    messages = list(chat.messages)
+    listing = "You may call these tools:\n" + _tagged("tools", "\n".join(map(_json, chat.tools or ())))
+    system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+    return replace(chat, messages=[turn("system", "\n\n".join([*system, listing])), *messages], tools=None)
 
 
 def _tagged(tag: str, text: str) -> str:

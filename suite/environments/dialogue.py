@@ -3,12 +3,13 @@
 import re
 
 from suite.common.errors import ConfigError
+from suite.data import dialect
 from suite.data.messages import ChatMessage, turn
+from suite.data.rendering import NO_END, Rendering
 from suite.data.row_notices import RowError
 from suite.data.rows import Chat
 from suite.data.tokenizer import Tokenizer
-from suite.data.tool_text import ignores_tools, spell_out_tools
-from suite.environments.calls import FORMATS, Format, Schema, ToolCall, hermes
+from suite.environments.calls import Format, Schema, ToolCall, formats, hermes
 
 # Letters and digits pass through every template filter unchanged.
 _MARK, _QUOTE = "hetsuitemark7f3a", "hetsuitequote7f3a"
@@ -22,35 +23,40 @@ class Dialogue:
                 "plain, to chatml (if it has <|im_start|>), or to a .jinja file."
             )
         self._tokenizer, self._template = tokenizer, tokenizer.template
+        self.tools = tools
         self._tools = {tool["function"]["name"]: tool for tool in tools}
         self._specials = sorted([*tokenizer.special_texts, _QUOTE], key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, self._specials)))
         try:
-            self._format = self._find_format() if tools else None
+            self._formats = self._find_formats() if tools else []
             self.between([tool_message(ToolCall(next(iter(self._tools))), 0, "1") if tools else turn("user", "?")])
         except RowError as error:
             raise ConfigError(
                 f"A conversation of several turns cannot be written: {error.reason}. {error.detail}".strip()
             ) from None
 
-    def opening(self, messages: list[ChatMessage], observation: str) -> list[int]:
+    @staticmethod
+    def with_observation(messages: list[ChatMessage], observation: str) -> list[ChatMessage]:
         """A row's prompt, with an environment's first words added to the user's."""
         *earlier, last = messages
         if last["role"] == "user":
-            messages = [*earlier, last | {"content": f"{last['content']}\n\n{self._quoted(observation)}"}]
-        else:
-            messages = [*messages, turn("user", self._quoted(observation))]
-        return self._encode(self._render(Chat(messages, list(self._tools.values()) or None)))
+            return [*earlier, last | {"content": f"{last['content']}\n\n{observation}"}]
+        return [*messages, turn("user", observation)]
+
+    def opening(self, messages: list[ChatMessage], observation: str) -> list[int]:
+        messages = self.with_observation(messages, self._quoted(observation))
+        return self._encode(self._render(Chat(messages, self.tools or None)))
 
     def read(self, tokens: list[int], first_call: int) -> tuple[ChatMessage, list[ToolCall]]:
         """A turn as rewards see it, and its calls. Those that it only considers in its reasoning do not count."""
         ended = tokens[-1] in self._tokenizer.stop_tokens
         (plain,) = self._tokenizer.decode([tokens])
-        if not (self._format and ended):
+        if not (self._formats and ended):
             return turn("assistant", plain), []
         reasoning, closing, text = self._tokenizer.spell(tokens[:-1]).rpartition("</think>")
-        said, calls = self._format(text, self._tools)
-        if not calls or any(call.problem for call in calls):
+        readings = [read(text, self._tools) for read in self._formats]
+        said, calls = max(readings, key=lambda reading: (_are_whole(reading[1]), bool(reading[1])))
+        if not _are_whole(calls):
             return turn("assistant", plain), calls
         listed = [_listed(call, number) for number, call in enumerate(calls, first_call)]
         return turn("assistant", (reasoning + closing + said).strip()) | {"tool_calls": listed}, calls
@@ -70,31 +76,32 @@ class Dialogue:
             answer = turn("assistant", "") | {"tool_calls": listed}
         quoted = [reply | {"content": self._quoted(reply["content"])} for reply in replies]
         text = self._render(Chat([turn("user", "?"), answer, *quoted]))
-        stop, rest = self._template.after_answer(text, text.find(_MARK))
+        if not (stop := self._template.marks.end.search(text, text.find(_MARK))):
+            raise RowError(NO_END)
         # Encoded after the stop token, since SentencePiece would start a text of its own with a space.
-        return self._encode(stop + rest)[len(self._encode(stop)) :]
+        return self._encode(text[stop.start() :])[len(self._encode(stop[0])) :]
 
-    def _find_format(self) -> Format:
-        """The one that reads a call back as the template writes it."""
-        call = ToolCall(next(iter(self._tools)), {"x": _MARK})
+    def _find_formats(self) -> list[Format]:
+        """Those that read a call back as the template writes it."""
+        if not self._template.dialect.writes_calls:
+            return [hermes]
+        call = ToolCall(dialect.TOOL, {"x": "1.10"})  # text, which a careless reader would make a number
         answer = turn("assistant", "") | {"tool_calls": [_listed(call, 0)]}
-        chat = Chat([turn("user", "?"), answer, tool_message(call, 0, "1")], list(self._tools.values()))
-        if ignores_tools(self._template.source, chat):
-            return hermes
-        text = self._template.render(chat)
-        start, end = self._template.answer_span(chat, text, 1)
-        written = text[start:end].removesuffix(self._template.after_answer(text, start)[0])
-        for candidate in FORMATS:
-            if candidate(written.rpartition("</think>")[2], self._tools)[1] == [call]:
-                return candidate
+        whole = Rendering(self._template, Chat([dialect.QUESTION, answer, dialect.REPLY], dialect.TOOLS)).written([1])
+        written = self._template.marks.end.sub("", whole.text[slice(*whole.spans[1])]).rpartition("</think>")[2]
+        tools = {dialect.TOOL: dialect.TOOLS[0]}
+        if fitting := [
+            read for read in formats(self._tokenizer.response_template) if read(written, tools)[1] == [call]
+        ]:
+            return fitting
         raise ConfigError(
-            f"`tools`: the chat template writes a call as {written.replace(_MARK, '...')!r}, which is none of the "
-            "formats in docs/tools.md. Set `chat_template` to chatml, to plain or to a template with one of them."
+            f"`tools`: the chat template writes a call as {written.replace(dialect.TOOL, 'NAME')!r}, which is none of "
+            "the formats in docs/tools.md. Give the tokenizer a `response_template` that reads it, or set "
+            "`chat_template` to chatml, to plain or to a template with one of them."
         )
 
     def _render(self, chat: Chat) -> str:
-        renderable = spell_out_tools(chat) if ignores_tools(self._template.source, chat) else chat
-        return self._template.render(renderable, generation_prompt=True)
+        return self._template.render(self._template.dialect.adapt(chat, []), generation_prompt=True)
 
     def _quoted(self, text: str) -> str:
         """With stand-ins for what looks like a special token, so that a tool's text cannot end its own turn."""
@@ -112,6 +119,10 @@ class Dialogue:
 def tool_message(call: ToolCall, number: int, text: str) -> ChatMessage:
     name = call.name if re.fullmatch(r"\w{1,64}", call.name) else "unknown"
     return turn("tool", text) | {"name": name, "tool_call_id": _call_id(number)}
+
+
+def _are_whole(calls: list[ToolCall]) -> bool:
+    return bool(calls) and not any(call.problem for call in calls)
 
 
 def _listed(call: ToolCall, number: int) -> ChatMessage:

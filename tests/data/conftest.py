@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -18,14 +19,35 @@ TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_template
 CORPUS = ["system user assistant\n\n\n one two three four yes no Hello there, what is it? <b>bold</b>"]
 
 
+EOS = {
+    "deepseek": "<｜end▁of▁sentence｜>",
+    "gptoss": "<|return|>",
+    **dict.fromkeys(["glm", "olmo", "phi"], "<|endoftext|>"),
+}
+
+
+def template_path(family):
+    """TRL has no template of OLMo 2 or SmolLM3. Ours have their turns and switches."""
+    own = Path(__file__).parent / "templates" / f"{family}.jinja"
+    return own if own.exists() else TEMPLATES / f"{family}.jinja"
+
+
+def markup(template):
+    """What a real tokenizer for this template would have as special tokens."""
+    tags = r"</?(?:think|tool_call|assistant)>|<(?:start|end)_of_\w+>|</s>|\[/?[A-Z_]{4,}\]"
+    return sorted(set(re.findall(rf"<[|｜][\w▁]+[|｜]?>|<\w+\|>|{tags}", template)))
+
+
 def special_tokens(family):
     """BOS, EOS and the others."""
     if family.startswith("llama"):
         return "<|begin_of_text|>", "<|eot_id|>", ["<|start_header_id|>", "<|end_header_id|>"]
     if family.startswith(("mistral", "base")):
         return "<s>", "</s>", []
-    if family == "gemma":
+    if family in ("gemma", "gemma3"):
         return "<bos>", "<eos>", ["<start_of_turn>", "<end_of_turn>"]
+    if eos := next((token for start, token in EOS.items() if family.startswith(start)), None):
+        return None, eos, markup(template_path(family).read_text())
     return None, "<|im_end|>", ["<|im_start|>", "<|endoftext|>"]
 
 
@@ -48,7 +70,7 @@ def build_tokenizer(family):
         backend.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=bos, eos_token=eos, pad_token=eos)
     if not family.startswith("base"):
-        tokenizer.chat_template = (TEMPLATES / f"{family}.jinja").read_text()
+        tokenizer.chat_template = template_path(family).read_text()
     return tokenizer
 
 

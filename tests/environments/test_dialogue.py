@@ -7,11 +7,12 @@ import pytest
 from suite.common.errors import ConfigError
 from suite.data.messages import turn
 from suite.data.rows import Chat
-from suite.data.tool_text import spell_out_tools
+from suite.data.tool_text import list_tools, spell_out_tools
 from suite.environments import calls
 from suite.environments.calls import ToolCall
 from suite.environments.dialogue import Dialogue, tool_message
 from tests.data.conftest import Model
+from tests.data.test_families import CALLS
 
 PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}, "times": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "echo", "description": "Repeat.", "parameters": PARAMETERS}}]
@@ -35,7 +36,11 @@ def test_calls_are_read_and_answered_as_the_template_writes_them(model, family, 
     hf, dialogue = model(family).hf, Dialogue(model(family).tokenizer(), TOOLS)
 
     def text(messages):
-        chat = Chat(messages, TOOLS) if "tool_calls" in hf.chat_template else spell_out_tools(Chat(messages, TOOLS))
+        chat = (
+            Chat(messages, TOOLS)
+            if "tool_calls" in hf.chat_template
+            else list_tools(spell_out_tools(Chat(messages, TOOLS)))
+        )
         return hf.apply_chat_template(chat.messages, tools=chat.tools, add_generation_prompt=True, tokenize=False)
 
     function = {"name": "echo", "arguments": ARGUMENTS}
@@ -46,6 +51,51 @@ def test_calls_are_read_and_answered_as_the_template_writes_them(model, family, 
     end = rest.index(hf.eos_token_id) + 1
     assert dialogue.read(rest[:end], 0) == (answer, [ToolCall("echo", ARGUMENTS)] * count)
     assert dialogue.between(replies) == rest[end:]
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_each_familys_calls_are_read_and_answered(model, family):
+    written, between = CALLS[family]
+    tokenizer = model(family).tokenizer()
+    dialogue, tokens = Dialogue(tokenizer, TOOLS), tokenizer.encode(written).ids
+    assert tokens[-1] in tokenizer.stop_tokens and not set(tokens[:-1]) & set(tokenizer.stop_tokens)
+    assert dialogue.read(tokens, 0)[1] == [ToolCall("echo", ARGUMENTS)]
+    assert tokenizer.spell(dialogue.between([tool_message(ToolCall("echo"), 0, "77")])) == between
+
+
+def test_gpt_oss_may_name_the_tool_after_the_channel_and_its_reasoning_calls_none(model):
+    tokenizer = model("gptoss").tokenizer()
+    thought = "<|channel|>analysis<|message|>try to=functions.other<|end|><|start|>assistant"
+    call = '<|channel|>commentary to=functions.echo <|constrain|>json<|message|>{"text": "7"}<|call|>'
+    message, found = Dialogue(tokenizer, TOOLS).read(tokenizer.encode(thought + call).ids, 0)
+    assert (message["content"], found) == ("<think>try to=functions.other</think>", [ToolCall("echo", {"text": "7"})])
+    (broken,) = Dialogue(tokenizer, TOOLS).read(tokenizer.encode(call.replace('"7"', "NaN")).ids, 0)[1]
+    assert broken.problem
+
+
+def test_a_tokenizers_own_response_template_reads_its_calls(tmp_path):
+    own = Model("lfm2_2_5", tmp_path)
+    call = {
+        "open_pattern": r"<\|tool_call_start\|>\[(?P<name>\w+)\(",
+        "close": ")]<|tool_call_end|>",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"(?P<key>\w+)='?(?P<value>[^',]*)"},
+        "repeats": True,
+        "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+    }
+    own.hf.response_template = {"start_anchor": "assistant\n", "fields": {"tool_calls": call, "content": {}}}
+    own.hf.save_pretrained(tmp_path)
+    tokens = own.hf.encode("yes<|tool_call_start|>[echo(text='7', times=2)]<|tool_call_end|><|im_end|>")
+    message, found = Dialogue(own.tokenizer(), TOOLS).read(tokens, 0)
+    assert (message["content"], found) == ("yes", [ToolCall("echo", ARGUMENTS)])
+
+
+def test_python_calls_are_data_and_never_run():
+    text = '<function_calls>a(x=true, y=[null, -1.5], z={"k": "v"})\nb()</function_calls>'
+    assert calls.olmo(text, {})[1] == [ToolCall("a", {"x": True, "y": [None, -1.5], "z": {"k": "v"}}), ToolCall("b")]
+    for body in ["", "a(1)", "a(x=b())", "a(x=y)", "a(**{})", "import a", "a(x={1})", "a(x=1e999)", "(" * 10**4]:
+        (call,) = calls.olmo(f"<function_calls>{body}</function_calls>", {})[1]
+        assert call.problem
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama3_1", "mistral", "mistral_v2", "gemma"])
