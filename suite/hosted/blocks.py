@@ -9,16 +9,23 @@ from suite.hosted.context import Binding
 
 def host(model: Any) -> Binding:
     """From now on, a row that the model is given may hold several sequences."""
-    binding = Binding()
-    for number, layer in enumerate(decoder_layers(model)):
-        for module in layer.modules():
-            vars(module).update(binding=binding, layer_number=number)
+    binding = host_in_turn(model, attention_block.NAME)
+    for layer in decoder_layers(model):
         attention_block.host(layer)
         recurrent_block.host(layer)
         router_block.host(layer)
     rotary_block.host(model, binding)
     pointwise_block.host(model)
-    config = model.config.get_text_config()
-    config._attn_implementation_internal = attention_block.NAME
+    return binding
+
+
+def host_in_turn(model: Any, attention: str) -> Binding:
+    """For one sequence at a time, only the experts change: transformers' leave an unused one's gradient to chance."""
+    binding = Binding()
+    for number, layer in enumerate(decoder_layers(model)):
+        for module in layer.modules():
+            vars(module).update(binding=binding, layer_number=number)
+    config = model.config.get_text_config(decoder=True)
+    config._attn_implementation_internal = attention
     config._experts_implementation_internal = expert_block.NAME
     return binding

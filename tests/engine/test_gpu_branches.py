@@ -74,6 +74,47 @@ def test_gradients_are_near_transformers(tmp_path, run, tiny_model, family, sett
     assert not [log for log in (tmp_path / "run" / "logs").glob("*.log") if "recompile_limit" in log.read_text()]
 
 
+# Every token takes every expert, since SFT has no sampled routing to replay, and a near tie would swap two.
+EVERY_EXPERT = dict(num_experts_per_tok=4)
+EVERY_GROUP = EVERY_EXPERT | dict(topk_group=2)
+FULL = dict(recompute_granularity="full")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "settings"),
+    [
+        pytest.param(family, changes, settings, id=f"{family}-{name}", marks=[] if family == "gpt_oss" else thorough)
+        for family, changes, name, settings in [
+            ("qwen3_5_text", {}, "tp2-sp", layout(tp=2, **SP)),
+            ("qwen3_5_moe_text", EVERY_EXPERT, "cp2-ep2", layout(cp=2, ep=2)),
+            ("qwen3_next", EVERY_EXPERT, "recompute", layout(**FULL)),
+            ("deepseek_v3", EVERY_GROUP, "tp2-ep2", layout(tp=2, ep=2)),
+            ("glm4_moe", EVERY_GROUP, "pp2", layout(pp=2)),
+            ("gpt_oss", EVERY_EXPERT, "one", layout()),
+            ("gemma3_text", {}, "cp2", layout(cp=2)),
+            ("olmo2", {}, "tp2-sp", layout(tp=2, **SP)),
+            ("olmo3", {}, "recompute", layout(**FULL)),
+            ("smollm3", {}, "lora", layout(**LORA)),
+            ("phi3", {}, "one", layout()),
+        ]
+    ],
+)
+def test_hosted_gradients_are_near_transformers(tmp_path, run, tiny_model, family, changes, settings):
+    trace = run(tiny_model(family, **changes), recipe="sft", **settings)
+    error = gradient_error(trace)
+    print(f"relative gradient error {error:.4f}")
+    assert error < GRADIENT_BOUND
+    nccl_replay.check(trace)
+
+    workers = gpu_branches.ran(tmp_path)
+    ran = set(itertools.chain(*workers))
+    assert all(calls.count("_flash_attention_backward") > 4 for calls in workers)  # the start-up check makes four
+    assert all(calls.count("chunk_gated_delta_rule") > 1 for calls in workers) == family.startswith("qwen3")
+    assert ("_grouped_mm" in ran) == bool(changes)
+    assert "colliding 16-bit atomics" not in ran
+    assert not [log for log in (tmp_path / "run" / "logs").glob("*.log") if "recompile_limit" in log.read_text()]
+
+
 def test_a_window_that_is_one_token_too_wide_is_caught(run, tiny_model):
     assert gradient_error(run(tiny_model("mistral"), "wide window", recipe="sft")) > 5 * GRADIENT_BOUND
 

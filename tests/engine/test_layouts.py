@@ -33,17 +33,20 @@ TABLE = {
     "tp2-pp2-dp2": (layout(tp=2, pp=2, dp=2, **SP), ["qwen3"]),
     "pp2-cp2-ep2": (layout(pp=2, cp=2, ep=2, **FULL), ["mixtral"]),
 }
-# These run on transformers' own layers. Each meets TP with SP, a pipeline, CP, recomputation, paging, and EP if it can.
+# These run on transformers' own layers. Each meets TP with SP, paging, PP with and without interleaving, CP,
+# recomputation and LoRA, and EP if it has experts, which also turn SP on.
 HOSTED_DENSE = ["qwen3_5_text", "gemma3_text", "olmo2", "olmo3", "smollm3", "phi3"]
 HOSTED_SPARSE = ["deepseek_v3", "qwen3_5_moe_text", "qwen3_next", "glm4_moe", "gpt_oss"]
 BLOCK = FULL | dict(recompute_method="block", recompute_num_layers=2)  # the other layers gather their inputs again
+LORA = dict(tuner_type="lora", lora_rank=4)
+EXPERTS = dict(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
 HOSTED_TABLE = {
     "tp2-sp-block-paged": (layout(tp=2, **SP, **BLOCK, **PAGED), HOSTED_DENSE),
     "tp2-ep2-block-paged": (layout(tp=2, ep=2, **BLOCK, **PAGED), HOSTED_SPARSE),
-    "interleaved-cp2-overlap": (layout(pp=2, vpp=2, cp=2, **OVERLAP), ["qwen3_5_text", "gemma3_text", "olmo2"]),
-    "pp2-cp2-recompute": (layout(pp=2, cp=2, **FULL), ["olmo3", "smollm3", "phi3"]),
-    "interleaved-cp2-ep2-overlap": (layout(pp=2, vpp=2, cp=2, ep=2, **OVERLAP), ["qwen3_next", "glm4_moe"]),
-    "pp2-cp2-ep2-recompute": (layout(pp=2, cp=2, ep=2, **FULL), ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text"]),
+    "interleaved-cp2-overlap": (layout(pp=2, vpp=2, cp=2, **OVERLAP), HOSTED_DENSE),
+    "interleaved-cp2-ep2-overlap": (layout(pp=2, vpp=2, cp=2, ep=2, **OVERLAP), HOSTED_SPARSE),
+    "pp2-recompute-lora": (layout(pp=2, **FULL, **LORA), HOSTED_DENSE),
+    "pp2-recompute-lora-experts": (layout(pp=2, **FULL, **LORA, **EXPERTS), HOSTED_SPARSE),
     "tp2-cp2-one-run": (layout(tp=2, cp=2, **FULL, recompute_num_layers=5), ["qwen3_5_text", "gpt_oss"]),
     "tp4-beyond-kv-heads": (layout(tp=4), ["olmo3", "phi3"]),
 }
@@ -91,6 +94,7 @@ def test_training_equals_transformers(tmp_path, tiny_model, settings, family, re
     reference = parity.assert_matches(trace)
 
     ids = torch.arange(3, 30)[None]
-    torch.testing.assert_close(parity.load(trace.checkpoint)(ids).logits, reference(ids).logits, atol=1e-3, rtol=0)
+    saved = parity.load(f"{trace.checkpoint}-merged" if trace.config.lora.enabled else trace.checkpoint)
+    torch.testing.assert_close(saved(ids).logits, reference(ids).logits, atol=1e-3, rtol=0)
     if recipe == "grpo":
         assert max(trace.column("logprob_gap")) < 1e-4
