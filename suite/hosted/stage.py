@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from suite.hosted.blocks import host
+from suite.hosted.blocks import host, host_in_turn
 from suite.hosted.build import compute_buffers, decoder_layers, freeze, release
-from suite.hosted.context import Binding, Context
+from suite.hosted.context import Context
 from suite.hosted.stand_ins import StandIn, leave, passing_on, run_until_left, with_hidden_states
 from suite.hosted.stored_names import stored_weights
 from suite.models.verdict import Verdict
@@ -33,11 +33,7 @@ class Stage(nn.Module):
 
         compute_buffers(model, device)
         freeze(model, self.verdict.untrained)
-        if self.verdict.packed:
-            self.binding = host(model)
-        else:
-            self.binding = Binding()
-            model.config.get_text_config(decoder=True)._attn_implementation_internal = self.verdict.attention
+        self.binding = host(model) if self.verdict.packed else host_in_turn(model, self.verdict.attention)
         self._keep_only(own, layers, device)
 
     def forward(self, context: Context, hidden: Tensor, **keywords: Any) -> Tensor:
