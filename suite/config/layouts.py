@@ -42,6 +42,9 @@ def stage_layers(layout: Layout, layers: int) -> list[int]:
 
 def check_layout(layout: Layout, model: Architecture | None, gpus: int, gpus_per_node: int | None = None) -> None:
     """Refuse an impossible layout, and name the valid one nearest to it. Without a model, only the pool counts."""
+    reason = model.verdict.no_recomputation if isinstance(model, TracedArchitecture) else None
+    if reason and layout.recompute_granularity == "full":
+        raise ConfigError(f"`recompute_granularity: full` is not possible for this model, since {reason}. Remove it.")
     per_node = gpus_per_node or gpus
     if problem := layout_problem(layout, model, gpus, per_node):
         nearest = _nearest(layout, model, gpus, per_node)

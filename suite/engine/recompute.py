@@ -3,10 +3,9 @@
 The first pass builds the graph, but keeps none of its tensors. When backward asks for one, the run is repeated.
 """
 
-import copy
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from suite.hosted.context import Binding
+from suite.hosted.repeats import as_they_are_now, output_states
 
 
 def recomputed_runs(layers: list[nn.Module], config: Any) -> list[list[nn.Module]]:
@@ -73,12 +73,10 @@ class _Run:
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         kept = arguments[1:] if self._calls else arguments
-        # Layers may hand each other keys and values in a dictionary, which later ones change.
-        as_now = {name: copy.copy(value) if isinstance(value, Mapping) else value for name, value in keywords.items()}
-        self._calls.append(_Call(function, kept, as_now))
+        self._calls.append(_Call(function, *as_they_are_now(kept, keywords)))
         with saved_tensors_hooks(self._pack, self._unpack):
             result = function(*arguments, **keywords)
-        self._output = weakref.ref(_hidden_states(result))
+        self._output = weakref.ref(output_states(result))
         return result
 
     def _pack(self, _: Tensor) -> Any:
@@ -103,11 +101,7 @@ class _Run:
             random._set_all_rng_states(*self._random_states)
             hidden: tuple[Tensor, ...] = ()
             for call in calls:
-                hidden = (_hidden_states(call.function(*hidden, *call.arguments, **call.keywords)),)
+                hidden = (output_states(call.function(*hidden, *call.arguments, **call.keywords)),)
         collected = tensors.copy()
         tensors.clear()  # the second graph refers to this list, and a layer may have kept some of that graph
         return collected
-
-
-def _hidden_states(result: Any) -> Tensor:
-    return result if isinstance(result, Tensor) else result[0]

@@ -47,6 +47,7 @@ def meta_model(config: Any, dtype: torch.dtype) -> Any:
     """The weights that text uses, with no memory behind them. The model's `outline` says which are used where."""
     with torch.device("meta"):
         model = language_model(config, dtype)
+    model.to("meta")  # `torch.normal` and its like ignore the default device
     keep_in_float32(model)
     model.outline = outline_of(model, decoder_layers(model))
     release(model, model.outline.unused, torch.device("meta"))

@@ -16,6 +16,7 @@ from suite.hosted.compare import Outputs, reference_outputs, sample_groups, sequ
 from suite.hosted.context import UnsupportedBlock
 from suite.hosted.cuts import refused_cuts
 from suite.hosted.outline import Outline, outline_of
+from suite.hosted.repeats import repeat_problem
 from suite.hosted.rotary_block import length_limit
 from suite.hosted.shrink import shrink, with_layers
 from suite.hosted.split_check import with_split_problems
@@ -58,6 +59,7 @@ def check(fields: dict[str, Any]) -> Verdict:
             untrained = _untrained(narrow, real.outline)
             reference = shallow_copy(narrow)
             expected = reference_outputs(reference, _GROUPS)
+            no_recomputation = repeat_problem(reference, _TOKENS)
 
         verdict = _fastest_exact(reference, expected, real.outline)
         if verdict.packed:
@@ -68,6 +70,7 @@ def check(fields: dict[str, Any]) -> Verdict:
             verdict,
             logits=_logit_transform(real),
             refused_cuts=cuts,
+            no_recomputation=no_recomputation,
             untrained=tuple(name for name, _ in real.named_parameters() if name in untrained),
             length_limit=length_limit(real),
         )

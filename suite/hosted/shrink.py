@@ -72,7 +72,8 @@ def _shrunken(fields: Fields, outer: Fields) -> Fields:
     small = {name: _value(str(name), value, known) for name, value in fields.items()}
     small.pop("quantization_config", None)
     for name in ("head_dim", "global_head_dim"):
-        if (fields.get(name) or 0) > ((outer if name == "head_dim" else fields).get("head_dim") or math.inf):
+        usual = (outer if name == "head_dim" else fields).get("head_dim") or math.inf
+        if (fields.get(name) or 0) > usual and not known.get("qk_nope_head_dim"):
             small[name] = 2 * _HEAD_DIM  # some layers have wider heads than the rest
     if factor := small.get("partial_rotary_factor"):
         small["partial_rotary_factor"] = 2 * _frequencies(factor) / _HEAD_DIM
@@ -94,7 +95,7 @@ def _value(name: str, value: Any, known: Fields) -> Any:
         if re.search("vision|audio", name):  # a tower is built but never run
             value = value | {depth: 1 for depth in ("num_hidden_layers", "depth") if depth in value}
         return value if "label" in name else _shrunken(value, known)
-    if isinstance(value, list | tuple) and re.search("token_id|size$|heads", name):
+    if isinstance(value, list | tuple) and re.search("token_id|size$|heads|window|topk|budget", name):
         return [_value(name.removesuffix("_per_layer"), each, known) for each in value]
     if type(value) in (int, float) and re.search("soft_?cap|swiglu_limit|clip", name):
         return min(value, 1.0)  # so that small numbers reach it

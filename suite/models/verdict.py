@@ -28,6 +28,7 @@ class Verdict:
     length_limit: int | None = None  # beyond it, RoPE's frequencies depend on the length of the whole sequence
     no_tensor_parallel: str | None = None  # why not, for a packed model
     no_context_parallel: str | None = None
+    no_recomputation: str | None = None
 
     @property
     def packed(self) -> bool:

@@ -8,10 +8,13 @@ import torch
 import transformers
 
 from suite.common.errors import ConfigError
+from suite.config.layouts import check_layout
+from suite.config.sections import Layout
 from suite.hosted.build import read_config
 from suite.hosted.check import check
 from suite.hosted.packed import PackedContext
 from suite.hosted.shrink import shrink
+from suite.hosted.trace import trace
 from suite.models.verdict import LogitTransform, Verdict
 from tests.support import families, hosted, second_opinion
 
@@ -54,12 +57,22 @@ def test_a_window_that_is_lost_shows_although_the_real_one_is_long(monkeypatch):
 
 
 def test_a_sparse_budget_is_made_small_and_its_indexer_is_not_trained(tmp_path):
-    fields = published_size("glm_moe_dsa", index_topk=2048)
+    fields = published_size("glm_moe_dsa", index_topk=2048, mlp_layer_types=["dense", "sparse", "sparse"])
     assert shrink(read_config(fields)).index_topk == 8
     verdict = check(fields)
     assert not verdict.packed
     assert verdict.untrained and all(".indexer." in name for name in verdict.untrained)
     assert second_opinion.agrees(second_opinion.gaps(fields, verdict, tmp_path))
+
+
+def test_a_layer_that_changes_its_input_is_not_recomputed(monkeypatch):
+    layer = transformers.models.olmo2.modeling_olmo2.Olmo2DecoderLayer
+    forward = layer.forward
+    fields, recomputed = published_size("olmo2"), Layout(recompute_granularity="full")
+    check_layout(recomputed, trace(fields), gpus=1)
+    monkeypatch.setattr(layer, "forward", lambda self, hidden, **keywords: forward(self, hidden.add_(1), **keywords))
+    with pytest.raises(ConfigError, match="`recompute_granularity: full` is not possible.*called again"):
+        check_layout(recomputed, trace(fields), gpus=1)
 
 
 def gemma4(**changes):

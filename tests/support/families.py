@@ -21,11 +21,24 @@ from tests.support import second_opinion
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
 PACKED, IN_TURN, REFUSED, WRONG = "packed", "one at a time", "refused", "ACCEPTED AND WRONG"
 
+# What every published config of these types has, and their default ones lack.
+COMPLETIONS = {
+    "dbrx": dict(attn_config=dict(rope_theta=5e5, clip_qkv=8.0), ffn_config=dict(moe_top_k=2)),
+    "deepseek_v2": dict(num_experts_per_tok=6, n_group=1, topk_group=1),
+    "dots1": dict(n_routed_experts=128, n_shared_experts=2, num_experts_per_tok=6),
+    "hunyuan_v1_dense": dict(head_dim=128),
+    "hunyuan_v1_moe": dict(head_dim=128, num_experts=64, moe_topk=8),
+    "lfm2_moe": dict(num_hidden_layers=4, layer_types=["conv", "conv", "full_attention", "conv"]),
+    "ministral": dict(head_dim=128),
+    "nemotron": dict(num_key_value_heads=8),
+}
+
 OPENING = """\
 # Model types
 
 Look up the `model_type` of a model's config.json here, to see how it trains. The table is for each type's default
-config. Your model may turn on other features, so it is checked on its own config when you submit a run.
+config, completed where that does not run. Your model may turn on other features, so it is checked on its own
+config when you submit a run.
 
 - **packed**: many sequences lie in one row, and a shared prefix is computed once.
 - **one at a time**: each sequence runs alone on the model's own attention, under data and pipeline parallelism.
@@ -39,15 +52,17 @@ The check makes the model's config small: its widths, vocabulary, experts, windo
 pattern of layers, and draws random weights. Then it compares the logits and every gradient with transformers' eager
 code, which gets one sequence at a time. The logits must agree within 1e-4 of the largest, and each weight's gradient
 within 1e-3 of its largest. It also runs each layer as a pipeline stage of its own, to find where the model can be cut.
+It splits a packed model between two ranks, as TP and as CP do, and calls each layer again, as recomputation does.
 
 `tools/families` writes this page. It compares each accepted type a second time, with other sizes, weights, rows and
 cuts, through saved files. The largest relative error was {loss:.0e} in the loss and {gradient:.0e} in a gradient.
-Both comparisons use float32 on a CPU; [gpu.md](gpu.md) says what has run on a GPU.
+Both comparisons use float32 on a CPU. A third pass, in bfloat16 on [a simulated GPU](gpu.md#the-simulations), must give
+finite gradients and the loss within 1%; its largest error was {bfloat16:.0e}.
 
 ## The types
 
-| Type | Trains | Pipeline | Reason |
-|---|---|---|---|
+| Type | Trains | Pipeline | Rules out | Reason |
+|---|---|---|---|---|
 """
 
 
@@ -56,15 +71,16 @@ class Row:
     kind: str
     trains: str
     pipeline: str = ""
+    rules_out: str = ""
     reason: str = ""
     gaps: dict = field(default_factory=dict)
 
     def __str__(self):
-        return f"| {self.kind} | {self.trains} | {self.pipeline} | {self.reason} |"
+        return f"| {self.kind} | {self.trains} | {self.pipeline} | {self.rules_out} | {self.reason} |"
 
 
 def default_fields(kind):
-    return json.loads(transformers.CONFIG_MAPPING[kind]().to_json_string(use_diff=False))
+    return json.loads(transformers.CONFIG_MAPPING[kind](**COMPLETIONS.get(kind, {})).to_json_string(use_diff=False))
 
 
 def try_type(kind):
@@ -83,13 +99,23 @@ def try_type(kind):
     reasons = [] if verdict.packed else [f"on a packed row, {verdict.why_not_packed}"]
     reasons += list(verdict.refused_cuts.values())[:1]
     pipeline = {0: "yes", model.layers - 1: "no"}.get(len(verdict.refused_cuts), "at some layers")
-    row = Row(kind, PACKED if verdict.packed else IN_TURN, pipeline, "; ".join(reasons))
+    row = Row(kind, PACKED if verdict.packed else IN_TURN, pipeline, _ruled_out(model), "; ".join(reasons))
     try:
         with tempfile.TemporaryDirectory() as folder:
             row.gaps = second_opinion.gaps(fields, verdict, Path(folder))
     except Exception as error:
         return Row(kind, WRONG, reason=f"the second comparison fails: {error!r}"[:300])
     return row if second_opinion.agrees(row.gaps) else Row(kind, WRONG, reason=str(row.gaps))
+
+
+def _ruled_out(model):
+    verdict = model.verdict
+    reasons = {
+        "TP": not verdict.packed or model.splits.unsplit_block or verdict.no_tensor_parallel,
+        "CP": not verdict.packed or verdict.no_context_parallel,
+        "recomputation": verdict.no_recomputation,
+    }
+    return ", ".join(name for name, reason in reasons.items() if reason)
 
 
 def page(rows):
