@@ -130,7 +130,8 @@ def _head_dim(name: str, value: int, known: Fields) -> int:
     if rotated := known.get("qk_rope_head_dim"):  # latent attention: a key is a plain part and a rotated one
         if name == "head_dim" and value == rotated:
             return 8
-        if "nope" not in name and value == rotated + known.get("qk_nope_head_dim", 0):
+        plain = known.get("qk_nope_head_dim")
+        if "nope" not in name and (value == rotated + (plain or 0) or (name == "head_dim" and plain and value > plain)):
             return _HEAD_DIM + 8
     if name == "v_head_dim" and not rotated and value < (known.get("head_dim") or 0):
         return _HEAD_DIM // 2
