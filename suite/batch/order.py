@@ -17,7 +17,10 @@ class RowOrder:
     train_iters: int | None = None
     epochs: float | None = None  # one, if neither limit is given
     seed: int | None = None  # None keeps file order
-    short: int = 0  # rows that earlier steps lacked, where a finished run is being extended
+    done: int = 0  # the steps that a resumed run has taken
+    rows_done: int = 0  # and their rows
+    block: int = 1  # steps whose rows are taken at once
+    repeats: int = 1  # how often such a block trains. Only its first round of steps has rows of its own.
 
     @property
     def total_rows(self) -> int:
@@ -28,10 +31,12 @@ class RowOrder:
 
     @property
     def steps(self) -> int:
-        return -(-(self.total_rows + self.short) // self.rows_per_step)
+        with_rows = -(-(self.total_rows - self.rows_done) // self.rows_per_step)
+        return min(self.done + with_rows * self.repeats, self.train_iters or 2**62)
 
     def rows_before(self, step: int) -> int:
-        return (step - 1) * self.rows_per_step - self.short
+        blocks, rest = divmod(step - 1 - self.done, self.block * self.repeats)
+        return self.rows_done + (blocks * self.block + min(rest, self.block)) * self.rows_per_step
 
     def indices(self, step: int) -> list[int]:
         """The rows of a step, counted from 1."""

@@ -13,12 +13,12 @@ from suite.models.hub import model_folder
 from suite.weights.adapter_file import AdapterFile, read_settings
 from suite.weights.adapters import choose_adapters
 from suite.weights.files import ADAPTER_FILE, write_weights
-from suite.weights.folder import CRITIC, OPTIMIZER, RECORD, Description, describe_model
+from suite.weights.folder import CRITIC, METHOD_STATE, OPTIMIZER, RECORD, REFERENCE, Description, describe_model
 
 
 def export(checkpoint: Path, description: Description, folder: Path) -> None:
     """Fill the empty `folder`."""
-    left_out = shutil.ignore_patterns(OPTIMIZER, CRITIC, RECORD, "adapter_*")
+    left_out = shutil.ignore_patterns(OPTIMIZER, CRITIC, REFERENCE, METHOD_STATE, RECORD, "adapter_*")
     shutil.copytree(checkpoint, folder, ignore=left_out, dirs_exist_ok=True)
     if not (checkpoint / ADAPTER_FILE).exists():
         return

@@ -67,8 +67,8 @@ class CheckpointWriter:
             with contextlib.suppress(ConfigError, RunError, OSError):
                 self.commit(wait=True)
 
-    def save(self, progress: Progress, wait: bool, to_resume: bool) -> None:
-        """A checkpoint `to_resume` from holds the optimizer's state, whatever the settings say."""
+    def save(self, progress: Progress, texts: dict[str, str], wait: bool, to_resume: bool) -> None:
+        """`texts` are further files. One `to_resume` from holds the optimizer's state, whatever the settings say."""
         self.commit(wait=True)
         started = time.monotonic()
         config, workers = self._config, self._workers
@@ -84,6 +84,8 @@ class CheckpointWriter:
             (learner / OPTIMIZER if command.optimizer else learner).mkdir(parents=True, exist_ok=True)
         with workers.together():
             calls = [workers.send(worker, command) for worker in workers.of("train")]
+        for name, text in texts.items():
+            (draft / name).write_text(text, encoding="utf-8")
         tokenizer.save(draft, chat_template=description.head != "embedding", pad_token_id=description.pad_token)
         self._describe(draft, config.model.model, source, description)
         if name := config.models.get("critic"):

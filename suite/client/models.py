@@ -1,10 +1,11 @@
 """What a recipe can ask of a model. Results have an entry per sequence, in the order of the groups."""
 
 import collections
+import contextlib
 import copy
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,13 +15,19 @@ from msgspec.structs import replace
 from suite.batch.groups import Array, Group, branches, scored_tokens
 from suite.batch.packing import GroupSlice, TokenCosts, whole_slices
 from suite.client.ranks import ModelRanks, Packed, places_of
+from suite.common.errors import RunError
 from suite.common.metrics import Mean, Metrics, combine
 from suite.config.config import Config
-from suite.losses.loss import HeadSpec, Loss, NoTargets, Targets
-from suite.rpc.messages import Deliver, Forward, Forwarded, ModelName, Transfer
+from suite.losses.loss import HeadSpec, Loss, Targets
+from suite.rpc.messages import Deliver, Forward, Forwarded, MixReference, ModelName, Transfer
 from suite.rpc.workers import Workers
 
 _BATCH_NUMBERS = itertools.count()
+_HOW_TO_LOAD = {
+    "reference": "Base it on a recipe that has one, such as `dpo`, or `grpo` with `beta` above 0",
+    "critic": "Set `based_on: ppo`",
+    "teacher": "Set `teacher_model`, with `based_on: grpo` or `gkd`",
+}
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,15 @@ class FrozenModel:
         self.name = name
         role = "teacher" if name in config.algorithm.teachers else "train"
         self._ranks = ModelRanks(config, workers, role, costs or TokenCosts())
+        self._loaded = config.algorithm.uses_reference if name == "reference" else name in config.models
 
     def logprobs(self, groups: Sequence[Group], *, temperature: float = 1.0) -> list[Array]:
         """The log-probability of each scored token."""
         return self.read(groups, HeadSpec(temperature=temperature))
+
+    def entropies(self, groups: Sequence[Group], *, temperature: float = 1.0) -> list[Array]:
+        """The entropy of the distribution that predicts each scored token."""
+        return self.read(groups, HeadSpec(temperature=temperature, entropy=True))
 
     def sequence_logprobs(self, groups: Sequence[Group]) -> Array:
         """[sequences]: the sum of each one's `logprobs`."""
@@ -79,15 +91,17 @@ class FrozenModel:
     ) -> Iterator[tuple[int, list[list[GroupSlice]], Forwarded]]:
         """For each data-parallel rank: the worker that has its results, its microbatches, and the reply."""
         packed = self._ranks.pack(self._slices(groups), training=False)
-        replies = self._ranks.forward(packed, Forward(self.name, [], head_spec, batch=batch), NoTargets())
+        replies = self._ranks.forward(packed, Forward(self.name, [], head_spec, batch=batch), {})
         for dp_rank, microbatches in enumerate(packed):
             rank = self._ranks.last_stage(dp_rank)[0]
             yield rank, microbatches, replies[rank]
 
     def _slices(self, groups: Sequence[Group]) -> list[GroupSlice]:
-        if self.name != "policy":  # the sampler's routing is the policy's alone
-            groups = [Group(group.prefix, [replace(b, experts=None) for b in group.branches]) for group in groups]
-        return whole_slices(groups)
+        if not self._loaded:
+            raise RunError(
+                f"the recipe uses `run.{self.name}`, which this run does not load. {_HOW_TO_LOAD[self.name]}."
+            )
+        return whole_slices(groups if self.name == "policy" else list(map(_without_routing, groups)))
 
 
 class Policy(FrozenModel):
@@ -100,15 +114,30 @@ class Policy(FrozenModel):
         self.version = version  # the steps taken
         self.training = True  # in validation it is False, and `train_step` only measures
         self._has_aux_loss = bool(config.model.moe_aux_loss_coeff)
+        self._reference_sync = config.algorithm.reference_sync if name == "policy" else None
+        self._open_step: int | None = None  # all of a recipe's `train_step`s before it yields belong to one step
+
+    @property
+    def step(self) -> int:
+        """The one being taken, from 1. In validation, the last that was taken."""
+        return (self._open_step or self.version + 1) if self.training else self.version
 
     def train_step(
-        self, groups: list[Group], loss: Loss, targets: Targets | TeacherStates | None = None, *, updates: int = 1
+        self,
+        groups: list[Group],
+        loss: Loss,
+        targets: Targets | Mapping[str, Any] | TeacherStates | None = None,
+        *,
+        updates: int = 1,
     ) -> Metrics:
         """Take one step: `updates` optimizer updates on all the groups, at one learning rate.
 
         Returns the loss's own metrics, `loss`, `tokens`, `grad_norm` and `lr`. They are those of the first update,
-        except that `clip_fraction` is the last one's.
+        except that `clip_fraction` is the last one's. Without groups, nothing happens.
         """
+        if not groups:
+            return {}
+        entries = _entries(targets, groups, loss.head_spec)
         with_gradient, without_gradient = self._split_by_gradient(self._slices(groups), loss, targets)
         trained = self._ranks.pack(with_gradient, training=self.training, whole_groups=loss.whole_groups)
         measured: Packed = []
@@ -116,8 +145,6 @@ class Policy(FrozenModel):
             measured = self._ranks.pack(without_gradient, training=False, whole_groups=loss.whole_groups)
         if isinstance(targets, TeacherStates):
             self._deliver(targets, groups, trained)
-        if not isinstance(targets, Targets):
-            targets = NoTargets()
 
         tokens = sum(each.tokens for own in trained + measured for microbatch in own for each in microbatch)
         per_token = loss.head_spec.readout == "scored"  # a sequence's last token is then only a target
@@ -125,23 +152,36 @@ class Policy(FrozenModel):
             model=self.name,
             microbatches=[],
             head_spec=loss.head_spec,
-            loss=loss,
+            loss=loss.at(self.step),
             denominator=loss.denominator(groups),
-            step=self.version + 1 if self.training else None,
+            step=self.step if self.training else None,
             step_tokens=tokens - len(branches(groups)) if per_token else tokens,
         )
         results = []
         for _ in range(updates):
-            replies = self._ranks.forward(measured, replace(command, step=None), targets) if measured else []
-            replies = self._ranks.forward(trained, command, targets) + replies
+            replies = self._ranks.forward(measured, replace(command, step=None), entries) if measured else []
+            replies = self._ranks.forward(trained, command, entries) + replies
             results.append(_metrics(replies, command))
-        if self.training:
-            self.version += 1
+        self.version = command.step or self.version
 
         metrics = results[0] | {"tokens": scored_tokens(groups) if per_token else tokens}
         if "clip_fraction" in metrics:
             metrics["clip_fraction"] = results[-1]["clip_fraction"]
         return metrics
+
+    @contextlib.contextmanager
+    def _one_step(self) -> Iterator[None]:
+        """The step counts even if the recipe has trained on nothing."""
+        step = self._open_step = self.version + 1
+        try:
+            yield
+        finally:
+            self._open_step = None
+        self.version = step
+        if (sync := self._reference_sync) and step % sync.steps == 0:
+            self._ranks.call(
+                [(each, MixReference(sync.share)) for each in self._ranks.workers.of("train")], "reference"
+            )
 
     def _measuring(self) -> Self:
         """A copy for validation. Batches that are under way for training still see the original."""
@@ -172,6 +212,27 @@ class Policy(FrozenModel):
         command = Deliver(transfers, states._batch)
         self._ranks.call([(worker, command) for worker in self._ranks.workers.of("train", "teacher")], "teacher")
         states._delivered.set()
+
+
+def _without_routing(group: Group) -> Group:
+    """The sampler's routing is the policy's alone."""
+    return replace(group, experts=None, branches=[replace(branch, experts=None) for branch in group.branches])
+
+
+def _entries(
+    targets: Targets | Mapping[str, Any] | TeacherStates | None, groups: list[Group], head_spec: HeadSpec
+) -> Mapping[str, Any]:
+    """Each target's entries. One that does not fit would pair a value with another token's, and raise no error."""
+    given = targets.given() if isinstance(targets, Targets) else targets if isinstance(targets, Mapping) else {}
+    sizes = [int(branch.scored.sum()) for branch in branches(groups)]
+    for name, entries in given.items():
+        if len(entries) != len(sizes):
+            problem = f"the target `{name}` has {len(entries)} entries for {len(sizes)} sequences"
+            raise RunError(f"{problem}. Give one for each sequence, in the order of the groups.")
+        shapes = list(map(np.shape, entries))
+        if head_spec.readout == "scored" and any(shapes) and [shape[:1] for shape in shapes] != [(n,) for n in sizes]:
+            raise RunError(f"the target `{name}` must have a number per sequence, or an array over its scored tokens.")
+    return given
 
 
 def _metrics(replies: list[Forwarded], command: Forward[Any]) -> Metrics:

@@ -1,7 +1,7 @@
 """The ranks that hold a model: cutting a batch for them, and sending each its part."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from suite.batch.packing import GroupSlice, PackingLimits, TokenCosts, pack
 from suite.config.config import Config
-from suite.losses.loss import Targets
 from suite.rpc.messages import Forward, Forwarded, Message, MicrobatchInput, phase_of
 from suite.rpc.workers import Worker, Workers
 
@@ -44,7 +43,7 @@ class ModelRanks:
         first = self._gpus - self._gpus // self._layout.pp + dp_rank * self._width
         return range(first, first + self._width)
 
-    def forward(self, packed: Packed, command: Forward[Any], targets: Targets) -> list[Forwarded]:
+    def forward(self, packed: Packed, command: Forward[Any], targets: Mapping[str, Any]) -> list[Forwarded]:
         """Every rank's reply."""
         commands = [replace(command, microbatches=[_input(slices, targets) for slices in own]) for own in packed]
         calls = [(each, commands[each.rank // self._width % len(commands)]) for each in self.workers.of(self._role)]
@@ -59,11 +58,11 @@ def places_of(*microbatches: list[GroupSlice]) -> list[int]:
     return [place for slices in microbatches for each in slices for place in each.places]
 
 
-def _input(slices: list[GroupSlice], targets: Targets) -> MicrobatchInput:
+def _input(slices: list[GroupSlice], targets: Mapping[str, Any]) -> MicrobatchInput:
     places = places_of(slices)
     arrays = {
         name: np.concatenate([np.atleast_1d(entries[place]) for place in places]).astype(np.float32)
-        for name, entries in targets.given().items()
+        for name, entries in targets.items()
         if places
     }
     return MicrobatchInput([each.group for each in slices], places, arrays)

@@ -4,9 +4,12 @@ import math
 import re
 from typing import Any
 
+from pydantic import Field
+
 from suite.batch.order import RowOrder
 from suite.config.data import DataSettings
 from suite.config.layouts import nodes_for
+from suite.config.method import MethodSettings
 from suite.config.online import Algorithm
 from suite.config.placement import Pool
 from suite.config.sections import (
@@ -49,6 +52,7 @@ class Config(Settings):
     lora: LoraSettings
     paging: PagingSettings
     tracking: TrackingSettings
+    method: MethodSettings = Field(default_factory=MethodSettings)
     sampling: SamplingSettings | None = None
     validation: ValidationSettings | None = None
     vllm: VllmSettings | None = None
@@ -71,6 +75,17 @@ class Config(Settings):
         tensor_group = layout.tp if layout else 1
         replica = self.replica_size if "rollout" in pool.roles else 1
         return nodes_for(pool, together=math.lcm(tensor_group, replica))
+
+    @property
+    def recipe_name(self) -> str:
+        return (self.method.custom_recipe or self.algorithm.recipe).rpartition(":")[2]
+
+    @property
+    def method_code(self) -> dict[str, str]:
+        """The user's hooks and recipe, each as its `file.py:name` or `module:name`, by the key that names it."""
+        named = {key: getattr(self.algorithm, key) for key in self.algorithm.code_keys()}
+        named["recipe"] = self.method.custom_recipe
+        return {key: spec for key, spec in named.items() if spec and ":" in spec}
 
     @property
     def uses_vllm(self) -> bool:
@@ -171,7 +186,15 @@ class Config(Settings):
 
     def order(self, rows: int) -> RowOrder:
         seed = self.run.seed if self.data.dataset_shuffle else None
-        return RowOrder(rows, self.rows_per_step, self.run.train_iters, self.run.num_train_epochs, seed)
+        return RowOrder(
+            rows=rows,
+            rows_per_step=self.rows_per_step,
+            train_iters=self.run.train_iters,
+            epochs=self.run.num_train_epochs,
+            seed=seed,
+            block=self.algorithm.steps_per_round,
+            repeats=self.algorithm.rounds_per_batch,
+        )
 
     @property
     def sections(self) -> dict[str, Settings]:

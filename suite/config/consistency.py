@@ -23,6 +23,8 @@ def check_together(document: Document, config: Config, keys: Mapping[str, Key]) 
     if config.max_lag:
         _check_lag(document, config, keys["max_lag"])
     _check_turns(document, config, keys)
+    if config.algorithm.reference_sync:
+        _check_reference_sync(document, config, keys["sync_ref_model"])
     if conflict := config.algorithm.conflict(config.data, config.sampling, config.reward_count):
         raise document.error(keys[conflict.key], conflict.message)
     notices += config.algorithm.notices(blocks=document.values.keys() & set(ROLES))
@@ -69,7 +71,10 @@ def _check_lag(document: Document, config: Config, key: Key) -> None:
         fix = "Give the rollout block `gpus` of its own, outside train's colocate group"
     elif not config.batches_ahead:
         steps = algorithm.steps_per_batch
-        problem = f"leaves nothing to overlap, since `steps_per_generation: {steps}` alone lags by up to {steps - 1}"
+        cause = f"`steps_per_generation: {algorithm.steps_per_round}`"
+        if algorithm.rounds_per_batch > 1:
+            cause += f" with `num_iterations: {algorithm.rounds_per_batch}`"
+        problem = f"leaves nothing to overlap, since {cause} alone lags by up to {steps - 1}"
         fix = f"Set it to {2 * steps - 1} or more"
     elif "teacher" in trainer and config.teacher_pool_samples:
         problem = "needs the teacher to sample for `seq_kd` while the trainer trains, but they share a pool"
@@ -80,6 +85,16 @@ def _check_lag(document: Document, config: Config, key: Key) -> None:
     else:
         return
     raise document.error(key, f"`max_lag: {config.max_lag}` {problem}. {fix}, or remove `max_lag`.")
+
+
+def _check_reference_sync(document: Document, config: Config, key: Key) -> None:
+    if not config.algorithm.uses_reference:
+        problem = "has no reference to move, since the loss uses none. Give the KL penalty a weight"
+    elif config.lora.enabled:
+        problem = "mixes whole weights, and the reference has no adapters. Train with `tuner_type: full`"
+    else:
+        return
+    raise document.error(key, f"`sync_ref_model` {problem}, or remove the key.")
 
 
 def _check_turns(document: Document, config: Config, keys: Mapping[str, Key]) -> None:

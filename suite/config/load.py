@@ -11,6 +11,7 @@ from suite.config.consistency import check_together
 from suite.config.data import DataSettings
 from suite.config.document import Document, read_document
 from suite.config.entries import Entries, Entry, build, read_entries, show, suggest
+from suite.config.method import MethodSettings
 from suite.config.online import RECIPES
 from suite.config.placement import ROLES, Hardware, build_slurm, place
 from suite.config.recipes import RecipeSettings
@@ -32,6 +33,7 @@ SHARED: dict[str, type[Settings]] = {
     "lora": sections.LoraSettings,
     "paging": sections.PagingSettings,
     "tracking": TrackingSettings,
+    "method": MethodSettings,
 }
 HARDWARE = ("gpus", "nnodes", "slurm")
 _ROLE_KEYS = {
@@ -49,6 +51,7 @@ def from_document(document: Document) -> Config:
     blocks = {role: read_entries(document, (role,), top.pop(role).value) for role in ROLES if role in top}
     top.pop("colocate_groups", None)
     train, rollout, teacher = (blocks.get(role, {}) for role in ROLES)
+    _set_custom_recipe_aside(document, top, train)
     recipe = _recipe(document, top | train)
     if "model" in teacher:
         teacher[RECIPES[recipe].teacher_block_model] = teacher.pop("model")
@@ -108,11 +111,27 @@ def _check_names(document: Document, top: Entries, blocks: dict[str, Entries], r
     return sorted(ignored)
 
 
+def _set_custom_recipe_aside(document: Document, top: Entries, train: Entries) -> None:
+    """With `recipe: file.py:name`, the rest of the config is read as one of the recipe that it is `based_on`."""
+    entries = top | train
+    for block in (top, train):
+        block.pop("based_on", None)
+    if "recipe" not in entries or ":" not in str(entries["recipe"].value):
+        if "based_on" in entries:
+            problem = "`based_on` is for a recipe of your own"
+            raise document.error(entries["based_on"].key, f"{problem}. Set `recipe: file.py:name`, or remove it.")
+        return
+    rewarded = entries.keys() & {"reward_funcs", "reward_model", "environment", "agent"}
+    train.pop("recipe", None)
+    top["custom_recipe"] = entries["recipe"]
+    top["recipe"] = entries.get("based_on", Entry((), "grpo" if rewarded else "sft"))
+
+
 def _recipe(document: Document, entries: Entries) -> str:
     key, written = entries.get("recipe", Entry((), "sft"))
     recipe = str(written).lower()
     if recipe not in RECIPES:
-        fix = suggest(recipe, RECIPES) or "Choose another."
+        fix = suggest(recipe, RECIPES) or "Choose another, or name your own as file.py:name."
         raise document.error(key, f"`{key[-1]}: {written}` is not one of {', '.join(RECIPES)}. {fix}")
     return recipe
 
@@ -140,7 +159,8 @@ def _foreign(document: Document, entries: Entries, known: set[str], recipe: str)
                 raise document.error(key, f"`{'.'.join(key)}: {shown}` is not supported. {fix}.")
         elif users:
             problem = f"`{name}` is a key of {', '.join(users)}, but the recipe is {recipe}."
-            raise document.error(key, f"{problem} Set `recipe`, or remove the key.")
+            choice = "based_on" if ":" in str(document.get("recipe")) else "recipe"
+            raise document.error(key, f"{problem} Set `{choice}`, or remove the key.")
         elif name in SlurmSettings.model_fields:
             raise document.error(key, f"`{name}` belongs in a slurm block: write `slurm: {{{name}: {shown}}}`.")
         elif isinstance(value, dict) and value.keys() & set(HARDWARE):

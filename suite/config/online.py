@@ -3,14 +3,16 @@
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from suite.batch.groups import RowKind
 from suite.config import recipes
 from suite.config.data import DataSettings
 from suite.config.recipes import Conflict, Critic, RecipeSettings, ReferenceSettings
-from suite.config.sections import ModelSource, SamplingSettings
-from suite.config.settings import Count, NonNegative, Positive
+from suite.config.sections import ModelSource, Plugin, SamplingSettings, located
+from suite.config.settings import Count, NamesCode, NonNegative, Positive
+
+ESTIMATORS = ("grpo", "rloo", "reinforce_plus_plus")
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
 Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"]
@@ -30,6 +32,12 @@ class RewardedSettings(ReferenceSettings):
     """Weights the loss by the trainer's probability over the sampler's. Unset: `token_truncate` with vLLM or `max_lag`,
     unless `top_p` or `top_k` is set."""
     rollout_importance_sampling_threshold: Positive = 2.0  # Above it, that weight is capped, or masked to 0.
+    entropy_coef: float = 0.0  # Subtracts this multiple of the entropy from each token's loss.
+    policy_loss: Annotated[Plugin | None, NamesCode("method")] = None
+    """Your function of the log-probabilities, in place of the clipped term, as `file.py:name` or `module:name`."""
+    group_filter: Annotated[Plugin | None, NamesCode("method")] = None
+    """Your function that says whether to train on a group. Dropped groups are replaced."""
+    curriculum: Annotated[Plugin | None, NamesCode("method")] = None  # Your class that chooses each step's rows.
 
     @property
     def samples_per_row(self) -> int:
@@ -53,25 +61,39 @@ class GrpoSettings(RewardedSettings):
     kl_in_reward: bool = False
     """Takes that penalty from the reward instead of adding it to the loss. On by default for `rloo` and
     `reinforce_plus_plus`."""
-    loss_type: Literal["grpo", "bnpo", "dr_grpo", "dapo", "cispo"] = "grpo"
-    """How the tokens' losses are averaged. `cispo` also caps the ratio instead of clipping."""
+    loss_type: Literal["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo"] = "grpo"
+    """How the tokens' losses are averaged. Instead of clipping the ratio, `cispo` caps it and `sapo` gates it."""
     epsilon: Positive = 0.2  # How far the probability ratio may move from 1 before it is clipped.
     epsilon_high: Positive | None = None  # The same upwards; for `cispo`, the ratio's cap. Unset: `epsilon`.
+    delta: Annotated[float, Field(gt=1)] | None = None  # Caps the ratio also where the advantage is negative.
+    tau_pos: Positive = 1.0  # The temperature of `sapo`'s gate, for positive advantages.
+    tau_neg: Positive = 1.05  # The same for the others.
+    top_entropy_quantile: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Only this share of a step's tokens, those of the highest entropy, get the policy term."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """`sequence` gives each token the geometric mean of its completion's ratios (GSPO)."""
-    advantage_estimator: Literal["grpo", "rloo", "reinforce_plus_plus"] = "grpo"
-    """`rloo` subtracts the mean reward of the group's other completions; the others, of the whole group."""
+    advantage_estimator: Annotated[str, NamesCode("method")] = "grpo"
+    """`grpo` and `reinforce_plus_plus` subtract the group's mean reward, and `rloo` that of its other completions. Or
+    your function, as `file.py:name` or `module:name`."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages. By default `none` for `rloo`, and `batch` for
     `reinforce_plus_plus`."""
     steps_per_generation: Count = 1  # Samples the batches of this many steps at once.
+    num_iterations: Count = 1  # Goes through those steps this often before it samples again. Each time counts as steps.
     dynamic_sample: bool = False  # Replaces groups whose rewards are all equal with those of new prompts.
-    max_resample_times: Count = 3  # How often per batch it may do so.
+    max_resample_times: Count = 3  # How often per batch it, or `group_filter`, may sample replacements.
     overlong_filter: bool = False  # Leaves completions that were cut off out of the loss.
     teacher_model: ModelSource | None = None
     """A model to distil from, on the policy's samples. Rewards are then optional."""
     teacher_kl_coef: NonNegative = 1.0
     """A token's advantage gains this times the teacher's log-probability less the policy's."""
+
+    @field_validator("advantage_estimator")
+    @classmethod
+    def _built_in_or_code(cls, name: str) -> str:
+        if ":" not in name and name not in ESTIMATORS:
+            raise ValueError(f"it must be {', '.join(ESTIMATORS)}, or your own as file.py:name or module:name")
+        return name if name in ESTIMATORS else located(name)
 
     @model_validator(mode="before")
     @classmethod
@@ -87,25 +109,41 @@ class GrpoSettings(RewardedSettings):
             raise ValueError(
                 "with `loss_type: cispo`, `epsilon_high` is the ratio's cap. Set it to 1 or more; 5 is usual"
             )
+        if self.delta and (self.loss_type in ("cispo", "sapo") or self.policy_loss):
+            other = "`policy_loss`" if self.policy_loss else f"`loss_type: {self.loss_type}`"
+            raise ValueError(f"`delta` changes the clipped term, which {other} replaces. Remove one of them")
         return self
 
     @property
     def uses_reference(self) -> bool:
-        return self.beta > 0
+        return self.beta > 0 or bool(self.policy_loss and self.ref_model)
 
     @property
-    def steps_per_batch(self) -> int:
+    def estimator(self) -> tuple[str, str]:
+        return self.advantage_estimator, self.scale_rewards
+
+    @property
+    def steps_per_round(self) -> int:
         return self.steps_per_generation
+
+    @property
+    def rounds_per_batch(self) -> int:
+        return self.num_iterations
 
     @property
     def teachers(self) -> dict[str, str]:
         return super().teachers | ({"teacher": self.teacher_model} if self.teacher_model else {})
 
     def conflict(self, data: DataSettings, sampling: SamplingSettings | None, reward_count: int) -> Conflict | None:
-        if reward_count and self.num_generations < 2:
+        if reward_count and self.num_generations < 2 and self.advantage_estimator in ESTIMATORS:
             problem = "`num_generations: 1` cannot be used: GRPO compares the rewards of 2 or more completions"
             return Conflict("num_generations", f"{problem}. 8 is usual.")
         return None
+
+    def notices(self, blocks: Collection[str]) -> list[str]:
+        if self.advantage_estimator not in ESTIMATORS and "scale_rewards" in self.model_fields_set:
+            return ["`scale_rewards` has no effect: the result of your `advantage_estimator` is used as it is."]
+        return []
 
 
 class PpoSettings(RewardedSettings):
@@ -125,7 +163,7 @@ class PpoSettings(RewardedSettings):
 
     @property
     def uses_reference(self) -> bool:
-        return self.kl_coef > 0
+        return self.kl_coef > 0 or bool(self.policy_loss and self.ref_model)
 
     @property
     def critic(self) -> Critic:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from suite.batch.groups import RowKind
 from suite.config.data import DataSettings
 from suite.config.sections import ModelSource, SamplingSettings
-from suite.config.settings import NonNegative, Positive, Settings
+from suite.config.settings import Count, NonNegative, Positive, Settings
 from suite.models.architecture import Head
 
 Compared = Literal["nothing", "pair", "row"]
@@ -19,6 +19,13 @@ class Critic(NamedTuple):
 
     model: str | None
     lr: float | None
+
+
+class ReferenceSync(NamedTuple):
+    """Every so many `steps`, the reference moves this `share` of the way to the policy."""
+
+    steps: int
+    share: float
 
 
 class Conflict(NamedTuple):
@@ -67,13 +74,27 @@ class RecipeSettings(Settings):
         return 1
 
     @property
+    def steps_per_round(self) -> int:
+        """How many steps' rows are sampled at once."""
+        return 1
+
+    @property
+    def rounds_per_batch(self) -> int:
+        """How often training goes through those samples."""
+        return 1
+
+    @property
     def steps_per_batch(self) -> int:
         """How many steps train on what is sampled at once. Checkpoints fall between such runs of steps."""
-        return 1
+        return self.steps_per_round * self.rounds_per_batch
 
     @property
     def uses_reference(self) -> bool:
         return False
+
+    @property
+    def reference_sync(self) -> ReferenceSync | None:
+        return None
 
     @property
     def named_reference(self) -> str | None:
@@ -99,6 +120,11 @@ class RecipeSettings(Settings):
     def critic(self) -> Critic | None:
         return None
 
+    @property
+    def estimator(self) -> tuple[str, str]:
+        """For a group's advantages: the estimator, and whose deviation scales them."""
+        return "grpo", "group"
+
     def correction(self, needed: bool) -> str | None:
         """How its loss corrects for the sampler's log-probabilities. `needed`: they differ from the trainer's."""
         return None
@@ -116,6 +142,9 @@ class ReferenceSettings(RecipeSettings):
     """A recipe that compares the policy with a frozen model, by default the one it started from."""
 
     ref_model: ModelSource | None = None  # The frozen model to stay close to. Unset: `model`.
+    sync_ref_model: bool = False  # Moves the reference towards the policy now and then. Checkpoints then hold it too.
+    ref_model_sync_steps: Count = 512  # The steps between those moves.
+    ref_model_mixup_alpha: Annotated[float, Field(gt=0, le=1)] = 0.6  # The policy's share in the new reference.
 
     @property
     def uses_reference(self) -> bool:
@@ -124,6 +153,10 @@ class ReferenceSettings(RecipeSettings):
     @property
     def named_reference(self) -> str | None:
         return self.ref_model
+
+    @property
+    def reference_sync(self) -> ReferenceSync | None:
+        return ReferenceSync(self.ref_model_sync_steps, self.ref_model_mixup_alpha) if self.sync_ref_model else None
 
 
 class SftSettings(RecipeSettings):

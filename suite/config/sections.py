@@ -313,14 +313,15 @@ class PagingSettings(Settings):
         return self.model_copy(update=chosen if colocated else chosen | {"sleep_level": 0})
 
 
-def _plugin(spec: str) -> str:
+def located(spec: str) -> str:
+    """With its file as an absolute path."""
     place, _, name = spec.rpartition(":")
     if not place or not name.isidentifier():
         raise ValueError("it must be file.py:name or module:name")
     return f"{absolute(Path(place))}:{name}" if place.endswith(".py") else spec
 
 
-Plugin = Annotated[str, AfterValidator(_plugin)]
+Plugin = Annotated[str, AfterValidator(located)]
 
 
 class SamplingSettings(Settings):

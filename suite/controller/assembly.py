@@ -16,13 +16,14 @@ from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.controller.inputs import Inputs
 from suite.environments.toolbox import Toolbox
+from suite.methods.method import Method
 from suite.rewards.scoring import Rewards
 from suite.rpc.workers import Workers
 
 
 @contextlib.contextmanager
 def assemble(
-    config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, done: int, total: int
+    config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, method: Method, done: int, total: int
 ) -> Iterator[Run]:
     """The workers have loaded the checkpoint of step `done`, of `total`. After a restart, a new Run is assembled."""
     policy = Policy(config, workers, "policy", _costs(config, inputs, "policy"), version=done)
@@ -33,8 +34,14 @@ def assemble(
             policy=policy,
             teacher=teacher if "teacher" in inputs.models else None,
             pipeline=pipeline,
-            schedule=Schedule(config.rows_per_step, config.algorithm.steps_per_batch, config.batches_ahead),
+            schedule=Schedule(
+                rows_per_step=config.rows_per_step,
+                steps_per_round=config.algorithm.steps_per_round,
+                rounds=config.algorithm.rounds_per_batch,
+                batches_ahead=config.batches_ahead,
+            ),
             sampling=sampling,
+            method=method,
             spare_rows=inputs.data.train,
         )
         yield Run(
@@ -43,6 +50,7 @@ def assemble(
             reference=FrozenModel(config, workers, "reference", _costs(config, inputs, "reference")),
             teacher=teacher,
             sampler_correction=config.correction,
+            state=method.state,
             _tokenizer=inputs.tokenizer,
             _feed=feed,
         )

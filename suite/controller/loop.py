@@ -7,7 +7,8 @@ from suite import recipes
 from suite.batch.order import RowOrder
 from suite.checkpoint.checkpoints import Progress
 from suite.checkpoint.writer import CheckpointWriter
-from suite.client.run import Run, run_recipe
+from suite.client import driver
+from suite.client.run import Run
 from suite.common.errors import ConfigError, RunError, Stopped, WorkerFault
 from suite.common.json_log import LogRow
 from suite.common.metrics import numbers
@@ -16,6 +17,7 @@ from suite.controller.inputs import Inputs
 from suite.controller.run_log import RunLog
 from suite.controller.save_policy import SavePolicy
 from suite.controller.validation import Validation
+from suite.methods.method import Method
 from suite.rpc.workers import Workers
 from suite.telemetry.profiler import profiled
 
@@ -26,12 +28,13 @@ class LoadedRun(NamedTuple):
     inputs: Inputs
     order: RowOrder
     writer: CheckpointWriter
+    method: Method
 
 
 class Loop:
     def __init__(self, config: Config, loaded: LoadedRun, log: RunLog, save_policy: SavePolicy) -> None:
         self._config = config
-        self._run, self._workers, inputs, self._order, self._writer = loaded
+        self._run, self._workers, inputs, self._order, self._writer, self._method = loaded
         self._data = inputs.data
         self._log = log
         self._save_policy = save_policy
@@ -56,7 +59,7 @@ class Loop:
         self._log.display.begin_steps(done, last)
         steps = range(done + 1, last + 1)
         rows = ([self._data.train[index] for index in self._order.indices(step)] for step in steps)
-        recipe = run_recipe(recipes.TRAIN[algorithm.recipe], self._run, algorithm, rows, training=True)
+        recipe = driver.train(recipes.recipe_of(self._config, training=True), self._run, algorithm, rows)
         save_is_due = False
         for step in steps:
             row: LogRow = {"step": step}
@@ -66,7 +69,7 @@ class Loop:
             self._save_policy.control.trained = True
             # A save waits until what was sampled has been trained on, so that resuming repeats the run exactly.
             may_save = (step - done) % algorithm.steps_per_batch == 0
-            self._unsaved = step if may_save and row["grad_norm"] is not None else None
+            self._unsaved = step if may_save and row.get("grad_norm", 0) is not None else None
             save_is_due |= self._is_save_step(step)
             saves = step == last or (save_is_due and may_save)
             if saves:
@@ -89,7 +92,7 @@ class Loop:
         self._log.display.end_steps()
         try:
             progress = self._progress(step, score=None, temporary=step < self._order.steps)
-            self._writer.save(progress, wait=True, to_resume=True)
+            self._writer.save(progress, self._method.files, wait=True, to_resume=True)
         except (ConfigError, RunError, OSError) as error:
             self._log.display.say(f"Warning: step {step} could not be saved: {error}")
         else:
@@ -109,7 +112,7 @@ class Loop:
         results = [result for name, rows in sets for result in self._validation.measure(name, rows)]
         values = self._validation.summarise(results)
         if (metric := self._config.best_metric) not in values:
-            problem = f"`metric_for_best_model: {metric}` is not a validation metric of {self._config.algorithm.recipe}"
+            problem = f"`metric_for_best_model: {metric}` is not a validation metric of {self._config.recipe_name}"
             raise ConfigError(f"{self._config.name}: {problem}. Choose from {', '.join(values)}.")
         row: LogRow = {"step": step} | {f"eval_{name}": value for name, value in values.items()}
         row["eval_time"] = self._save_policy.validation_seconds = time.perf_counter() - started
@@ -130,7 +133,7 @@ class Loop:
         stopping = self._save_policy.urgent and not finished
         self._unsaved = None
         progress = self._progress(step, score, temporary)
-        self._writer.save(progress, wait=finished or stopping, to_resume=temporary or stopping)
+        self._writer.save(progress, self._method.files, wait=finished or stopping, to_resume=temporary or stopping)
         reason = self._save_policy.saved(self._writer.seconds)
         if not temporary:
             self._log.saved(time.perf_counter() - started)

@@ -22,6 +22,7 @@ from suite.data.check import check_sources
 from suite.models.architecture import Architecture
 from suite.models.hub import config_folder
 from suite.models.traced import TracedArchitecture
+from suite.plugins.loading import check_spec
 from suite.rewards.functions import check_reward
 from suite.weights.adapters import choose_adapters
 from suite.weights.folder import check_saved_class
@@ -73,6 +74,8 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     for pool in config.pools:
         if layout := config.pool_layout(pool):
             check_layout(layout, None, pool.gpus, _gpus_per_node(pool))
+    for key, spec in config.method_code.items():
+        check_spec(key, spec, "class" if key == "curriculum" else "function")
     folders = {name: config_folder(source) for name, source in config.models.items()}
     models = {name: run_architecture(config, folder) for name, folder in folders.items()}
     for name, model in models.items():
@@ -86,6 +89,8 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     check_vllm(config, models["policy"])
     check_routers(config, models["policy"])
     _check_vocabularies(config, models)
+    if config.algorithm.reference_sync and models["reference"].shapes("lm") != models["policy"].shapes("lm"):
+        raise ConfigError("`sync_ref_model` mixes weights, so `ref_model` must have the shapes of `model`. Remove one.")
     return models
 
 

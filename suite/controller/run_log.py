@@ -43,7 +43,7 @@ class RunLog:
 
     def step(self, row: LogRow, completions: list[LogRow], logged: bool) -> None:
         step = row["step"]
-        skipped = row["grad_norm"] is None
+        skipped = row.get("grad_norm", 0) is None
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
         self._skipped += skipped
         if self._skipped:

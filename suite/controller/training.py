@@ -23,6 +23,8 @@ from suite.controller.inputs import Inputs, has_score_head, read_inputs
 from suite.controller.restarts import Restarts
 from suite.controller.run_log import RunLog
 from suite.controller.save_policy import SavePolicy
+from suite.methods.method import Method
+from suite.methods.rows import Rows
 from suite.models.architecture import SCORE_HEAD
 from suite.rewards.scoring import Rewards
 from suite.rpc.launcher import Launcher
@@ -121,6 +123,7 @@ def open_run(
         inputs = read_inputs(config)
         if rewards:
             rewards.expect(inputs.reward_rows)
+        method = Method(config, Rows(inputs.data.train), resumed.path if resumed else None)
         order = _order(config, len(inputs.data.train), resumed)
         for notice in _notices(config, inputs, order.steps, resumed):
             display.say(f"Note: {notice}")
@@ -142,8 +145,8 @@ def open_run(
         workers.wait(loading, "start", config.runtime.startup_timeout, "startup_timeout")
         if config.algorithm.needs_teacher_states:
             workers.call(workers.of("train", "teacher"), SendHead(), config.runtime.startup_timeout, "startup_timeout")
-        run = stack.enter_context(assemble(config, workers, inputs, rewards, done, order.steps))
-        yield LoadedRun(run, workers, inputs, order, writer)
+        run = stack.enter_context(assemble(config, workers, inputs, rewards, method, done, order.steps))
+        yield LoadedRun(run, workers, inputs, order, writer, method)
 
 
 def _notices(config: Config, inputs: Inputs, steps: int, resumed: Checkpoint | None) -> Iterator[str]:
@@ -161,7 +164,7 @@ def _notices(config: Config, inputs: Inputs, steps: int, resumed: Checkpoint | N
 
 def _announce(config: Config, devices: str, resumed: Checkpoint | None, display: Display) -> None:
     pools = ", ".join(f"{'+'.join(pool.roles)} on {pool.gpus}" for pool in config.pools)
-    display.say(f"{config.algorithm.recipe} on {config.model.model}, {devices}: {pools}")
+    display.say(f"{config.recipe_name} on {config.model.model}, {devices}: {pools}")
     if resumed:
         fresh = "" if (resumed.path / OPTIMIZER).exists() else ", which has no optimizer state, so that starts afresh"
         display.say(f"Resuming from {resumed.path}{fresh}.")
@@ -187,5 +190,5 @@ def _start_loading(
 
 
 def _order(config: Config, rows: int, resumed: Checkpoint | None) -> RowOrder:
-    short = resumed.progress.step * config.rows_per_step - resumed.progress.rows if resumed else 0
-    return dataclasses.replace(config.order(rows), short=short)
+    order = config.order(rows)
+    return dataclasses.replace(order, done=resumed.progress.step, rows_done=resumed.progress.rows) if resumed else order

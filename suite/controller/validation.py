@@ -9,8 +9,9 @@ import numpy as np
 
 from suite import recipes
 from suite.batch.groups import Example
+from suite.client import driver
 from suite.client.evaluation import pass_at, standard_error
-from suite.client.run import Run, run_recipe
+from suite.client.run import Run
 from suite.common.json_log import LogRow
 from suite.common.metrics import Mean, Metrics, combine, numbers
 from suite.config.config import Config
@@ -77,9 +78,9 @@ class Validation:
                 yield [rows[index] for index in range(start, rows_done)]
 
         if rows_done < count:
-            recipe = recipes.VALIDATE[config.algorithm.recipe]
+            recipe = recipes.recipe_of(config, training=False)
             earlier = rows_done * config.validation_samples
-            results = run_recipe(recipe, self._run, config.algorithm, batches(), training=False, samples_before=earlier)
+            results = driver.validate(recipe, self._run, config.algorithm, batches(), samples_before=earlier)
             for metrics, samples in results:
                 yield Measured(name, rows_done, metrics, samples)
 

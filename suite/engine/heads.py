@@ -61,7 +61,8 @@ class OutputHead(nn.Module):
         size = min(len(weight), self.vocab - first)
         shard = VocabShard(size, head_spec.temperature, self.chunk, self.tp, self.transform)
         if head_spec.kind == "logprobs":
-            return LogProbs.apply(hidden, weight, row.labels - first, shard, row.loss_grad, self.bias)
+            labels = row.labels - first
+            return LogProbs.apply(hidden, weight, labels, shard, row.loss_grad, self.bias, head_spec.entropy)
         smaller = replace(shard, chunk=self.chunk // 4)  # several tensors of a chunk's size exist at once
         target = DistillTarget(row.teacher_states, row.teacher_head, head_spec.beta, head_spec.top_k, self.teacher)
         columns = [Divergence.apply(hidden, weight, target, smaller, self.bias)]

@@ -94,7 +94,7 @@ class _Pass:
                 row.teacher_head = teacher_head
             if self.command.loss and len(batch.lengths):
                 objective = _Objective(self.command, index, batch, model.device)
-                if torch.is_grad_enabled():
+                if torch.is_grad_enabled() and self.command.loss.fusable:
                     row.loss_grad = objective.loss_grad(row, whole=model.layout.cp == 1)
         return chunk(row, self.command.head_spec), lambda values: self._finish(values, index, objective)
 
@@ -114,7 +114,8 @@ class _Pass:
                 held |= zip(command.microbatches[index].places, states, strict=True)
             return values.new_zeros(()), 0, values.new_zeros(0, dtype=torch.float32)
         if command.loss is None:
-            return values.new_zeros(()), 0, values if command.head_spec.kind == "embedding" else values[:, 0]
+            column = 1 if command.head_spec.entropy else 0
+            return values.new_zeros(()), 0, values if command.head_spec.kind == "embedding" else values[:, column]
         if objective is None:
             return values.sum(), 0, {}  # zero, but every parameter must still report a gradient
         total, metrics = objective(values)
@@ -149,9 +150,12 @@ class _Objective:
 
     def __call__(self, values: Tensor) -> tuple[Tensor, Sums]:
         head_spec = self._command.head_spec
+        entropy = None
+        if head_spec.kind == "logprobs":
+            entropy = values[:, 1] if head_spec.entropy else values[:, 1].detach()
         outputs = Outputs(
             values=values if head_spec.kind == "embedding" else values[:, 0],
-            entropy=values[:, 1].detach() if head_spec.kind == "logprobs" else None,
+            entropy=entropy,
             lengths=self._lengths,
             sequence=self._sequence,
             group=self._group,
@@ -168,7 +172,7 @@ class _Objective:
             values = own.new_zeros(count, own.size(1)).index_copy_(0, outputs, own).requires_grad_()
             with torch.enable_grad():
                 (gradient,) = torch.autograd.grad(self(values)[0] / self._command.denominator, values)
-            return gradient[:, 0].index_select(0, outputs)
+            return gradient.index_select(0, outputs)
 
         if self._loss.per_token:
             return FusedLossGrad(differentiate, None)

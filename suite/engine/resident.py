@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from suite.config.sections import PagingSettings
@@ -26,14 +27,30 @@ from suite.weights.stream import Rows, stream_bytes, whole_weights
 class FrozenModel:
     """A reference, a teacher or a reward model."""
 
-    def __init__(self, name: str, model: Model, pager: Pager, paged: bool) -> None:
+    def __init__(self, name: str, model: Model, pager: Pager, paged: bool, constant: bool = True) -> None:
         self.model, self._pager = model, pager
-        self.weights = pager.add(f"{name} weights", model.parameters(), paged=paged, constant=True)
+        self.weights = pager.add(f"{name} weights", model.parameters(), paged=paged, constant=constant)
         pager.need()  # makes room for the next model
 
     def forward(self, command: Forward[Any], teacher_outputs: TeacherOutputs | None = None) -> Forwarded:
         self._pager.need(self.weights)
         return run_pass(self.model, command, teacher_outputs)
+
+    @torch.no_grad()
+    def move_towards(self, policy: "Learner", share: float, bucket_bytes: int) -> None:
+        """Through whole rows of the weights, since the two may be cut differently."""
+        self._pager.need(self.weights, *policy.weights())
+        policy.trainer.settle()
+        for bucket in policy.model.stream(self.model.shapes, bucket_bytes, everywhere=True):
+            for name, first_row, rows in bucket:
+                mixed = torch.zeros_like(rows)
+                self.model.pieces.read(name, first_row, mixed)
+                self.model.pieces.write(name, first_row, mixed.lerp_(rows, share))
+
+    def save_weights(self, folder: Path, bucket_bytes: int, writes: Writes) -> None:
+        self._pager.need(self.weights)
+        folder.mkdir(exist_ok=True)
+        _save(self.model, folder, bucket_bytes, writes)
 
 
 class Learner:
@@ -80,24 +97,28 @@ class Learner:
         optimizer_state.save(self.trainer, folder / OPTIMIZER, writes)
 
     def save_weights(self, folder: Path, bucket_bytes: int, writes: Writes) -> None:
-        model, shapes = self.model, self.model.trained_shapes
         self._pager.need(self._trained)
         self.trainer.settle()
-        stream = (rows for bucket in model.stream(shapes, bucket_bytes, everywhere=False) for rows in bucket)
-        if dist.get_rank():
-            collections.deque(stream, maxlen=0)
-            return
-        source = None if model.adapters else model.source_files  # here, as transformers builds no model beside a step
+        _save(self.model, folder, bucket_bytes, writes)
 
-        def write(on_host: Iterable[Rows]) -> None:
-            weights = whole_weights(on_host, shapes)
-            if model.adapters:
-                write_adapter(folder, as_peft(weights, model.adapters, model.head))
-            elif source:
-                write_weights(folder, itertools.chain(source.as_published(weights), source.untrained(model.dtype)))
 
-        if writes.can_hold(stream_bytes(shapes, model.dtype, model.architecture.own_dtypes)):
-            copies = collections.deque((name, first, rows.to("cpu", copy=True)) for name, first, rows in stream)
-            writes.start(functools.partial(write, (copies.popleft() for _ in range(len(copies)))))
-        else:
-            write((name, first, rows.to("cpu")) for name, first, rows in stream)
+def _save(model: Model, folder: Path, bucket_bytes: int, writes: Writes) -> None:
+    shapes = model.trained_shapes
+    stream = (rows for bucket in model.stream(shapes, bucket_bytes, everywhere=False) for rows in bucket)
+    if dist.get_rank():
+        collections.deque(stream, maxlen=0)
+        return
+    source = None if model.adapters else model.source_files  # here, as transformers builds no model beside a step
+
+    def write(on_host: Iterable[Rows]) -> None:
+        weights = whole_weights(on_host, shapes)
+        if model.adapters:
+            write_adapter(folder, as_peft(weights, model.adapters, model.head))
+        elif source:
+            write_weights(folder, itertools.chain(source.as_published(weights), source.untrained(model.dtype)))
+
+    if writes.can_hold(stream_bytes(shapes, model.dtype, model.architecture.own_dtypes)):
+        copies = collections.deque((name, first, rows.to("cpu", copy=True)) for name, first, rows in stream)
+        writes.start(functools.partial(write, (copies.popleft() for _ in range(len(copies)))))
+    else:
+        write((name, first, rows.to("cpu")) for name, first, rows in stream)

@@ -23,7 +23,7 @@ from suite.models.architecture import SCORE_HEAD, Head
 from suite.rpc.messages import Commit, Committed, Forward, Forwarded, Load, Save
 from suite.weights.adapters import choose_adapters
 from suite.weights.background import Writes
-from suite.weights.folder import CRITIC
+from suite.weights.folder import CRITIC, REFERENCE
 from suite.weights.pieces import Piece, Pieces
 
 
@@ -54,7 +54,10 @@ class TrainRole(_Role):
     def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
         super().__init__(config, load, device, pager, paging)
         self._models: dict[str, FrozenModel | Learner] = {}
-        if "reference" in load.models:
+        self._moving_reference: FrozenModel | None = None
+        if config.algorithm.reference_sync:
+            self._models["reference"] = self._moving_reference = self._load_moving_reference()
+        elif "reference" in load.models:
             self._models["reference"] = self._frozen("reference", config.layout, paging.offload_model)
         self._writes: Writes | None = None
         self._learners: dict[str, Learner] = {}  # by their folder in a checkpoint
@@ -70,6 +73,10 @@ class TrainRole(_Role):
         distils = command.head_spec.kind == "divergence"
         return self._models[command.model].forward(command, self.teacher_outputs if distils else None)
 
+    def mix_reference(self, share: float) -> None:
+        assert self._moving_reference
+        self._moving_reference.move_towards(self.policy, share, self._config.runtime.weight_bucket_bytes)
+
     def save(self, command: Save) -> None:
         writes = self._writes = Writes(command.overlap)
         for name, learner in self._learners.items():
@@ -77,6 +84,8 @@ class TrainRole(_Role):
             if command.optimizer:
                 learner.save_optimizer(folder, writes)
             learner.save_weights(folder, self._config.runtime.weight_bucket_bytes, writes)
+        if reference := self._moving_reference:
+            reference.save_weights(Path(command.folder, REFERENCE), self._config.runtime.weight_bucket_bytes, writes)
 
     def commit(self, command: Commit) -> Committed:
         assert self._writes
@@ -86,6 +95,13 @@ class TrainRole(_Role):
             self._writes.finish()
             self._writes = None
         return Committed(done)
+
+    def _load_moving_reference(self) -> FrozenModel:
+        model = self._build("reference", "lm", self._config.layout, trained=False)
+        saved = Path(self._load.checkpoint, REFERENCE) if self._load.checkpoint else None
+        # A release without `sync_ref_model` saved none, and had not moved it.
+        model.load(Path(self._load.models["reference"]), resume=saved if saved and saved.exists() else None)
+        return FrozenModel("reference", model, self._pager, bool(self._paging.offload_model), constant=False)
 
     def _learner(self, name: str, head: Head, optimizer: OptimizerSettings, folder: str) -> Learner:
         config, source = self._config, Path(self._load.models[name])

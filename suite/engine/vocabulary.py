@@ -79,7 +79,7 @@ class VocabShard:
 class FusedLossGrad:
     """The loss is a sum over stretches of the outputs, so a stretch's gradient is known once its values are."""
 
-    of: Callable[[Tensor], Tensor]  # from LogProbs' result so far, to the derivative by each log-probability
+    of: Callable[[Tensor], Tensor]  # from LogProbs' result so far, to the loss's derivative by it
     ends: list[int] | None  # of the stretches; None if each output is one
 
     def spans(self, outputs: int, shard: VocabShard) -> Iterator[slice]:
@@ -95,7 +95,7 @@ class FusedLossGrad:
 
 
 class LogProbs(torch.autograd.Function):
-    """[tokens, 2]: each label's log-probability, and the entropy, which has no gradient.
+    """[tokens, 2]: each label's log-probability, and the entropy, which has a gradient only `with_entropy`.
 
     Given `loss_grad`, it differentiates each chunk while it has the logits. Otherwise backward computes them again.
     """
@@ -109,18 +109,20 @@ class LogProbs(torch.autograd.Function):
         shard: VocabShard,
         loss_grad: FusedLossGrad | None = None,
         bias: Tensor | None = None,
+        with_entropy: bool = False,
     ) -> Tensor:
         """`labels` count from this shard's first token."""
         softmax = ctx.softmax = _Softmax(hidden.detach(), weight, bias, labels, shard)
+        ctx.with_entropy = with_entropy
         ctx.known = torch.empty_like(hidden) if loss_grad else None
         for span in loss_grad.spans(len(hidden), shard) if loss_grad else [slice(0, len(hidden))]:
             parts = shard.chunks(span.stop, span.start)
             for part in parts:
                 softmax.read(part)
             if loss_grad:
-                scale = loss_grad.of(softmax.values)
+                gradient = loss_grad.of(softmax.values)
                 for part in reversed(parts):
-                    ctx.known[part] = softmax.backward(part, scale[part])
+                    ctx.known[part] = softmax.backward(part, gradient[part], with_entropy)
         softmax.forget()
         return softmax.values.clone()
 
@@ -131,8 +133,8 @@ class LogProbs(torch.autograd.Function):
         if known is None:
             known = torch.empty_like(softmax.hidden)
             for part in softmax.shard.chunks(len(known)):
-                known[part] = softmax.backward(part, gradient[part, 0])
-        return known, None, None, None, None, softmax.bias_gradient
+                known[part] = softmax.backward(part, gradient[part], ctx.with_entropy)
+        return known, None, None, None, None, softmax.bias_gradient, None
 
 
 class _Softmax:
@@ -160,13 +162,15 @@ class _Softmax:
         self.values[part] = torch.stack([logprobs, total.log() - mean], dim=1)
         self._normalizers[part] = peak + total.log() * divisor
 
-    def backward(self, part: slice, scale: Tensor) -> Tensor:
+    def backward(self, part: slice, gradient: Tensor, with_entropy: bool) -> Tensor:
+        """`gradient` is that of the part's `values`."""
         shard = self.shard
         logits = self._logits(part)
         self.forget()
-        scale = scale / shard.gradient_divisor
+        scale = gradient[:, 0] / shard.gradient_divisor
+        entropy = (gradient[:, 1] / shard.gradient_divisor, self.values[part, 1].clone()) if with_entropy else None
         capped = bool(shard.transform.softcap)
-        _into_gradient(logits, self.labels[part], self._normalizers[part], scale, shard.divisor, capped)
+        _into_gradient(logits, self.labels[part], self._normalizers[part], scale, shard.divisor, capped, entropy)
         return shard.backward(logits[:, : shard.size], self.hidden[part], self.weight, self.bias_gradient)
 
     def forget(self) -> None:
@@ -199,14 +203,29 @@ def _softmax_sums(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
 
 @compiled
 def _into_gradient(
-    logits: Tensor, labels: Tensor, normalizers: Tensor, scale: Tensor, temperature: float, capped: bool = False
+    logits: Tensor,
+    labels: Tensor,
+    normalizers: Tensor,
+    scale: Tensor,
+    temperature: float,
+    capped: bool = False,
+    entropy: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """In place: scale x (1 at the label - probability). The label's is rounded only after the subtraction."""
+    """In place: scale x (1 at the label - p). The label's is rounded only after the subtraction.
+
+    Given `entropy`, a scale of its own and the entropy H, it adds that scale x -p (log p + H).
+    """
     places = labels.clamp(min=0)[:, None]
-    at_label = _cooled(logits.gather(1, places) - normalizers[:, None], temperature).exp_()
-    at_label = ((labels >= 0).float()[:, None] - at_label) * scale[:, None]
+    label_logprobs = _cooled(logits.gather(1, places) - normalizers[:, None], temperature)
+    at_label = ((labels >= 0).float()[:, None] - label_logprobs.exp()) * scale[:, None]
     slopes = _slopes(logits) if capped else None
-    gradient = _cooled(logits.float().sub_(normalizers[:, None]), temperature).exp_().mul_(-scale[:, None])
+    logprobs = _cooled(logits.float().sub_(normalizers[:, None]), temperature)
+    factors = -scale[:, None]
+    if entropy is not None:
+        entropy_scale, entropies = entropy[0][:, None], entropy[1][:, None]
+        at_label = at_label - label_logprobs.exp() * (label_logprobs + entropies) * entropy_scale
+        factors = (logprobs + entropies).mul_(-entropy_scale).add_(factors)
+    gradient = logprobs.exp_().mul_(factors)
     if slopes is not None:
         gradient.mul_(slopes)
         at_label = at_label * slopes.gather(1, places)

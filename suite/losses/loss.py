@@ -22,6 +22,7 @@ class HeadSpec(Struct, frozen=True):
 
     At each scored token: `logprobs`, its log-probability; `values`, the score head; `hidden`, the last hidden state,
     which stays with the worker; `divergence`, that from the teacher, and with `labels` also the log-probability.
+    With `entropy`, the entropy beside the log-probabilities has a gradient; without a loss, it is what is read.
     At each sequence's last token: `score`, the score head; `embedding`, the unit hidden state; `contrast`, the logit
     of tokens[0] less that of tokens[1].
     """
@@ -32,6 +33,7 @@ class HeadSpec(Struct, frozen=True):
     beta: float = 0.0
     top_k: int | None = None
     labels: bool = False
+    entropy: bool = False
 
     @property
     def readout(self) -> Readout:
@@ -82,6 +84,7 @@ class Loss(Struct, frozen=True, tag=True):
 
     targets: ClassVar[Any] = NoTargets
     whole_groups: ClassVar[bool] = False  # it compares the sequences of a group
+    fusable: ClassVar[bool] = True  # the head may call it on partial outputs, to differentiate it as it goes
 
     @property
     def head_spec(self) -> HeadSpec:
@@ -91,6 +94,10 @@ class Loss(Struct, frozen=True, tag=True):
     def per_token(self) -> bool:
         """Whether each token's gradient depends on that token's output alone."""
         return False
+
+    def at(self, step: int) -> Self:
+        """As it is sent for this step."""
+        return self
 
     def has_zero_gradient(self, targets: Any, places: range) -> bool:
         """Whether these sequences add nothing to the loss or its gradient, whatever the model computes."""

@@ -1,6 +1,6 @@
 """The clipped policy-gradient objective of the GRPO family and of PPO, and PPO's value loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Literal
 
 import torch
@@ -19,9 +19,12 @@ class PolicyTargets(Targets, Generic[T]):
     old: T | None = None  # None when the batch is on-policy: the old policy is then the current one
     reference: T | None = None
     teacher: T | None = None
+    kept: T | None = None  # 1 or 0: whether the policy term and the entropy bonus apply
 
 
 class ClippedPolicyLoss(Loss, frozen=True, kw_only=True):
+    """Per token: the policy term, less the entropy bonus, plus the KL penalty."""
+
     targets: ClassVar[Any] = PolicyTargets
 
     temperature: float
@@ -29,6 +32,9 @@ class ClippedPolicyLoss(Loss, frozen=True, kw_only=True):
     high: float
     beta: float = 0.0
     teacher_weight: float = 0.0
+    entropy_weight: float = 0.0
+    delta: float | None = None  # caps the ratio also where the advantage is negative
+    sapo: tuple[float, float] | None = None  # a soft gate's temperatures, for positive advantages and for others
     cispo: bool = False  # cap the ratio as a weight, instead of cutting off the gradient beyond the bounds
     level: Literal["token", "sequence"] = "token"
     correction: str | None = None  # for the sampler's log-probabilities: token or sequence, _truncate or _mask
@@ -37,14 +43,14 @@ class ClippedPolicyLoss(Loss, frozen=True, kw_only=True):
 
     @property
     def head_spec(self) -> HeadSpec:
-        return HeadSpec(temperature=self.temperature)
+        return HeadSpec(temperature=self.temperature, entropy=self.entropy_weight != 0)
 
     @property
     def per_token(self) -> bool:
         return self.level == "token" and not (self.correction or "").startswith("sequence")
 
     def has_zero_gradient(self, targets: PolicyTargets[list[Array]], places: range) -> bool:
-        pulled = (self.beta and targets.reference) or (self.teacher_weight and targets.teacher)
+        pulled = self.entropy_weight or (self.beta and targets.reference) or (self.teacher_weight and targets.teacher)
         return not pulled and not any(targets.advantages[place].any() for place in places)
 
     def denominator(self, groups: list[Group]) -> float:
@@ -59,19 +65,16 @@ class ClippedPolicyLoss(Loss, frozen=True, kw_only=True):
             metrics["teacher_kl"] = old - targets.teacher
             advantages = advantages - self.teacher_weight * metrics["teacher_kl"]
 
-        ratio = _ratio(logprobs - old, outputs, self.level)
-        if self.cispo:
-            losses = -ratio.detach().clamp(max=self.high) * advantages * logprobs
-            metrics["clip_fraction"] = ratio > self.high
-        else:
-            plain, clipped = ratio * advantages, ratio.clamp(self.low, self.high) * advantages
-            losses = -torch.minimum(plain, clipped)
-            metrics["clip_fraction"] = clipped < plain
+        losses, own_metrics = self.policy_term(outputs, replace(targets, advantages=advantages, old=old))
         if self.correction:
             level, _, beyond = self.correction.partition("_")
             weights = _ratio(old - targets.sampler, outputs, level)
             limit = self.correction_limit
             losses = losses * (weights.clamp(max=limit) if beyond == "truncate" else weights.where(weights <= limit, 0))
+        if self.entropy_weight:
+            losses = losses - self.entropy_weight * outputs.entropy
+        if targets.kept is not None:
+            losses = losses * targets.kept
         if targets.reference is not None:
             gap = (targets.reference - logprobs).clamp(max=20)  # beyond this, exp would swamp the step
             metrics["kl"] = gap.expm1() - gap  # Schulman's k3 estimate
@@ -79,7 +82,23 @@ class ClippedPolicyLoss(Loss, frozen=True, kw_only=True):
         if self.tokens is None:
             losses = losses / outputs.lengths[outputs.sequence]
         sums: Sums = {"kl": (logprobs.new_zeros(()), 0)}  # a mean of nothing, unless there is a reference
-        return losses.sum(), sums | {name: (values.sum(), len(values)) for name, values in metrics.items()}
+        sums |= {name: (values.sum(), len(values)) for name, values in metrics.items()}
+        return losses.sum(), sums | own_metrics
+
+    def policy_term(self, outputs: Outputs, targets: PolicyTargets[Tensor]) -> tuple[Tensor, Sums]:
+        """A loss per token. `targets` has the old log-probabilities, and the teacher's part in its advantages."""
+        assert targets.old is not None
+        logprobs, advantages = outputs.values, targets.advantages
+        ratio = _ratio(logprobs - targets.old, outputs, self.level)
+        if self.sapo:
+            temperatures = torch.where(advantages > 0, *self.sapo)
+            return -4 / temperatures * torch.sigmoid(temperatures * (ratio - 1)) * advantages, {}
+        if self.cispo:
+            losses = -ratio.detach().clamp(max=self.high) * advantages * logprobs
+            return losses, {"clip_fraction": ((ratio > self.high).sum(), len(ratio))}
+        plain = (ratio if self.delta is None else ratio.clamp(max=self.delta)) * advantages
+        clipped = ratio.clamp(self.low, self.high) * advantages
+        return -torch.minimum(plain, clipped), {"clip_fraction": ((clipped < plain).sum(), len(ratio))}
 
 
 def _ratio(log_ratios: Tensor, outputs: Outputs, level: str) -> Tensor:

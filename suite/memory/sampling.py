@@ -83,7 +83,7 @@ def vllm(
 
 
 def _samples(config: Config, work: Workload, replicas: int) -> int:
-    return -(-work.sequences * config.algorithm.steps_per_batch // replicas)
+    return -(-work.sequences * config.algorithm.steps_per_round // replicas)
 
 
 def _draw(model: Footprint, rows: float, at_once: int) -> float:

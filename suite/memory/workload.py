@@ -42,7 +42,7 @@ class Workload:
         """The tokens of the largest microbatch, and how many a data-parallel rank runs."""
         batch, layout = config.batch, config.layout_of(role)
         together, budget = (self.together, None) if training else (1, config.inference_budget(role))
-        steps = 1 if training else config.algorithm.steps_per_batch
+        steps = 1 if training else config.algorithm.steps_per_round
         units = -(-self.sequences * steps // (together * layout.dp(config.pool(role).gpus)))
         seats = min(-(-units // layout.pp), (None if budget else batch.micro_batch_size) or units)
         unit = together * self.longest

@@ -1,6 +1,7 @@
 """Proximal policy optimisation, with a critic."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def ppo(run: Run, settings: PpoSettings) -> Iterator[Metrics]:
     for samples in run.rollouts(mask_unscored=True):
         groups = samples.groups
         values = run.critic.values(groups)
-        reference = run.reference.logprobs(groups, temperature=run.temperature) if settings.kl_coef else None
+        reference = run.reference.logprobs(groups, temperature=run.temperature) if settings.uses_reference else None
         old = run.policy.logprobs(groups, temperature=run.temperature) if reference or epochs > 1 else None
 
         kl = log_ratios(old, reference) if old and reference else [np.zeros_like(each) for each in values]
@@ -33,12 +34,15 @@ def ppo(run: Run, settings: PpoSettings) -> Iterator[Metrics]:
             temperature=run.temperature,
             low=1 - settings.cliprange,
             high=1 + settings.cliprange,
+            entropy_weight=settings.entropy_coef,
             correction=run.sampler_correction,
             correction_limit=settings.rollout_importance_sampling_threshold,
             tokens=scored_tokens(groups),
         )
         targets = PolicyTargets(advantages=advantages, sampler=samples.sampler_logprobs, old=old)
-        metrics = run.policy.train_step(groups, loss, targets, updates=epochs)
+        if settings.policy_loss:  # the built-in loss has no KL term here
+            targets = replace(targets, reference=reference)
+        metrics = run.policy.train_step(groups, run.policy_loss(loss), targets, updates=epochs)
 
         metrics["zero_advantage_share"] = Mean.of([not each.any() for each in advantages])
         metrics |= {f"value_{name}": critic[name] for name in ("loss", "grad_norm", "clip_fraction")}

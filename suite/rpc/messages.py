@@ -172,6 +172,12 @@ class Forwarded(Message):
     lr: float = 0.0
 
 
+class MixReference(Message):
+    """Move the reference this share of the way to the policy."""
+
+    share: float
+
+
 class SendHead(Message):
     """Sent to the teacher and the train pool together, as is Deliver."""
 
@@ -245,7 +251,8 @@ def phase_of(command: Message) -> str:
 
 
 # Forward, of any loss, is a command too.
-Command = Probe | Join | Measure | Check | Load | Publish | Generate | SendHead | Deliver | Save | Commit | Profile
+_Starting = Probe | Join | Measure | Check | Load | SendHead
+Command = _Starting | Publish | Generate | MixReference | Deliver | Save | Commit | Profile
 Aside = AskStacks | Typed
 Reply = Done | Probed | Measured | Checked | Generated | Forwarded | Committed
 Notice = Hello | Usage | Heartbeat | Note | Failure | Signalled | Stacks | DebuggerPrompt

@@ -15,6 +15,8 @@ from suite.weights.adapters import Adapters
 
 OPTIMIZER = "optimizer"
 CRITIC = "critic"
+REFERENCE = "reference"  # with `sync_ref_model`
+METHOD_STATE = "method.json"
 RECORD = "hetsuite.json"
 
 _CLASS_SUFFIXES = {"lm": "ForCausalLM", "score": "ForSequenceClassification", "embedding": "Model"}

@@ -44,13 +44,14 @@ def main() -> NoReturn:
     sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]  # Megatron would spend a second importing it
     gc.disable()  # until the libraries are in
     from suite.losses.catalogue import AnyLoss
+    from suite.methods.losses import CustomLoss, UserPolicyLoss
     from suite.telemetry.worker_monitor import WorkerMonitor
     from suite.worker.role_host import RoleHost
 
     connection = socket.create_connection((ticket.address, ticket.port), timeout=60)
     address = connection.getsockname()[0]
     _choose_interface(address)
-    commands = messages.Command | messages.Aside | messages.Forward[AnyLoss]
+    commands = messages.Command | messages.Aside | messages.Forward[AnyLoss | UserPolicyLoss | CustomLoss]
     channel = Channel(connection, bytes.fromhex(ticket.secret), accepting=False, receives=commands)
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     channel.send(messages.Hello(ticket.pool, rank, local_rank, node, os.getpid()))

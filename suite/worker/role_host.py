@@ -64,6 +64,8 @@ class RoleHost:
                 self._teacher_transfer.send_head(self.pager)
             case messages.Deliver() if self._teacher_transfer:
                 self._teacher_transfer.deliver(command, self._rank)
+            case messages.MixReference() if self.train:
+                self.train.mix_reference(command.share)
             case messages.Save() if self.train:
                 self.train.save(command)
             case messages.Commit() if self.train:

@@ -22,8 +22,20 @@ def test_each_epoch_holds_every_row_once(count, per_step, epochs, seed):
     assert seed is not None or seen == list(range(count)) * epochs
 
     longer = dataclasses.replace(order, epochs=epochs + 1)
-    extended = dataclasses.replace(longer, short=order.steps * per_step - len(seen))
+    extended = dataclasses.replace(longer, done=order.steps, rows_done=len(seen))
     assert seen + rows(extended, order.steps + 1) == rows(longer)
+
+
+def test_repeated_blocks_take_rows_in_their_first_round_only():
+    order = RowOrder(10, 2, block=2, repeats=2)
+    assert [order.indices(step) for step in range(1, order.steps + 1)] == [
+        *([0, 1], [2, 3], [], []),
+        *([4, 5], [6, 7], [], []),
+        *([8, 9], []),
+    ]
+    assert rows(dataclasses.replace(order, done=4, rows_done=4), first=5) == [4, 5, 6, 7, 8, 9]
+    cut = dataclasses.replace(order, train_iters=5)
+    assert (cut.steps, cut.total_rows) == (5, 6)
 
 
 def test_epochs_and_seeds_shuffle_differently():

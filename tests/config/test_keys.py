@@ -41,7 +41,8 @@ def marked(*marks):
 def test_the_marks_give_the_released_lists():
     assert released(key for section in SECTIONS for key in section.model_fields) == RELEASED["keys"]
     assert marked(Mark.MAY_CHANGE, Mark.COMPARED_WHEN_KNOWN) == RELEASED["may_change"]
-    assert released(key for section in SECTIONS for key in section.code_keys()) == RELEASED["code"]
+    code = released(key for section in SECTIONS for key in section.code_keys())
+    assert code == ["advantage_estimator", *RELEASED["code"]]  # which took only built-in names then
     assert marked(Mark.NAMES_FILE) == ["chat_template"]
 
 

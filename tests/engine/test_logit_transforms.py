@@ -41,17 +41,19 @@ def assert_same_gradients(got, want, hidden, weight, bias):
     torch.testing.assert_close(found, list(torch.autograd.grad(want, [*others, weight])))
 
 
+@pytest.mark.parametrize("with_entropy", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("transform", TRANSFORMS, ids=str)
-def test_log_probabilities_and_entropy_equal_autograd(transform, fused):
+def test_log_probabilities_and_entropy_equal_autograd(transform, fused, with_entropy):
     hidden, weight, bias, logprobs = head(transform, 0)
-    labels, factors = torch.randint(SIZE, (TOKENS,)), torch.randn(TOKENS)
+    labels, factors = torch.randint(SIZE, (TOKENS,)), torch.randn(TOKENS, 2)
     shard = vocabulary.VocabShard(SIZE, TEMPERATURE, 3, ALONE, transform)
     loss_grad = vocabulary.FusedLossGrad(lambda _: factors, None) if fused else None
-    got = vocabulary.LogProbs.apply(hidden, weight, labels, shard, loss_grad, bias)
+    got = vocabulary.LogProbs.apply(hidden, weight, labels, shard, loss_grad, bias, with_entropy)
     want = torch.stack([logprobs[range(TOKENS), labels], -(logprobs.exp() * logprobs).sum(-1)], dim=1)
     torch.testing.assert_close(got, want)
-    assert_same_gradients(got[:, 0] @ factors, want[:, 0] @ factors, hidden, weight, bias)
+    counted = factors * torch.tensor([1, with_entropy])
+    assert_same_gradients((got * factors).sum(), (want * counted).sum(), hidden, weight, bias)
 
 
 @pytest.mark.parametrize(("own", "teachers"), list(itertools.permutations(TRANSFORMS, 2)), ids=str)

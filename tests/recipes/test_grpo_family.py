@@ -1,10 +1,15 @@
 """Each variant against the loss code of TRL's GRPOTrainer, over two steps on one generation, so that ratios clip."""
 
+import copy
+import dataclasses
+import shutil
+
 import datasets
 import numpy as np
 import pytest
 import torch
 import trl
+from trl.trainer.callbacks import SyncRefModelCallback
 
 from suite.batch.groups import branches
 from tests.support import parity, reward, tiny
@@ -20,6 +25,8 @@ VARIANTS = {
     "cispo-reinforce++": dict(
         loss_type="cispo", epsilon_high=1.1, advantage_estimator="reinforce_plus_plus", kl_in_reward=False
     ),
+    "sapo-top-entropy": dict(loss_type="sapo", tau_pos=0.7, tau_neg=2.0, top_entropy_quantile=0.4),
+    "bnpo-delta-entropy": dict(loss_type="bnpo", epsilon=0.03, delta=1.05, entropy_coef=0.3),
 }
 
 
@@ -38,6 +45,8 @@ def trl_trainer(model, trace):
         output_dir=trace.folder / "trl", use_cpu=True, bf16=False, report_to="none", temperature=0.7,
         max_completion_length=10, beta=0.0, use_bias_correction_kl=False, gradient_checkpointing=False,
         **settings.model_dump(include={"loss_type", "epsilon", "epsilon_high", "importance_sampling_level"}),
+        **settings.model_dump(include={"delta", "entropy_coef", "top_entropy_quantile"}),
+        sapo_temperature_pos=settings.tau_pos, sapo_temperature_neg=settings.tau_neg,
     )  # fmt: skip
     rows = datasets.Dataset.from_list([{"prompt": "a"}])
     trainer = trl.GRPOTrainer(model, reward.varied, arguments, rows, processing_class=tiny.tokenizer())
@@ -102,8 +111,48 @@ def test_the_loss_and_its_gradients_equal_trls(tmp_path, tiny_model, name, ranks
         settings["teacher_model"] = tiny_model("qwen3", seed=1)
     trace = train(tmp_path, tiny_model(), strict=not ranks, **settings, **ranks)
     parity.assert_matches(trace, trl_loss)
-    assert trace.column("lag") == [0, 1] and trace.column("clip_fraction")[0] == 0 < trace.column("clip_fraction")[1]
+    assert trace.column("lag") == [0, 1]
+    if settings.get("loss_type") != "sapo":
+        assert trace.column("clip_fraction")[0] == 0 < trace.column("clip_fraction")[1]
     assert max(trace.column("logprob_gap")) < 1e-4
+
+
+@slow
+def test_iterations_go_through_the_samples_again_as_in_trl(tmp_path, tiny_model):
+    settings = dict(steps_per_generation=2, num_iterations=2, global_batch_size=8, train_iters=5, loss_type="dapo")
+    trace = train(tmp_path, tiny_model(), recipe="grpo", ref_model=tiny_model(seed=2), **settings)
+    batches = [[branch.tokens.tolist() for branch in branches(groups)] for groups, _ in trace.steps]
+    assert batches[:2] == batches[2:4] and batches[4] not in batches[:2]
+    assert trace.column("lag") == [0, 1, 2, 3, 0] and len(trace.completions) == 24
+
+    def loss(model, start, trace, step):
+        if step < 5:
+            return trl_loss(model, start, dataclasses.replace(trace, steps=trace.steps[:2]), (step - 1) % 2 + 1)
+        return trl_loss(model, copy.deepcopy(model), dataclasses.replace(trace, steps=trace.steps[4:] * 2), 1)
+
+    parity.assert_matches(trace, loss)
+
+
+@slow
+@pytest.mark.parametrize(
+    "ranks",
+    [{}, pytest.param(layout(tp=2, pp=2, decoder_first_pipeline_num_layers=1), marks=pytest.mark.thorough)],
+    ids=["one", "tp2-pp2"],
+)
+def test_the_reference_follows_the_policy_as_in_trl_and_resumes_exactly(tmp_path, tiny_model, ranks):
+    settings = dict(sync_ref_model=True, ref_model_sync_steps=2, train_iters=3, save_steps=2, offload_model=True)
+    trace = train(tmp_path, tiny_model(), recipe="grpo", global_batch_size=8, **settings, **ranks)
+
+    def loss(model, reference, trace, step):
+        if step == 3:
+            SyncRefModelCallback._sync_target_model(model, reference, alpha=0.6)
+        return parity.grpo_loss(model, reference, trace, step)
+
+    parity.assert_matches(trace, loss)
+    weights = parity.read_weights(trace.checkpoint)
+    shutil.rmtree(trace.checkpoint)
+    resumed = train(tmp_path, tiny_model(), recipe="grpo", global_batch_size=8, **settings, **ranks)
+    assert len(resumed.steps) == 1 and parity.largest_difference(parity.read_weights(resumed.checkpoint), weights) == 0
 
 
 def test_a_save_waits_for_the_end_of_a_generation_and_resumes_exactly(tmp_path, tiny_model):
