@@ -28,11 +28,11 @@ class TokenCosts:
 
     @classmethod
     def of(cls, model: Architecture) -> "TokenCosts":
-        experts = 3 * model.top_k * model.hidden * model.ffn if model.experts else 0
-        layer = experts + sum(outputs * inputs for outputs, inputs in model.projections(0).values())
+        layers = model.layer_work
+        token = sum(layer.products + layer.scanning for layer in layers)
         return cls(
-            key=2 * model.heads * model.head_dim / layer,
-            output=model.vocab * model.hidden / (model.layers * layer),
+            key=sum(attention.per_key for layer in layers for attention in layer.attention) / token,
+            output=model.vocab * model.hidden / token,
             sharing_limit=model.verdict.sharing_limit if isinstance(model, TracedArchitecture) else None,
         )
 

@@ -80,7 +80,7 @@ def fla_scan(
         cu_seqlens=runs.bounds,
         cu_seqlens_cpu=runs.host_bounds,  # or the host would wait for the device's
     )
-    return out[0], states
+    return out.squeeze(0), states
 
 
 def plain_scan(

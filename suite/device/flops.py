@@ -1,6 +1,6 @@
 """The arithmetic that a pass needs, and what a GPU can do."""
 
-import math
+import functools
 
 from suite.batch.microbatch import Microbatch
 from suite.device.gpu_models import find_model
@@ -15,14 +15,15 @@ def peak_flops(device: str | None) -> float | None:
 
 def pass_flops(model: Architecture, batch: Microbatch, vocabulary: bool, backward: bool, lora: bool) -> float:
     """A shared prefix counts once, the vocabulary only where it is read, and recomputation not at all."""
-    weights = sum(map(math.prod, model.projections(0).values()))
-    weights += model.hidden * (model.experts + 3 * model.ffn * model.top_k)
-    products = model.layers * weights * batch.real_tokens + model.hidden * model.vocab * len(batch.reads) * vocabulary
-    pairs = sum(model.windows.count(window) * attended(batch, window) for window in set(model.windows))
-    attention = 2 * model.heads * model.head_dim * pairs
+    layers = model.layer_work
+    products = sum(layer.products for layer in layers) * batch.real_tokens
+    products += model.hidden * model.vocab * len(batch.reads) * vocabulary
+    pairs = functools.cache(functools.partial(attended, batch))
+    mixing = sum(attention.per_key * pairs(attention.window) for layer in layers for attention in layer.attention)
+    mixing += sum(layer.scanning for layer in layers) * batch.real_tokens
     if not backward:
-        return 2.0 * (products + attention)
-    return 2.0 * (products * (2 if lora else 3) + attention * 3)  # frozen weights need no gradient of their own
+        return 2.0 * (products + mixing)
+    return 2.0 * (products * (2 if lora else 3) + mixing * 3)  # frozen weights need no gradient of their own
 
 
 def attended(batch: Microbatch, window: int | None) -> int:

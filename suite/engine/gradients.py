@@ -63,7 +63,7 @@ def _allow_no_gradient(node: Any, weight: Any) -> None:
     def stand_in(gradients: tuple[Tensor | None]) -> None:
         weight.grad_added_to_main_grad = gradients[0] is None
         if gradients[0] is None:
-            weight.grad = weight.new_zeros(()).expand(weight.shape)
+            weight.grad = weight.new_empty(()).expand(weight.shape)  # it is never read, so no kernel need fill it
 
     weight.zero_out_wgrad = False  # with it, DDP adds a tied weight's gradient whatever it is told
     node.register_prehook(stand_in)

@@ -12,7 +12,7 @@ from torch import Tensor
 from suite.batch.groups import Branch, Group
 from suite.batch.microbatch import lay_out
 from suite.common.errors import RunError
-from suite.device import delta_rule, kernels, norm_and_gate
+from suite.device import delta_rule, expert_gates, kernels, norm_and_gate, rotation
 from suite.device.compiled import compiled
 from suite.device.device import Device, has_fast_kernels
 from suite.device.toolchain import compiler_problem
@@ -141,6 +141,7 @@ def compiled_kernels(
     weight, gate_and_up, logits = random(64), random(tokens, 1, 128), random(tokens, 192) * 4
     labels = device.put(np.arange(tokens) * 7 % 101 - 1)  # -1 stands for another rank's token
     normalizers = (logits.float() / temperature).logsumexp(-1) * temperature
+    rows, row_weights, limit = random(tokens, 128), random(tokens, 1), 1.5 + direction / 2
     calls: dict[compiled[..., Any], tuple[Any, ...]] = {
         norm_and_gate._normalize: (x, weight, eps),
         norm_and_gate._normalize_backward: (gradient, x, weight, random(tokens, 1, 1).float().abs()),
@@ -149,6 +150,11 @@ def compiled_kernels(
         norm_and_gate._gated_backward: (gradient, x, random(tokens, 1, 64), False),
         kernels.swiglu: (gate_and_up,),
         kernels.rotated: (random(tokens, 4, 16), random(tokens, 1, 16), random(tokens, 1, 16), direction),
+        rotation._turned: (random(tokens, 4, 24), *random(4, tokens, 1, 8), direction),
+        expert_gates._weighted_swiglu: (rows, row_weights),
+        expert_gates._weighted_swiglu_backward: (gradient[:, 0], rows, row_weights),
+        expert_gates._clamped_swiglu: (rows, row_weights, limit, 1 / temperature),
+        expert_gates._clamped_swiglu_backward: (gradient[:, 0], rows, row_weights, limit, 1 / temperature),
         vocabulary._softmax_sums: (logits, labels, temperature),
         vocabulary._into_gradient: (logits, labels, normalizers, random(tokens).float(), temperature),
     }

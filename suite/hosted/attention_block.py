@@ -74,7 +74,7 @@ def _attention(
         sinks=s_aux,
         latent=vars(module).pop("latent", None),
     )
-    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))  # indexing would copy in backward
     return module.binding.context.attend(spec, q, k, v)[None], None
 
 

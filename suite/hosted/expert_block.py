@@ -33,20 +33,22 @@ def _experts(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
 
 
 def _run(module: Any, rows: ExpertRows, x: Tensor, weights: Tensor) -> Tensor:
-    """Each row through its expert, times its weight."""
+    """Each row through its expert. Its weight goes in before the last product, so backward need not keep the result."""
+    has_norm = getattr(module, "has_post_expert_norm", False)  # transformers 5.19 lacks the flag
+    if (lean_gate := vars(module).get("lean_gate")) and not has_norm:
+        weighted = lean_gate(_project(module, "gate_up_proj", rows, x), weights)
+        return _project(module, "down_proj", rows, weighted, weights)
     if module.has_gate:
         inner = module._apply_gate(_project(module, "gate_up_proj", rows, x))
     else:
         inner = module.act_fn(_project(module, "up_proj", rows, x))
-    if getattr(module, "has_post_expert_norm", False):  # transformers 5.19 lacks the flag
+    if has_norm:
         return module._apply_post_expert_norm(_project(module, "down_proj", rows, inner), rows.experts) * weights
-    return _project(module, "down_proj", rows, inner, weights)
+    return _project(module, "down_proj", rows, inner * weights, weights)
 
 
 def _project(module: Any, name: str, rows: ExpertRows, x: Tensor, weights: Tensor | None = None) -> Tensor:
-    """The rows' `weights` go in before the product, so that backward need not keep its wide result."""
-    if weights is not None:
-        x = x * weights
+    """`weights` are those that `x` has been multiplied by, and the biases have not."""
     matrices = getattr(module, name)
     out = rows.linear(x, matrices.mT if module.is_transposed else matrices)
     if adapter := getattr(module, f"{name}_lora", None):

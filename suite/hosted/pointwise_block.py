@@ -1,4 +1,4 @@
-"""Lean versions of norms and gated MLPs. transformers' own keep float32 copies and every intermediate for backward.
+"""Lean versions of norms and gates. transformers' own keep float32 copies and every intermediate for backward.
 
 A module gets a version only if both give the same numbers on a small probe. Any other module stays as it is.
 """
@@ -12,7 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from suite.device.expert_gates import clamped_swiglu, weighted_swiglu
 from suite.device.norm_and_gate import gated, rms_norm
+from suite.hosted import rotation_block
+from suite.hosted.expert_block import is_experts
 
 Forward = Callable[..., Tensor]  # its first argument is the module
 _FUSED_LINEARS = {"gate_up_proj", "down_proj"}
@@ -23,6 +26,9 @@ def host(model: nn.Module) -> None:
     for module in model.modules():
         if lean := lean_forward(module):
             module.forward = _bound(lean, module)
+        if is_experts(module):
+            vars(module)["lean_gate"] = lean_gate(module)
+    rotation_block.host(model)
 
 
 def _bound(lean: Forward, module: nn.Module) -> Callable[..., Tensor]:
@@ -41,6 +47,23 @@ def lean_forward(module: Any) -> Forward | None:
     if not parameters and weighted in (_FUSED_LINEARS, _SEPARATE_LINEARS):
         return _lean_mlp(module)
     return None
+
+
+@torch.no_grad()
+def lean_gate(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """It takes the rows' gates and ups, and their weights."""
+    if not experts.has_gate:
+        return None
+    versions: list[Callable[[Tensor, Tensor], Tensor]] = [weighted_swiglu]
+    if hasattr(experts, "limit") and hasattr(experts, "alpha"):
+        versions.append(functools.partial(clamped_swiglu, limit=float(experts.limit), alpha=float(experts.alpha)))
+    gate_up = _probes(64)[0, 0]
+    try:
+        want = experts._apply_gate(gate_up)
+    except Exception:  # its activation has weights, or needs its real width
+        return None
+    weights = torch.ones(len(gate_up), 1, device="cpu")
+    return next((version for version in versions if _is_close(version(gate_up, weights), want)), None)
 
 
 def _epsilon(norm: Any) -> Any:
@@ -112,9 +135,10 @@ def _first_equal(twin: Any, versions: list[Forward], *inputs: Tensor) -> Forward
         want = type(twin).forward(twin, *inputs)
     except Exception:  # it needs another shape, or more of its linears than their results
         return None
-    if not isinstance(want, Tensor) or want.shape != inputs[0].shape:
-        return None
-    for version in versions:
-        if ((version(twin, *inputs) - want).norm(dim=-1) <= 1e-5 * want.norm(dim=-1)).all():
-            return version
-    return None
+    return next((version for version in versions if _is_close(version(twin, *inputs), want)), None)
+
+
+def _is_close(got: Tensor, want: Any) -> bool:
+    if not isinstance(want, Tensor) or want.shape != got.shape or want.is_meta:
+        return False
+    return bool(((got - want).norm(dim=-1) <= 1e-5 * want.norm(dim=-1)).all())

@@ -44,7 +44,7 @@ class PrefixTree:
         sources, outputs = self._padded_row(reach=weight.size(1) - 1)
         padded = copy_rows(F.pad(x, (0, 0, 1, 0)), sources)
         out = F.conv1d(padded.T[None].to(weight.dtype), weight[:, None], bias, groups=len(weight))
-        return out[0].T.index_select(0, outputs).to(x.dtype)
+        return out.squeeze(0).T.index_select(0, outputs).to(x.dtype)
 
     def last_inputs(self, x: Tensor, count: int) -> Tensor:
         """[segments, count, channels]: the end of each segment's history, after zeros if that is shorter."""

@@ -51,7 +51,7 @@ def _fork_states(mixer: Any) -> None:
     """Give this one module a copy of its `forward` that calls the context. The family's code stays as it is."""
 
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, **_: Any) -> Tensor:
-        out = mixer.binding.context.convolve(mixer.layer_number, x[0].T, weight, bias)
+        out = mixer.binding.context.convolve(mixer.layer_number, x.squeeze(0).T, weight, bias)
         return (ACT2FN[activation](out) if activation else out).T[None]
 
     def convolve_by(conv: Any, x: Tensor, *_: Any, activation: str | None, **__: Any) -> Tensor:
@@ -62,7 +62,8 @@ def _fork_states(mixer: Any) -> None:
     def scan(q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, **options: Any) -> tuple[Tensor, None]:
         if not options.get("use_qk_l2norm_in_kernel"):
             raise UnsupportedBlock("its DeltaNet layers do not normalise their keys")
-        return mixer.binding.context.scan(mixer.layer_number, q[0], k[0], v[0], g[0], beta[0])[None], None
+        inputs = (x.squeeze(0) for x in (q, k, v, g, beta))  # indexing would copy in backward
+        return mixer.binding.context.scan(mixer.layer_number, *inputs)[None], None
 
     own = _own_forward(mixer)
     names = own.__globals__ | {

@@ -22,6 +22,7 @@ from suite.hosted.adaptable import held_tensors
 from suite.hosted.build import decoder_layers, meta_model, read_config
 from suite.hosted.cache_probe import cache_shape
 from suite.hosted.check import check
+from suite.hosted.cost_probe import layer_costs
 from suite.hosted.expert_block import is_experts
 from suite.hosted.head_classes import head_classes
 from suite.hosted.precision import own_dtypes
@@ -59,6 +60,8 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
 
     experts = [module for module in layers.modules() if is_experts(module)]
     routers = describe_routers(model)
+    top_k = routers.top_k or getattr(text, "num_experts_per_tok", None) or 1
+    work, memory = layer_costs(read_config(fields), verdict, top_k)
     heads = text.num_attention_heads
     return TracedArchitecture(
         family=type(model).__name__.removesuffix("ForCausalLM"),
@@ -76,7 +79,7 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
         windows=(None,) * len(layers),
         classifier=any(name.endswith("ForSequenceClassification") for name in fields.get("architectures") or ()),
         experts=len(experts[0].down_proj) if experts else 0,
-        top_k=(routers.top_k or getattr(text, "num_experts_per_tok", 1)) if experts else 0,
+        top_k=top_k if experts else 0,
         routers=routers,
         cache=cache_shape(read_config(fields), verdict),
         own_dtypes=own_dtypes(meta_model(read_config(fields), torch.bfloat16), stored),
@@ -89,14 +92,9 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
         held=held_tensors(model, stored),
         rope_types=_rope_types(model),
         weights={weight.name: weight.shape for weights in stored.values() for weight in weights},
-        linears=[
-            {
-                stored_name(module).removesuffix(".weight"): (module.out_features, module.in_features)
-                for module in layer.modules()
-                if isinstance(module, nn.Linear)
-            }
-            for layer in layers
-        ],
+        work=work,
+        layer_memory=memory,
+        outer_parameters=sum(model.state_dict()[name].numel() for name in model.outline.before | model.outline.after),
     )
 
 

@@ -1,14 +1,21 @@
 """The bytes that one model takes on one device, counted from its shape. docs/memory.md gives the method."""
 
+import functools
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from suite.config.layouts import stage_layers
 from suite.config.sections import Layout, LoraSettings
+from suite.memory.layers import LayerShare, Running, layer_shares
 from suite.models.architecture import Architecture, Head
+from suite.models.held import HeldTensor
+from suite.models.traced import TracedArchitecture
+from suite.weights.adapters import choose_adapters
 
-_ROW_PARALLEL = ("o_proj", "down_proj")
+_ROW_PARALLEL = ("o_proj", "out_proj", "down_proj")
+_adapters = functools.cache(choose_adapters)  # the search for a layout that fits asks hundreds of times
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,8 @@ class Footprint:
     head: Head = "lm"
     lora: LoraSettings | None = None
     scored: float = 1  # the share of the tokens that the head reads
+    shared: bool = False  # rows share prefixes
+    longest: int = 0  # sequence
 
     @property
     def first(self) -> bool:
@@ -32,11 +41,6 @@ class Footprint:
     def last(self) -> bool:
         return self.stage == self.layout.pp - 1
 
-    @cached_property
-    def chunks(self) -> list[int]:
-        """The layers of each of this rank's model chunks."""
-        return stage_layers(self.layout, self.model.layers)[self.stage :: self.layout.pp]
-
     @property
     def words(self) -> int:
         """This rank's share of the vocabulary."""
@@ -45,72 +49,77 @@ class Footprint:
     @cached_property
     def dense(self) -> float:
         """Parameters, without the experts' and the adapters'."""
-        model, hidden = self.model, self.model.hidden
-        layer = sum(map(math.prod, model.projections(0).values())) / self.layout.tp + (2 + model.experts) * hidden
+        model = self.model
         has_head = self.last and self.head == "lm" and not (model.tied and self.first)
-        return sum(self.chunks) * layer + (self.first + has_head) * self.words * hidden
+        outside = model.outer_parameters if self.first and isinstance(model, TracedArchitecture) else 0
+        return (
+            sum(layer.dense for layer in self._layers) + (self.first + has_head) * self.words * model.hidden + outside
+        )
 
-    @property
+    @cached_property
     def experts(self) -> float:
-        return sum(self.chunks) * self._layer_experts
+        return sum(layer.experts for layer in self._layers)
 
     @cached_property
     def adapters(self) -> float:
-        """Of each pair of factors, tensor parallelism splits one."""
-        if not self.lora:
+        """Of each pair of factors, tensor parallelism splits one. An expert's lie with the expert."""
+        if not (adapters := self.lora and _adapters(self.lora, self.model)):
             return 0
-        size, tp = 0.0, self.layout.tp
-        for module, (outputs, inputs) in self.model.projections(0).items():
-            if {"all-linear", module.rpartition(".")[2]} & set(self.lora.target_modules):
+        size = 0.0
+        for module, weight in adapters.linears.items():
+            if self._holds(module):
+                (outputs, inputs), tp = weight.sizes, self._ranks_of(weight)
                 size += outputs + inputs / tp if module.endswith(_ROW_PARALLEL) else outputs / tp + inputs
-        return sum(self.chunks) * self.lora.lora_rank * size
+        for name, weight in adapters.experts.items():
+            size += self._holds(name) * weight.shape[0] * sum(weight.sizes) / self.layout.ep
+        return adapters.rank * size
 
     @property
     def parameters(self) -> float:
         return self.dense + self.experts + self.adapters
 
-    @property
+    @cached_property
     def trained(self) -> float:
-        return self.adapters if self.lora else self.parameters
+        if not (adapters := self.lora and _adapters(self.lora, self.model)):
+            return self.parameters
+        saved = {weight.stored: weight for name, weight in adapters.saved_with(self.head).items() if self._holds(name)}
+        return self.adapters + sum(math.prod(weight.shape) / self._ranks_of(weight) for weight in saved.values())
 
     def optimized(self, gpus: int) -> float:
         """The parameters whose optimizer state is here. Experts have fewer copies to share it between."""
         copies, experts = gpus / self.layout.pp, 0 if self.lora else self.experts
         return (self.trained - experts) * self.layout.tp / copies + experts * self.layout.ep / copies
 
-    @property
-    def cached_token(self) -> float:
-        """One token's keys and values, in all layers."""
-        return 2 * self.model.layers * self._keys
-
     def inference(self, tokens: int, reading: str = "logprobs") -> float:
         """The most that a pass without gradients holds."""
-        # Four hidden states stay alive in a block: the stage's input, the layer's, the residual and the norm's output.
-        layer = self._own(tokens) * (4 * self._stream + max(self._mlp_inference, self._attention_passing))
+        own, layers = self._own(tokens), self._layers
         # A pipeline holds on to what it last sent. Interleaved, it also holds inputs that arrived early.
         in_transit = 3 if self.layout.vpp > 1 else int(not self.last)
-        # Each layer's dispatcher keeps its tokens' routing: a weight and a flag per expert, two indices per choice.
-        routing = sum(self.chunks) * ((self.width + 1) * self.model.experts + 16 * self.model.top_k) / self.layout.tp
-        held = self._own(tokens) * (in_transit * self._stream + routing)
-        return held + max(layer, self._head(tokens, reading, training=False))
+        held = own * (in_transit * layers[0].stream + sum(layer.routing for layer in layers))
+        return held + max(own * max(layer.forward for layer in layers), self._head(tokens, reading, training=False))
 
-    def training(self, tokens: int, microbatches: int, shared: bool, reading: str = "logprobs") -> float:
-        """The most that forward and backward hold, beyond the gradient buffers. With `shared`, rows share prefixes."""
-        layout, own, layers = self.layout, self._own(tokens), max(self.chunks)
-        layer = own * (4 * self._stream + self._attention_kept(shared) + self._mlp_kept)
-        chunk, rebuilt = layers * layer, 0.0
-        if layout.recompute_granularity == "full" and layout.recompute_method == "uniform":
-            run = math.gcd(layout.recompute_num_layers, *stage_layers(layout, self.model.layers))
-            chunk, rebuilt = layers // run * own * self._stream, run * layer
-        elif layout.recompute_granularity == "full":
-            run = min(layout.recompute_num_layers, layers)
-            chunk, rebuilt = run * own * self._stream + (layers - run) * layer, layer * (run == layers)
-        elif self.last and layout.vpp == 1 and not (layout.sequence_parallel or self.model.experts):
-            chunk -= own * (1 - self.scored) * self._mlp_kept  # the last MLP runs only where the head reads
+    def training(self, tokens: int, microbatches: int, reading: str = "logprobs") -> float:
+        """The most that forward and backward hold, beyond the gradient buffers."""
+        own = self._own(tokens)
+        kept, rebuilt = max(map(self._kept, self._chunks))
         # Autograd holds the gradient of one weight at a time, and those of one block's activations.
-        weight = 0 if self.lora else self.width * (self._layer_experts or 2 * self._ffn * self.model.hidden)
-        backward = rebuilt + weight + own * (self._stream + self._mlp_passing)
-        return self._in_flight(microbatches) * chunk + max(backward, self._head(tokens, reading, training=True))
+        per_weight = 0 if self.lora else self.width
+        backward = own * rebuilt + max(per_weight * layer.gradient + own * layer.backward for layer in self._layers)
+        return self._in_flight(microbatches) * own * kept + max(backward, self._head(tokens, reading, training=True))
+
+    def _kept(self, chunk: list[LayerShare]) -> tuple[float, float]:
+        """For each token: what the chunk keeps for backward, and the most that recomputing adds to that."""
+        layout, stream = self.layout, chunk[0].stream
+        kept = [layer.kept for layer in chunk]
+        if layout.recompute_granularity != "full":
+            is_last = self.last and layout.vpp == 1
+            return sum(kept) - is_last * (1 - self.scored) * chunk[-1].only_where_read, 0
+        run = layout.recompute_num_layers
+        if layout.recompute_method == "block":
+            return len(kept[:run]) * stream + sum(kept[run:]), 0 if kept[run:] else max(kept)
+        run = math.gcd(run, *stage_layers(layout, self.model.layers))
+        runs = [sum(kept[start : start + run]) for start in range(0, len(kept), run)]
+        return len(runs) * stream, max(runs)
 
     def _in_flight(self, microbatches: int) -> int:
         """The chunks' forward passes that wait for their backward, in Megatron's schedules."""
@@ -123,7 +132,7 @@ class Footprint:
             return 0
         own, hidden = self._own(tokens), self.width * self.model.hidden
         scored = min(own, tokens * self.scored)
-        states = own * (self._stream + hidden) + scored * (1 + training) * hidden
+        states = own * (self._layers[-1].stream + hidden) + scored * (1 + training) * hidden
         if reading not in ("logprobs", "divergence"):
             return states
         chunk = 2048 if self.gpu else 512
@@ -138,63 +147,43 @@ class Footprint:
     def _own(self, tokens: int) -> float:
         return tokens / self.layout.cp
 
-    @property
-    def _layer_experts(self) -> float:
-        return 3 * self.model.experts * self.model.ffn * self.model.hidden / self.layout.ep
+    @cached_property
+    def _numbers(self) -> list[range]:
+        """Of the layers in each of this rank's model chunks."""
+        bounds = itertools.accumulate(stage_layers(self.layout, self.model.layers), initial=0)
+        return [range(*pair) for pair in itertools.pairwise(bounds)][self.stage :: self.layout.pp]
 
-    @property
-    def _ffn(self) -> float:
-        """The MLP's width here. Experts are not split, but tensor parallelism splits their tokens."""
-        return self.model.ffn / self.layout.tp
+    @cached_property
+    def _chunks(self) -> list[list[LayerShare]]:
+        running = Running(
+            width=self.width,
+            gpu=self.gpu,
+            layout=self.layout,
+            frozen_experts=bool(self.lora and not self.lora.target_parameters),
+            shared=self.shared,
+            longest=self.longest,
+            last_scored=self.scored if self.last else 1,
+        )
+        shares = layer_shares(self.model, itertools.chain(*self._numbers), running)
+        return [[shares[number] for number in numbers] for numbers in self._numbers]
 
-    # The rest are bytes per token: what a block keeps for backward, or holds only in passing.
+    @cached_property
+    def _layers(self) -> list[LayerShare]:
+        return list(itertools.chain(*self._chunks))
 
-    @property
-    def _stream(self) -> float:
-        """One hidden state between the tensor-parallel blocks."""
-        split = self.layout.sequence_parallel or self.model.experts
-        return self.width * self.model.hidden / (self.layout.tp if split else 1)
+    def _holds(self, name: str) -> bool:
+        """A name outside the layers counts on both end stages."""
+        layer = _layer_of(name)
+        return self.first or self.last if layer is None else any(layer in numbers for numbers in self._numbers)
 
-    @property
-    def _queries(self) -> float:
-        return self.width * self.model.head_dim * self.model.heads / self.layout.tp
+    def _ranks_of(self, weight: HeldTensor) -> int:
+        """How many share it."""
+        model = self.model
+        if not isinstance(model, TracedArchitecture) or weight.stored[0] in (model.embedding_name, model.head_name):
+            return self.layout.tp
+        return self.layout.tp if weight.stored[0] in model.splits.weights else 1
 
-    @property
-    def _keys(self) -> float:
-        return self.width * self.model.head_dim * max(1, self.model.kv_heads / self.layout.tp)
 
-    def _attention_kept(self, shared: bool) -> float:
-        """The kernel's inputs and output, and what the norms of queries and keys read."""
-        inputs = self._queries + 2 * self._keys
-        outputs = 1 + (not self.gpu) + (self.layout.cp > 1)  # the CPU's kernel and context parallelism each copy it
-        prefixes = 4 * self._keys * (shared and self.layout.recompute_granularity != "selective")
-        return (1 + self.model.qk_norm) * inputs + outputs * self._queries + prefixes
-
-    @property
-    def _attention_passing(self) -> float:
-        return 4 * self._queries + 4 * self._keys
-
-    @property
-    def _mlp_kept(self) -> float:
-        """Routing is taken to be even."""
-        model, inner = self.model, self.width * self._ffn
-        if not model.experts:
-            return 3 * inner
-        inputs = 0 if self.lora else self._stream + inner  # frozen experts need no copy of theirs
-        return model.top_k * (3 * inner + inputs) + 9 * model.experts / self.layout.tp
-
-    @property
-    def _mlp_inference(self) -> float:
-        model, inner = self.model, 3 * self.width * self._ffn  # gate, up and their product
-        if model.experts:
-            # A routed token is permuted, exchanged and sorted by expert. So is its output, on the way back.
-            copies = 2 if self.layout.ep == 1 else 3
-            return model.top_k * (copies * self._stream + max(inner, 2 * self._stream))
-        if self.last and not self.layout.sequence_parallel and self.scored < 0.9:
-            return max(inner, self.scored * (self._stream + inner))  # the last MLP takes a copy of the scored tokens
-        return inner
-
-    @property
-    def _mlp_passing(self) -> float:
-        inner = self.width * self._ffn
-        return self.model.top_k * (2 * self._stream + 3 * inner) if self.model.experts else 4 * inner
+@functools.cache
+def _layer_of(name: str) -> int | None:
+    return next((int(word) for word in name.split(".") if word.isdigit()), None)

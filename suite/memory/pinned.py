@@ -3,6 +3,7 @@
 import math
 
 from suite.memory.footprint import Footprint
+from suite.models.traced import TracedArchitecture
 
 
 def pinned(size: float) -> float:
@@ -18,6 +19,9 @@ def in_buckets(size: float, bucket_bytes: float) -> float:
 def sleeping_vllm(model: Footprint) -> float:
     """It copies each weight into a buffer of its own. It fuses q with k and v, and gate with up."""
     shape, tp = model.model, model.layout.tp
+    if isinstance(shape, TracedArchitecture):  # taken to be fused as transformers has them
+        tensors = [held for held in shape.held.values() if not (shape.tied and shape.head_name in held.stored)]
+        return sum(pinned(model.width * math.prod(held.shape) / tp) for held in tensors) + model.width * model.adapters
     queries = shape.heads * shape.head_dim / tp
     keys = max(1, shape.kv_heads / tp) * shape.head_dim
     inner = max(1, shape.experts) * shape.ffn / tp

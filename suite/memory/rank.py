@@ -131,7 +131,8 @@ class RankEstimate:
         model, layout = self._models[name], self._config.layout_of(role)
         lora = self._config.lora if trained and self._config.lora.enabled else None
         layout = layout if name == "policy" else layout.for_another(model.experts > 0)
-        return Footprint(model, self.width, self.gpu, layout, self._stage, head, lora, self._work.scored)
+        rows = self._work.scored, self._work.shared, self._work.longest
+        return Footprint(model, self.width, self.gpu, layout, self._stage, head, lora, *rows)
 
     def _buckets(self, parameters: float) -> float:
         return min(2 * self._config.runtime.weight_bucket_bytes, 2 * self.width * parameters)
@@ -182,7 +183,7 @@ class RankEstimate:
         tokens, count = self._work.microbatches(config, "train", training=True)
         inference = model.inference(self._work.microbatches(config, "train", training=False)[0], reading)
         self._needs += [
-            (phase, (name, gradients, *also), model.training(tokens, count, self._work.shared, reading)),
+            (phase, (name, gradients, *also), model.training(tokens, count, reading)),
             (phase, (name, *also), inference),
             ("update", (name, gradients, optimizer), 0),
             ("save", (name,), self._buckets(model.trained * model.layout.tp * model.layout.pp)),
@@ -202,7 +203,7 @@ class RankEstimate:
         tp = config.replica_size if with_vllm else 1
         split = Layout(tensor_model_parallel_size=tp, expert_model_parallel_size=tp)
         lora = config.lora if source == "policy" and config.lora.enabled else None
-        model = Footprint(self._models[source], self.width, self.gpu, split, lora=lora)
+        model = Footprint(self._models[source], self.width, self.gpu, split, lora=lora, longest=self._work.longest)
         borrowed = ["policy"] if source == "policy" and shares_weights(config) else []
         weights, resident = 0 if borrowed else self.width * model.parameters, self._resident(*borrowed)
         if with_vllm:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from suite.models.cache_shape import CachedLayer, CacheShape
+from suite.models.layer_costs import LayerWork
 from suite.models.verdict import LogitTransform
 
 # What reads the last hidden states: the vocabulary, one learned score, or nothing.
@@ -68,6 +69,12 @@ class Architecture:
     def cache_shape(self) -> CacheShape:
         sizes = self.heads, self.kv_heads, self.head_dim, self.head_dim
         return CacheShape(tuple(CachedLayer(*sizes, window) for window in self.windows))
+
+    @property
+    def layer_work(self) -> list[LayerWork]:
+        products = sum(map(math.prod, self.projections(0).values()))
+        products += self.hidden * (self.experts + 3 * self.ffn * self.top_k)
+        return [LayerWork(products, (attention,)) for attention in self.cache_shape.layers]
 
     def expert_names(self, layer: int, expert: int) -> tuple[str, str, str]:
         """The gate, up and down projections."""

@@ -15,6 +15,11 @@ class CachedLayer:
     latent: bool = False  # the values are the first elements of the keys, and take no memory of their own
 
     @property
+    def per_key(self) -> int:
+        """The multiply-adds of one token with one key that it sees."""
+        return self.heads * (self.key_dim + self.value_dim)
+
+    @property
     def stored_dims(self) -> tuple[int, ...]:
         return (self.key_dim,) if self.latent else (self.key_dim, self.value_dim)
 

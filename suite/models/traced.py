@@ -1,11 +1,13 @@
 """The architecture of a model that runs on transformers' own layers, as suite/hosted/trace.py finds it."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 from suite.models.architecture import SCORE_HEAD, Architecture, Head, Shapes
 from suite.models.cache_shape import CacheShape
 from suite.models.held import HeldTensor
+from suite.models.layer_costs import LayerMemory, LayerWork
 from suite.models.routers import Routers
 from suite.models.splits import Splits
 from suite.models.verdict import LogitTransform, Verdict
@@ -18,11 +20,16 @@ class TracedArchitecture(Architecture):
     classes: dict[str, str]  # transformers' class for each kind of head that it has one for
     splits: Splits
     weights: Shapes  # of the causal language model, as its files name them
-    linears: list[dict[str, tuple[int, int]]]  # for each layer
     held: dict[str, HeldTensor]  # by their names in transformers' model
     rope_types: frozenset[str]
     routers: Routers
     cache: CacheShape
+    work: list[LayerWork]
+    layer_memory: list[LayerMemory]
+    outer_parameters: int  # those that are in no layer, without the table's and the head's
+
+    def __hash__(self) -> int:
+        return hash(self.config)
 
     @property
     def logits(self) -> LogitTransform:
@@ -32,8 +39,9 @@ class TracedArchitecture(Architecture):
     def cache_shape(self) -> CacheShape:
         return self.cache
 
-    def projections(self, layer: int) -> dict[str, tuple[int, int]]:
-        return self.linears[layer]
+    @property
+    def layer_work(self) -> list[LayerWork]:
+        return self.work
 
     def shapes(self, head: Head = "lm") -> Shapes:
         shapes = dict(self.weights)
@@ -43,6 +51,6 @@ class TracedArchitecture(Architecture):
             del shapes[self.verdict.logits.bias_name]
         return shapes | ({SCORE_HEAD: (1, self.hidden)} if head == "score" else {})
 
-    @property
+    @functools.cached_property
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes().values()))

@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 
-from suite.device import delta_rule, kernels, norm_and_gate
+from suite.device import delta_rule, expert_gates, kernels, norm_and_gate, rotation
 from suite.device.compiled import compiled
 from suite.device.device import simulation
 from suite.engine import pointwise, vocabulary
@@ -42,8 +42,9 @@ def ran(folder):
     return [path.read_text().splitlines() for path in sorted(folder.glob("kernels-*.txt"))]
 
 
-def compiled_functions():
-    modules = (kernels, network, norm_and_gate, pointwise, vocabulary)
+def compiled_functions(hosted=False):
+    """With `hosted`, also those that only transformers' layers use."""
+    modules = [kernels, network, norm_and_gate, pointwise, vocabulary, *[expert_gates, rotation] * hosted]
     return {each for module in modules for each in vars(module).values() if isinstance(each, compiled)}
 
 

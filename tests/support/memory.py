@@ -7,9 +7,9 @@ import string
 import tempfile
 from pathlib import Path
 
+from suite.config.architectures import run_architecture
 from suite.memory.rank import device_peaks, ranks
-from suite.models.families import read_architecture
-from tests.support import tiny
+from tests.support import hosted, tiny
 from tests.support.harness import layout, train
 
 TOLERANCE = 0.2
@@ -23,6 +23,15 @@ PROMPT, COMPLETION, LENGTH = 48, 16, 64
 PAGED = dict(offload_model=True, offload_optimizer=True, offload_teacher_model=True, sleep_level=1)
 BF16, LORA, FULL = dict(torch_dtype="bfloat16"), dict(tuner_type="lora"), dict(recompute_granularity="full")
 MOE, LONG = dict(family="qwen3_moe"), dict(max_tokens_per_microbatch=2048, global_batch_size=32)
+CACHE = dict(recipe="grpo", rollout={"gpus": 1}, max_completion_length=80, global_batch_size=64)
+HOSTED = BF16 | dict(model_impl="transformers")
+# For the families that only transformers' layers run: the fields that they have beyond SHAPE.
+OWN_SHAPES = {
+    "qwen3_5_text": dict(linear_key_head_dim=16, linear_value_head_dim=16),
+    "gpt_oss": dict(num_local_experts=8, intermediate_size=128),
+    "deepseek_v3": dict(num_key_value_heads=8, head_dim=8, n_routed_experts=8, moe_intermediate_size=96),
+    "gemma3_text": dict(layer_types=["sliding_attention", "full_attention"] * 2),
+}
 YES_NO = dict(generative_reranker_positive_token="y", generative_reranker_negative_token="n")
 CASES = {
     "sft": {},
@@ -58,12 +67,21 @@ CASES = {
     "grpo-paged": BF16 | PAGED | dict(recipe="grpo"),
     "grpo-paged-lora": BF16 | PAGED | LORA | dict(recipe="grpo", sleep_level=2),
     "grpo-paged-moe-ep2": BF16 | PAGED | MOE | layout(ep=2, dp=2) | dict(recipe="grpo"),
-    "grpo-cache": BF16 | dict(recipe="grpo", rollout={"gpus": 1}, max_completion_length=80, global_batch_size=64),
+    "grpo-cache": BF16 | CACHE,
     "grpo-apart": BF16 | dict(recipe="grpo", rollout={"gpus": 1}),
     "ppo-paged": BF16 | PAGED | dict(recipe="ppo", num_ppo_epochs=1, global_batch_size=32),
     "gkd-paged": BF16 | PAGED | dict(recipe="gkd", lmbda=1),
     "gkd-seq-kd": BF16 | PAGED | dict(recipe="gkd", lmbda=0, seq_kd=True),
     "gkd-apart": BF16 | dict(recipe="gkd", lmbda=1, teacher={"gpus": 2, "tensor_model_parallel_size": 2}),
+    "hosted-sft": HOSTED,
+    "hosted-moe": HOSTED | MOE,
+    "hosted-grpo": HOSTED | dict(recipe="grpo"),
+    "gemma-tp2": BF16 | layout(tp=2) | dict(family="gemma3_text"),
+    "deepseek-pp2": BF16 | layout(pp=2) | dict(family="deepseek_v3"),
+    "deepseek-cache": BF16 | CACHE | dict(family="deepseek_v3"),
+    "gpt-oss-lora": BF16 | LORA | dict(family="gpt_oss"),
+    "qwen3.5": BF16 | dict(family="qwen3_5_text"),
+    "qwen3.5-cache": BF16 | CACHE | dict(family="qwen3_5_text"),
 }
 # The spy's moments. A verb that never exceeds what the one before it left on the device has no peak to compare.
 PHASES = {"load": ["load"], "policy": ["train", "update"], "critic": ["critic", "update"]} | {
@@ -73,6 +91,8 @@ PHASES = {"load": ["load"], "policy": ["train", "update"], "critic": ["critic", 
 
 @functools.cache
 def _model(folder, family, **changes):
+    if family in OWN_SHAPES:
+        return hosted.save_model(Path(tempfile.mkdtemp(dir=folder)), family, **SHAPE | OWN_SHAPES[family] | changes)
     shape = SHAPE | (EXPERTS if family == "qwen3_moe" else {}) | changes
     return tiny.save_model(Path(tempfile.mkdtemp(dir=folder)), family, **shape)
 
@@ -122,7 +142,7 @@ def compare(folder, name):
         values["teacher_model"] = _model(folder, "qwen3", hidden_size=192, intermediate_size=768)
     trace = train(folder / name, model, strict=True, tensors=False, **values | settings)
     config = trace.config
-    models = {part: read_architecture(Path(source)) for part, source in config.models.items()}
+    models = {part: run_architecture(config, Path(source)) for part, source in config.models.items()}
     return {pool.name: _compare_pool(trace, pool, ranks(config, models, pool)) for pool in config.pools}
 
 

@@ -25,8 +25,23 @@ SHAPES = {
         model_type="qwen3_moe", hidden_size=4096, num_attention_heads=64, num_key_value_heads=4, num_hidden_layers=94,
         num_experts=128, num_experts_per_tok=8, moe_intermediate_size=1536,
     ),
+    "Qwen/Qwen3.5-9B": dict(
+        model_type="qwen3_5", architectures=["Qwen3_5ForConditionalGeneration"],
+        vision_config=dict(out_hidden_size=4096),
+        text_config=dict(
+            vocab_size=248_320, hidden_size=4096, intermediate_size=12_288, num_hidden_layers=32,
+            num_attention_heads=16, num_key_value_heads=4, head_dim=256, linear_num_key_heads=16,
+            linear_num_value_heads=32, max_position_embeddings=262_144,
+        ),
+    ),
+    "openai/gpt-oss-20b": dict(
+        model_type="gpt_oss", vocab_size=201_088, hidden_size=2880, intermediate_size=2880, num_hidden_layers=24,
+        num_attention_heads=64, num_key_value_heads=8, head_dim=64, sliding_window=128, num_local_experts=32,
+        num_experts_per_tok=4, quantization_config=dict(quant_method="mxfp4"),
+    ),
 }  # fmt: skip
-EXAMPLES = [name for name in examples.examples() if name.startswith("qwen3_")]
+EXAMPLES = [name for name, summary in examples.examples().items() if summary.startswith("Real size")]
+TRACED = ("qwen3_5_9b_grpo", "gpt_oss_20b_grpo")  # the examples whose first plan takes seconds
 
 
 def write_models(folder):
@@ -34,3 +49,4 @@ def write_models(folder):
     for name, fields in SHAPES.items():
         (folder / name).mkdir(parents=True)
         (folder / name / "config.json").write_text(json.dumps(fields))
+    (folder / "openai" / "gsm8k").mkdir()  # beside a model of that maker, the data set's name is a path too

@@ -23,7 +23,7 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from suite.device import kernels, norm_and_gate
+from suite.device import expert_gates, kernels, norm_and_gate, rotation
 from suite.engine import pointwise, vocabulary
 
 TARGET = GPUTarget("cuda", 90, 32)
@@ -46,6 +46,7 @@ def calls():
 
     logits, labels = tensor(2048, 152000), tensor(2048, dtype=torch.int64)
     normalizers, scales = (tensor(2048, dtype=torch.float32) for _ in range(2))
+    rows = tensor(32768, 5760), tensor(32768, 1)
     return {
         norm_and_gate._normalize: (hidden(), tensor(4096), 1e-6),
         norm_and_gate._normalize_backward: (hidden(), hidden(), tensor(4096), hidden(1, torch.float32)),
@@ -54,6 +55,11 @@ def calls():
         norm_and_gate._gated_backward: (hidden(12288), hidden(12288), hidden(12288), True),
         kernels.swiglu: (hidden(24576),),
         kernels.rotated: (tensor(8192, 32, 128), hidden(128), hidden(128), 1),
+        rotation._turned: (tensor(8192, 16, 256), *(hidden(32) for _ in range(4)), 1),
+        expert_gates._weighted_swiglu: rows,
+        expert_gates._weighted_swiglu_backward: (tensor(32768, 2880), *rows),
+        expert_gates._clamped_swiglu: (*rows, 7.0, 1.702),
+        expert_gates._clamped_swiglu_backward: (tensor(32768, 2880), *rows, 7.0, 1.702),
         vocabulary._softmax_sums: (logits, labels, 1.0),
         vocabulary._into_gradient: (logits, labels, normalizers, scales, 1.0),
     }

@@ -12,7 +12,9 @@ from tests.support import real_size
 from tests.support.harness import ROOT
 
 
-@pytest.fixture(params=real_size.EXAMPLES)
+@pytest.fixture(
+    params=[pytest.param(n, marks=[pytest.mark.slow] * (n in real_size.TRACED)) for n in real_size.EXAMPLES]
+)
 def name(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     real_size.write_models(tmp_path)

@@ -6,12 +6,16 @@ from tests.support.cost.rank import measure
 
 TOLERANCE = 0.1
 GRPO, GKD, MOE = "qwen3_8b_grpo", "qwen3_32b_to_8b", "qwen3_30b_a3b_grpo"
-_INTERLEAVED = "train.pipeline_model_parallel_size=2 train.virtual_pipeline_model_parallel_size=2"
+HYBRID, SINKS = "qwen3_5_9b_grpo", "gpt_oss_20b_grpo"
+_PIPELINE = "train.pipeline_model_parallel_size=2"
+_INTERLEAVED = f"{_PIPELINE} train.virtual_pipeline_model_parallel_size=2"
 # An example, and overrides. No formula was written against the variations: if one is, replace the variation.
 CASES = {
     "8b": (GRPO, ""),
     "gkd": (GKD, ""),
     "30b": (MOE, ""),
+    "qwen3.5": (HYBRID, ""),
+    "gpt-oss": (SINKS, ""),
     "8b-tp4-cp2": (
         GRPO,
         "train.tensor_model_parallel_size=4 train.context_parallel_size=2 max_completion_length=24000",
@@ -20,6 +24,11 @@ CASES = {
     "gkd-recompute": (GKD, "recompute_granularity=full teacher.sequence_parallel=true max_completion_length=14000"),
     "30b-tp1-ep16": (MOE, "train.tensor_model_parallel_size=1 train.expert_model_parallel_size=16 beta=0.04"),
     "30b-recompute": (MOE, "recompute_granularity=full max_completion_length=30000"),
+    "qwen3.5-pp2-lora": (HYBRID, f"{_PIPELINE} train.sequence_parallel=false tuner_type=lora beta=0.04"),
+    "gpt-oss-cp2-recompute": (
+        SINKS,
+        "train.context_parallel_size=2 recompute_granularity=full max_completion_length=30000",
+    ),
 }
 # The pager's names for each of the planner's parts.
 _PARTS = {

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from suite.device import delta_rule
 from suite.device.device import simulation
 from tests.support.cost.ledger import COLLECTIVE_LATENCY, GPUS_PER_NODE, RATES, Ledger
 
@@ -219,15 +220,24 @@ def _traffic(op, name, args, out):
     return _bytes([args, written or out])
 
 
+def _fla_kernel(q, k, v, decay, beta, *, cu_seqlens, **_):
+    """It holds the tensors that the plan takes fla-core to hold. Its launches and its time are not counted."""
+    from suite.hosted.cost_probe import FlaScan
+
+    out = FlaScan.apply(*(x.squeeze(0) for x in (q, k, v, decay, beta)))
+    return out[None], v.new_empty(len(cu_seqlens) - 1, v.size(2), k.size(3), v.size(3), dtype=torch.float32)
+
+
 @functools.cache
 def install():
-    """For the rest of this process, and before Megatron is imported. Only torch is patched."""
+    """For the rest of this process, and before Megatron is imported. Only torch is patched, and fla-core replaced."""
     from suite.engine import cpu_shim
 
     gpu = MetaGpu()
     simulation.handle = META
     simulation.gpu_branches = True
     simulation.compiler = gpu.compiler
+    delta_rule.fla_kernel = lambda: _fla_kernel
     type_name = torch.Tensor.type  # Megatron's optimizer compares it with CUDA's names
 
     def cuda_type(x, *args, **kwargs):

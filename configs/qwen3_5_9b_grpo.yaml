@@ -1,0 +1,36 @@
+# Real size: GRPO on Qwen3.5-9B, a hybrid of DeltaNet and attention, with 16 GPUs that train while 8 sample with vLLM.
+#
+# Memory, as `hetsuite plan` estimates it:
+#   train
+recipe: grpo
+model: Qwen/Qwen3.5-9B # `pip install fla-core` for its DeltaNet layers
+dataset: openai/gsm8k:main
+split_dataset_ratio: 0.01
+reward_funcs: [accuracy]
+output_dir: runs/qwen3_5_9b_grpo
+
+global_batch_size: 1024 # completions: 128 prompts x 8
+num_generations: 8
+max_length: 512 # of a prompt
+max_completion_length: 4096
+temperature: 1.0
+beta: 0 # no reference model
+lr: 1e-6
+lr_decay_style: constant
+train_iters: 300
+save_steps: 50
+save_total_limit: 3
+logging_steps: 1
+
+slurm: {time: 24:00:00} # for every role; add your account
+train:
+  gpus: 16
+  tensor_model_parallel_size: 4
+  sequence_parallel: true
+  overlap_grad_reduce: true
+  slurm: {partition: train, gpu_type: h100} # `sinfo -o "%P %G"` lists your cluster's names
+rollout:
+  gpus: 8
+  use_vllm: true # needs the `vllm` extra
+  vllm_max_model_len: 4608
+  slurm: {partition: infer, gpu_type: h100}
