@@ -43,6 +43,13 @@ class TracedArchitecture(Architecture):
     def layer_work(self) -> list[LayerWork]:
         return self.work
 
+    @property
+    def notices(self) -> list[str]:
+        notices = [self.verdict.notice] if self.verdict.notice else []
+        if any(layer.rough for layer in self.layer_memory):
+            notices.append("Its layers cannot be traced without their weights, so the memory estimate is rough.")
+        return notices
+
     def shapes(self, head: Head = "lm") -> Shapes:
         shapes = dict(self.weights)
         if head != "lm" or self.tied:

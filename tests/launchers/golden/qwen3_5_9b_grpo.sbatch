@@ -1,0 +1,33 @@
+#!/bin/bash
+#SBATCH --job-name=grpo-train
+#SBATCH --partition=train
+#SBATCH --time=24:00:00
+#SBATCH --nodes=2
+#SBATCH --ntasks=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=34
+#SBATCH --gres=gpu:h100:8
+#SBATCH --mem=137G
+#SBATCH --output="FOLDER/runs/qwen3_5_9b_grpo/logs/slurm-%j.log"
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR2@600
+#SBATCH --requeue
+#SBATCH hetjob
+#SBATCH --job-name=grpo-rollout
+#SBATCH --partition=infer
+#SBATCH --time=24:00:00
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=32
+#SBATCH --gres=gpu:h100:8
+#SBATCH --mem=64G
+#SBATCH --output="FOLDER/runs/qwen3_5_9b_grpo/logs/slurm-%j.log"
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR2@600
+#SBATCH --requeue
+
+trap '' USR2  # until the controller handles it
+export SUBMITIT_EXECUTOR=slurm SUBMITIT_LOG_LEVEL=WARNING PYTHONSAFEPATH=1
+export HF_HUB_OFFLINE=1  # submit has filled the caches
+exec PYTHON -u -m submitit.core._submit FOLDER/runs/qwen3_5_9b_grpo/slurm
