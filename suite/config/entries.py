@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
+from suite.common.errors import ConfigError
 from suite.common.secrets import HIDDEN, redact
 from suite.config import swift
 from suite.config.document import Document, Key
@@ -44,7 +45,11 @@ def build(document: Document, kind: type[S], entries: Entries) -> S:
     try:
         return kind(**{name: entry.value for name, entry in mine.items()})
     except ValidationError as failure:
-        raise _explain(document, failure.errors()[0], mine) from None
+        # Each kind that a key may be gives an error of its own. The first is enough.
+        errors = failure.errors()
+        firsts = {error["loc"][:1]: error for error in reversed(errors)}
+        explained = [str(_explain(document, error, mine)) for error in sorted(firsts.values(), key=errors.index)]
+        raise ConfigError("\n".join(explained)) from None
 
 
 def _explain(document: Document, error: Mapping[str, Any], entries: Entries) -> Exception:

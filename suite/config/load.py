@@ -11,6 +11,7 @@ from suite.config.consistency import check_together
 from suite.config.data import DataSettings
 from suite.config.document import Document, read_document
 from suite.config.entries import Entries, Entry, build, read_entries, show, suggest
+from suite.config.faults import Faults
 from suite.config.method import MethodSettings
 from suite.config.online import RECIPES
 from suite.config.placement import ROLES, Hardware, build_slurm, place
@@ -55,14 +56,24 @@ def from_document(document: Document) -> Config:
     recipe = _recipe(document, top | train)
     if "model" in teacher:
         teacher[RECIPES[recipe].teacher_block_model] = teacher.pop("model")
-    notices = translate(document, top, blocks, recipe)
-    if ignored := _check_names(document, top, blocks, recipe):
+    faults = Faults()
+    notices = translate(document, top, blocks, recipe, faults)
+    if ignored := _check_names(document, top, blocks, recipe, faults):
         notices.append(f"These keys tune ms-swift and have no effect here: {', '.join(ignored)}.")
 
     shared = {name: entry for name, entry in teacher.items() if name not in sections.TeacherSettings.model_fields}
     entries = _defaults(document, top | train) | top | train | rollout | shared | {"recipe": Entry((), recipe)}
-    kinds = sections_of(RECIPES[recipe])
-    built: dict[str, Any] = {name: build(document, kind, entries) for name, kind in kinds.items()}
+    built: dict[str, Any] = {}
+    for name, kind in sections_of(RECIPES[recipe]).items():
+        with faults.gathered():
+            built[name] = build(document, kind, entries)
+    for block in ({"train": {}} | blocks).values():
+        with faults.gathered():
+            build(document, Hardware, top | block)
+        with faults.gathered():
+            _slurm(document, top, block)
+    faults.raise_any()  # the checks from here on compare keys, so each must be right
+
     algorithm: RecipeSettings = built["algorithm"]
     roles = ["train"]
     if algorithm.samples:
@@ -96,18 +107,22 @@ def _keys_of(recipe: str) -> set[str]:
     return {key for kind in sections_of(RECIPES[recipe]).values() for key in kind.model_fields}
 
 
-def _check_names(document: Document, top: Entries, blocks: dict[str, Entries], recipe: str) -> list[str]:
+def _check_names(
+    document: Document, top: Entries, blocks: dict[str, Entries], recipe: str, faults: Faults
+) -> list[str]:
     """Refuse blocks and keys that the recipe does not take. Return the keys that are accepted without effect."""
     known = _keys_of(recipe) | set(HARDWARE)
     for role in blocks:
         if role != "train" and not RECIPES[recipe].online:
-            raise document.error((role,), f"recipe {recipe} has no {role} role. Set `recipe`, or remove the block.")
-    ignored = {name for block in (top, *blocks.values()) for name in _foreign(document, block, known, recipe)}
+            faults.add(
+                document.error((role,), f"recipe {recipe} has no {role} role. Set `recipe`, or remove the block.")
+            )
+    ignored = {name for block in (top, *blocks.values()) for name in _foreign(document, block, known, recipe, faults)}
     for role, own in _ROLE_KEYS.items():
         for name in blocks.get(role, {}):
             if name in known and name not in (*HARDWARE, *own):
                 problem = f"`{name}` is not the {role} role's to set"
-                raise document.error((role, name), f"{problem}. Move it to the top level.")
+                faults.add(document.error((role, name), f"{problem}. Move it to the top level."))
     return sorted(ignored)
 
 
@@ -144,7 +159,7 @@ def _defaults(document: Document, entries: Entries) -> Entries:
     return {name: Entry((), value) for name, value in defaults.items()}
 
 
-def _foreign(document: Document, entries: Entries, known: set[str], recipe: str) -> Iterator[str]:
+def _foreign(document: Document, entries: Entries, known: set[str], recipe: str, faults: Faults) -> Iterator[str]:
     """Yield the keys that are accepted without effect, and refuse all other unknown ones."""
     for name, (key, value) in entries.items():
         if name in known:
@@ -156,19 +171,19 @@ def _foreign(document: Document, entries: Entries, known: set[str], recipe: str)
         elif name in swift.UNSUPPORTED:
             accepted, fix = swift.UNSUPPORTED[name]
             if value not in accepted:
-                raise document.error(key, f"`{'.'.join(key)}: {shown}` is not supported. {fix}.")
+                faults.add(document.error(key, f"`{'.'.join(key)}: {shown}` is not supported. {fix}."))
         elif users:
             problem = f"`{name}` is a key of {', '.join(users)}, but the recipe is {recipe}."
             choice = "based_on" if ":" in str(document.get("recipe")) else "recipe"
-            raise document.error(key, f"{problem} Set `{choice}`, or remove the key.")
+            faults.add(document.error(key, f"{problem} Set `{choice}`, or remove the key."))
         elif name in SlurmSettings.model_fields:
-            raise document.error(key, f"`{name}` belongs in a slurm block: write `slurm: {{{name}: {shown}}}`.")
+            faults.add(document.error(key, f"`{name}` belongs in a slurm block: write `slurm: {{{name}: {shown}}}`."))
         elif isinstance(value, dict) and value.keys() & set(HARDWARE):
             fix = f"The roles are {', '.join(ROLES)}. {suggest(name, ROLES)}"
-            raise document.error(key, f"unknown role `{'.'.join(key)}`. {fix}".strip())
+            faults.add(document.error(key, f"unknown role `{'.'.join(key)}`. {fix}".strip()))
         else:
             fix = suggest(name, {*known, *ROLES, "colocate_groups"}) or "docs/keys.md lists the keys."
-            raise document.error(key, f"unknown key `{'.'.join(key)}` (value {shown}). {fix}")
+            faults.add(document.error(key, f"unknown key `{'.'.join(key)}` (value {shown}). {fix}"))
 
 
 def _slurm(document: Document, *layers: Entries) -> SlurmSettings:

@@ -5,6 +5,7 @@ from typing import Any
 
 from suite.config.document import Document
 from suite.config.entries import Entries, build, read_entries, suggest
+from suite.config.faults import Faults
 from suite.config.settings import Count, Natural, Settings
 from suite.config.slurm import JOB_KEYS, SlurmSettings, seconds
 
@@ -39,11 +40,15 @@ def shared_variables(pools: Sequence[Pool]) -> dict[str, str]:
 
 def build_slurm(document: Document, entries: Entries) -> SlurmSettings:
     known = SlurmSettings.model_fields
+    faults = Faults()
     for name, entry in entries.items():
         if name not in known:
             fix = suggest(name, known) or f"The keys are {', '.join(known)}."
-            raise document.error(entry.key, f"unknown key `{'.'.join(entry.key)}`. {fix}")
-    return build(document, SlurmSettings, entries)
+            faults.add(document.error(entry.key, f"unknown key `{'.'.join(entry.key)}`. {fix}"))
+    with faults.gathered():
+        settings = build(document, SlurmSettings, entries)
+    faults.raise_any()
+    return settings
 
 
 def place(document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[str, SlurmSettings]) -> tuple[Pool, ...]:

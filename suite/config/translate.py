@@ -6,6 +6,7 @@ from pathlib import Path
 
 from suite.config.document import Document
 from suite.config.entries import Entries, Entry, show
+from suite.config.faults import Faults
 from suite.config.layouts import SIZES
 from suite.config.online import RECIPES
 from suite.config.sections import BatchSettings
@@ -14,19 +15,23 @@ from suite.config.settings import absolute
 _MAX_PROMPT_BYTES = 1 << 20
 
 
-def translate(document: Document, top: Entries, blocks: dict[str, Entries], recipe: str) -> list[str]:
+def translate(document: Document, top: Entries, blocks: dict[str, Entries], recipe: str, faults: Faults) -> list[str]:
     """Change the entries in place. Return notices."""
     kind = RECIPES[recipe]
     notices = _vllm_teacher(blocks.get("teacher", {})) + _router_dtype(top, blocks)
     size = (top | blocks.get("train", {})).get("global_batch_size", Entry((), BatchSettings().global_batch_size))
     for entries in (top, *blocks.values()):
         _json_blocks(entries)
-        _system_file(document, entries)
-        _respell(document, entries, kind.online)
+        with faults.gathered():
+            _system_file(document, entries)
+        _respell(document, entries, kind.online, faults)
+        with faults.gathered():
+            _enable_thinking(document, entries)
         if not kind.takes_generation_batch:
             continue
         if "generation_batch_size" in entries:
-            _generation_batch(document, entries, size.value)
+            with faults.gathered():
+                _generation_batch(document, entries, size.value)
         if "steps_per_generation" not in kind.model_fields:
             steps = entries.pop("steps_per_generation", None)
             if steps and steps.value != 1:
@@ -82,7 +87,7 @@ def _system_file(document: Document, entries: Entries) -> None:
         raise document.error(key, f"{problem}. Paths start at {Path.cwd()}.") from None
 
 
-def _respell(document: Document, entries: Entries, online: bool) -> None:
+def _respell(document: Document, entries: Entries, online: bool, faults: Faults) -> None:
     spellings: dict[str, tuple[str, dict[object, object]]] = {
         "bf16": ("torch_dtype", {True: "bfloat16", False: "float32"}),
         "train_dataloader_shuffle": ("dataset_shuffle", {True: True, False: False}),
@@ -90,13 +95,18 @@ def _respell(document: Document, entries: Entries, online: bool) -> None:
     if online:
         spellings["router_replay_mode"] = "moe_routing_replay", {"R3": True, "disabled": False}
     for theirs, (ours, values) in spellings.items():
-        if theirs in entries:
+        if theirs not in entries:
+            continue
+        with faults.gathered():
             key, value = entries.pop(theirs)
             if not isinstance(value, bool | str) or value not in values:
                 raise document.error(
                     key, f"`{theirs}: {show(value)}` is not supported. Use {' or '.join(map(show, values))}."
                 )
             _set(document, entries, ours, Entry(key, values[value]))
+
+
+def _enable_thinking(document: Document, entries: Entries) -> None:
     if "enable_thinking" in entries:
         key, value = entries.pop("enable_thinking")
         if not isinstance(value, bool):

@@ -164,6 +164,15 @@ def test_refusals_name_the_cause(load, text, message):
         load(text)
 
 
+def test_all_of_a_files_faults_come_in_one_message(load):
+    faults = ["model_author: me", "lr: fast", "weight_decay: none", "max_length: -1", "fp16: true", "bf16: 2"]
+    faults += ["enable_thinking: 3", "gpus: many", "slurm: {partiton: a, time: soon}"]
+    with pytest.raises(ConfigError) as refusal:
+        load(SFT + "\n".join(faults))
+    lines = [int(line.split("run.yaml:")[1].split(":")[0]) for line in str(refusal.value).splitlines()]
+    assert sorted(lines) == [*range(3, 12), 11]
+
+
 def test_the_recipe_may_be_written_in_capitals(load):
     assert load(SFT + "recipe: DPO") == load(SFT + "recipe: dpo")
 
