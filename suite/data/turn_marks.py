@@ -20,6 +20,8 @@ class TurnMarks:
         self, render: Callable[[list[ChatMessage], bool], str], dialect: Dialect, added: list[str], stops: list[str]
     ) -> None:
         self._render = render
+        # A stop token that is ordinary text, such as a letter, ends sampling, but no turn of a template.
+        stops = [token for token in stops if token in added] or stops
         rounds = render([QUESTION, ANSWER, QUESTION, ANSWER], False) or render([QUESTION, ANSWER], False)
         self.tokens = [token for token in added if token.strip() and token in rounds]  # the template's own markup
         self._added = any_of(token for token in added if token.strip())
