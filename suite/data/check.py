@@ -14,6 +14,7 @@ from suite.data.sources import Source, find_source, needs_hub_library
 
 _FIRST_ROWS = 100
 _CHEAP_BYTES = 4 * 2**20
+_MOST_REPEATED = 10**8  # rows; each takes some tens of bytes in the indices and the order
 
 
 def check_sources(settings: DataSettings, kind: RowKind) -> None:
@@ -22,6 +23,14 @@ def check_sources(settings: DataSettings, kind: RowKind) -> None:
     for spec, validation in specs_of(settings):
         if not needs_hub_library(spec):
             _check_first_rows(find_source(spec, validation), settings, kind)
+            if (spec.sample or 0) > _MOST_REPEATED:
+                check_repeats(spec, _count(spec, validation, settings))
+
+
+def check_repeats(spec: Spec, available: int | None) -> None:
+    if spec.sample and available and spec.sample > max(available, _MOST_REPEATED):
+        problem = f"{spec} would repeat {available:,} rows to more than {_MOST_REPEATED:,}"
+        raise ConfigError(f"{problem}. Remove `#{spec.sample}` to take all, and repeat them with `num_train_epochs`.")
 
 
 def specs_of(settings: DataSettings) -> list[tuple[Spec, bool]]:

@@ -5,15 +5,14 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
 from suite.data.lines import check_value
 from suite.data.row_notices import RowError, brief
+from suite.data.unread import is_part_of_question, leaves, matters
 
 # Within each tuple the earlier name wins.
-ANSWER = ("answer", "solution", "ground_truth", "target", "response", "output")
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 MESSAGES = ("messages", "conversations", "conversation")
 QUERY = ("query", "prompt", "instruction", "question", "problem", "input")
@@ -67,22 +66,26 @@ class Columns:
         self.notes: list[str] = []  # what the user should know about a row that is kept
         self._cells = self._renamed(row, renames) if renames else row
         self._taken: set[str] = set()
+        self._reported: set[str] = set()  # not read, which a note says already
         self._names: dict[str, list[str]] = {}
         for name in self._cells:
             self._names.setdefault(canonical(name), []).append(name)
 
     def _renamed(self, row: dict[str, Any], renames: dict[str, str]) -> dict[str, Any]:
-        """A renamed column replaces one that had its new name."""
+        """A renamed column replaces one that had its new name. A value at a dotted path is copied."""
         spellings = {canonical(name): name for name in row}
-        moved = {}
+        moved, copied = {}, {}
         for old, new in renames.items():
-            if (name := old if old in row else spellings.get(canonical(old))) is None:
-                self.notes.append(f"`columns` renames {brief(old)}, which the row does not have")
-            else:
+            root, *steps = old.split(".")
+            if (name := old if old in row else spellings.get(canonical(old))) is not None:
                 moved[name] = new
-        replaced = {canonical(new) for new in moved.values()}
+            elif steps and (value := _at_path(row.get(spellings.get(canonical(root), root)), steps)) is not None:
+                copied[new] = value
+            else:
+                self.notes.append(f"`columns` renames {brief(old)}, which the row does not have")
+        replaced = {canonical(new) for new in (*moved.values(), *copied)}
         kept = (name for name in row if name in moved or canonical(name) not in replaced)
-        return {moved.get(name, name): row[name] for name in kept}
+        return {moved.get(name, name): row[name] for name in kept} | copied
 
     def find(self, *aliases: str) -> list[str]:
         """Those aliases that have a value and have not been taken."""
@@ -115,6 +118,7 @@ class Columns:
             return None
         if rivals := self.find(*present):
             self.notes.append(f"`{alias}` is read and `{rivals[0]}` is not; `columns` can choose otherwise")
+            self._reported.add(rivals[0])
         return value
 
     def numbered(self, stem: str) -> list[Any]:
@@ -127,14 +131,55 @@ class Columns:
         left_out = {*MESSAGES, "prompt"}
         return {name: _json_safe(cell) for name, cell in self._cells.items() if canonical(name) not in left_out}
 
+    def note_unread(self, goes_to_rewards: bool) -> None:
+        """Name the columns whose text is in none that was read. Of the rewards', only parts of the question count."""
+        unread = [
+            name
+            for alias in self._names.keys() - self._taken - self._reported
+            for name in self._names[alias]
+            if matters(alias, self._cells[name])
+            and (not goes_to_rewards or is_part_of_question(alias, self._cells[name]))
+        ]
+        if not unread:
+            return
+        taken = [self._cells[name] for alias in self._taken for name in self._names[alias]]
+        read = "\n".join(str(text) for _, text in leaves(taken))
+        if lost := sorted(name for name in unread if not _is_within(self._cells[name], read)):
+            fix = "`columns: {yours: context}` adds one to a `query`, and `{yours: _}` drops it"
+            self.notes.append(f"the model does not get its columns {brief(lost)}; {fix}")
+
     def missing(self, what: str, aliases: tuple[str, ...]) -> RowError:
         fix = f"fill in `{aliases[0]}`, or name the column with `columns: {{yours: {aliases[0]}}}`"
-        return RowError(f"it has no {what}; {fix}", f"its columns are {brief(list(self._cells))}")
+        paths = [path for name, cell in self._cells.items() for path in _first_paths(name, cell)]
+        return RowError(f"it has no {what}; {fix}", f"its columns are {brief(paths)}")
 
 
-def answer_columns(names: Iterable[str]) -> list[str]:
-    """Those that may hold a row's right answer, the likeliest first."""
-    return sorted((name for name in names if canonical(name) in ANSWER), key=lambda name: ANSWER.index(canonical(name)))
+def _first_paths(name: str, cell: Any) -> list[str]:
+    """A column's name, or for one with keys inside, the dotted paths that `columns` would take."""
+    inner = cell[0] if isinstance(cell, list) and cell else cell
+    if not isinstance(inner, dict) or canonical(name) in KNOWN:
+        return [name]
+    return [f"{name}.{key}" for key in inner] or [name]
+
+
+def _is_within(cell: Any, text: str) -> bool:
+    """A lone number is not, since any text may hold its digits."""
+    return not isinstance(cell, int | float) and all(str(leaf).strip() in text for _, leaf in leaves(cell))
+
+
+def _at_path(value: Any, steps: list[str]) -> Any:
+    """What a dotted path leads to, or None. A list takes an index; without one, each item goes on."""
+    if not steps:
+        return value
+    value, step = structured(value), steps[0]
+    if isinstance(value, dict):
+        return _at_path(value.get(step), steps[1:])
+    if not isinstance(value, list):
+        return None
+    if re.fullmatch(r"-?\d{1,9}", step):
+        return _at_path(value[int(step)], steps[1:]) if -len(value) <= int(step) < len(value) else None
+    found = [item for item in (_at_path(each, steps) for each in value) if item is not None]
+    return found[0] if len(found) == 1 else found or None
 
 
 def _json_safe(value: Any) -> Any:

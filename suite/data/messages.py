@@ -6,6 +6,7 @@ from typing import Any
 
 from suite.data.columns import as_flag, as_text, canonical, is_blank, structured
 from suite.data.row_notices import RowError, brief
+from suite.data.unread import matters
 
 # `role` and `content`, and perhaps `tool_calls`, `loss` and fields that only the template reads.
 ChatMessage = dict[str, Any]
@@ -20,6 +21,15 @@ _ROLES = {
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _PASSED_ON = ("name", "tool_call_id", *REASONING)
+_CONTENT = ("content", "value", "text")
+# How other tools say whether a turn is trained, and the value that means yes.
+_MASKS = {
+    **dict.fromkeys(("loss", "weight", "loss_scale", "loss_mask", "step_loss_mask"), True),
+    **dict.fromkeys(("train", "training", "trainable"), True),
+    "masked": False,
+}
+_ROUND = {"system": "system", "human": "user", "assistant": "assistant"}
+_READ = {"role", "from", "tool_calls", "function_call", *_PASSED_ON, *_MASKS}
 
 
 def turn(role: str, content: str) -> ChatMessage:
@@ -42,24 +52,31 @@ def as_turns(value: Any) -> list[Any] | None:
     return turns if is_turn or {"human", "assistant"} <= set(fields) else None
 
 
-def read_messages(value: Any) -> list[ChatMessage]:
+def read_messages(value: Any, notes: list[str]) -> list[ChatMessage]:
     turns = _objects(value)
     if not all(isinstance(item, dict) for item in turns):
         raise RowError("its messages are not a list of objects with `role` and `content`", brief(value))
     messages: list[ChatMessage] = []
     for item in turns:
         fields = {canonical(key): field for key, field in item.items() if field is not None}
+        read = _ROUND.keys() if "human" in fields else {*_READ, next((key for key in _CONTENT if key in fields), "")}
+        if unread := sorted(key for key in fields.keys() - read if matters(key, fields[key])):
+            notes.append(
+                f"a message's keys {brief(unread)} are not read; move their text into `content`, or remove them"
+            )
         if "human" in fields:
-            roles = (("system", "system"), ("human", "user"), ("assistant", "assistant"))
-            messages += [turn(role, _content(fields[key])) for key, role in roles if key in fields]
+            messages += [turn(role, _content(fields[key])) for key, role in _ROUND.items() if key in fields]
             continue
         message = _message(fields)
+        if message["role"] in ("user", "tool", "system") and fields.get("loss", fields.get("train")) is True:
+            notes.append("a turn that is not the assistant's asks to be trained, which takes `loss_scale: all`")
         if message["role"] != "call":
             messages.append(message)
             continue
         # ShareGPT and ms-swift give each call a turn of its own.
         if not messages or messages[-1]["role"] != "assistant":
             messages.append(message | turn("assistant", ""))
+        messages[-1] |= {key: message[key] for key in ("loss", *REASONING) if key in message}
         messages[-1].setdefault("tool_calls", []).extend(_calls(message["content"]))
     return messages
 
@@ -68,34 +85,53 @@ def _message(fields: dict[str, Any]) -> ChatMessage:
     given = fields.get("role", fields.get("from"))
     if (role := _ROLES.get(str(given).strip().lower())) is None:
         raise RowError("a message has an unknown role; use system, user, assistant or tool", brief(given))
-    content = next((fields[key] for key in ("content", "value", "text") if key in fields), None)
+    content = next((fields[key] for key in _CONTENT if key in fields), None)
     calls = fields.get("tool_calls") or fields.get("function_call")
     if content is None and not calls:
         raise RowError("a message has no `content`; add it", brief(fields))
     if role in ("tool", "call") and isinstance(content, dict | list) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
+    thoughts = [part for part in content if _is_thought(part)] if isinstance(content, list) else []
+    content = [part for part in content if not _is_thought(part)] if thoughts else content
     message = turn(role, "" if content is None else _content(content))
     message |= {key: as_text(fields[key], f"`{key}`") for key in _PASSED_ON if key in fields}
+    if thoughts:
+        given = [message.get("reasoning_content", ""), *(_content(_part_text(part)) for part in thoughts)]
+        message["reasoning_content"] = "\n\n".join(filter(None, given))
     if calls:
         message["tool_calls"] = _calls(calls)
-    for key in ("loss", "weight", "loss_scale"):
+    for key, trained in _MASKS.items():
         if key in fields:
-            message["loss"] = message.get("loss", True) and as_flag(fields[key], f"message's `{key}`")
+            message["loss"] = message.get("loss", True) and as_flag(fields[key], f"message's `{key}`") == trained
     return message
 
 
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content)
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and ("text" in part or part.get("type") == "text") for part in content
+    )
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in REASONING
+
+
+def _part_text(part: Any) -> Any:
+    """It lies under `text`. A part that says its type may have it under that, `value` or `content`."""
+    if not isinstance(part, dict):
+        return part
+    typed = part.get("type") in ("text", "input_text", "output_text", *REASONING)
+    keys = ("text", part["type"], "value", "content") if typed else ("text",)
+    return next((part[key] for key in keys if part.get(key) is not None), None)
 
 
 def _content(content: Any) -> str:
     if not isinstance(content, list):
         return as_text(content, "message content")
-    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
-    for part, text in zip(content, texts, strict=True):
-        if not isinstance(text, str):
+    for part in content:
+        if not isinstance(_part_text(part), str):
             raise RowError("a message has a part that is not text; only text is supported", brief(part))
-    return "".join(texts)  # type: ignore[arg-type]
+    return "".join(map(_part_text, content))
 
 
 def _objects(value: Any) -> list[Any]:

@@ -169,6 +169,9 @@ class Rendering:
             return None
         header = self._prompt(marked, index).rpartition(MARK)[2]
         if not rest.startswith(header):
+            ending = self._template.render(replace(marked, messages=marked.messages[:index])).rpartition(MARK)[2]
+            if header.startswith(ending) and not rest.startswith(ending.rstrip()):
+                return None  # the previous turn ends in another way when it is the last
             # The prompt opens a think block that this turn lacks. Half a tag in common is chance.
             header = re.sub(r"<[^<>]*\Z", "", header[: shared_length(header, rest)])
         return len(self.text) - len(rest) + len(header)

@@ -20,6 +20,7 @@ from suite.data.tables import read_columnar, read_delimited
 SourceRow = tuple[RowLocation, Any]  # the value is a RowError where the row cannot be read
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|requirements)\b.*|(state|dataset_(infos?|dict))\.json", re.I)
+_SHARD = re.compile(r"[-_]?\d+-of-\d+.*|([-_]?(part|shard|chunk))?[-_]?\d+(?![a-z\d])", re.I)
 _SPLITS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev", "eval"),
@@ -81,9 +82,14 @@ def needs_hub_library(spec: Spec) -> bool:
     card = Path(spec.name, "README.md")
     try:
         declared = card.is_file() and re.match(rb"---\s.*?^configs:", card.read_bytes(), re.S | re.M)
-        return Path(spec.name).is_dir() and bool(spec.subset or declared)
+        return Path(spec.name).is_dir() and bool(_subset_and_split(spec)[0] or declared)
     except OSError as error:
         raise ConfigError(f"{spec.name} cannot be read: {error.strerror}.") from None
+
+
+def _subset_and_split(spec: Spec) -> tuple[str | None, str | None]:
+    subset, _, split = (spec.subset or "").partition(":")
+    return subset or None, split or None
 
 
 def find_source(spec: Spec, validation: bool) -> Source:
@@ -94,7 +100,7 @@ def find_source(spec: Spec, validation: bool) -> Source:
     path = Path(spec.name)
     notices: list[str] = []
     if path.is_dir():
-        files, notices = _folder_files(path, wanted)
+        files, notices = _folder_files(path, wanted, _subset_and_split(spec)[1])
     elif path.exists():
         files = [path]
     else:
@@ -103,7 +109,7 @@ def find_source(spec: Spec, validation: bool) -> Source:
         raise ConfigError(
             f"{spec.name} does not exist. Relative paths start from {Path.cwd()}; a hub data set is written org/name."
         )
-    if spec.subset:
+    if spec.subset and not path.is_dir():
         raise ConfigError(f"{spec.name} has no subsets. Remove `:{spec.subset}`.")
     for file in files:
         if ending(file) not in ENDINGS or not file.is_file():
@@ -111,7 +117,7 @@ def find_source(spec: Spec, validation: bool) -> Source:
     return Source(spec, files, [str(file) for file in files], notices)
 
 
-def _folder_files(folder: Path, wanted: tuple[str, ...]) -> tuple[list[Path], list[str]]:
+def _folder_files(folder: Path, wanted: tuple[str, ...], named: str | None) -> tuple[list[Path], list[str]]:
     found = [
         path
         for path in sorted(folder.rglob("*"))
@@ -124,17 +130,39 @@ def _folder_files(folder: Path, wanted: tuple[str, ...]) -> tuple[list[Path], li
     files = [path for path in files if path.suffix.lower() != ".zst"] or files
     if not files:
         raise ConfigError(f"{folder} holds no data file. Their endings are {', '.join(ENDINGS)}.")
-    splits = {path: _split_of(path.relative_to(folder)) for path in files}
-    if len(set(splits.values())) > 1:
-        # Files named for no split are training data.
-        names = {path: split or "train" for path, split in splits.items()}
-        chosen = next((split for split in wanted if split in names.values()), None)
-        if chosen is None:
-            raise ConfigError(f"{folder} holds only validation and test files. Name the file to train on.")
-        files = [path for path in files if names[path] == chosen]
+    files = _files_of_split(folder, files, wanted, named)
     left_out = [str(path.relative_to(folder)) for path in sorted(set(found) - set(files))]
     notice = f"{folder}: files of another split or type are not read: {brief(left_out)}"
     return files, [notice] if left_out else []
+
+
+def _files_of_split(folder: Path, files: list[Path], wanted: tuple[str, ...], named: str | None) -> list[Path]:
+    names = {path: _split_name(path.relative_to(folder)) for path in files}
+    if named:
+        if named not in names.values():
+            raise ConfigError(f"{folder} has no split {named}, only {sorted(filter(None, set(names.values())))}.")
+        return [path for path in files if names[path] == named]
+    # Files named for no split are training data.
+    splits = {path: _split_of(path.relative_to(folder)) or "train" for path in files}
+    if len(set(splits.values())) > 1:
+        chosen = next((split for split in wanted if split in splits.values()), None)
+        if chosen is None:
+            raise ConfigError(f"{folder} holds only validation and test files. Name the file to train on.")
+        files = [path for path in files if splits[path] == chosen]
+    if len(rivals := sorted({name for path in files if (name := names[path])})) > 1:
+        raise ConfigError(
+            f"{folder} holds several splits that would do: {', '.join(rivals)}. Choose one, as in "
+            f"{folder}::{rivals[0]}. To join them, list each, or give a pattern such as {folder}/**/*{files[0].suffix}."
+        )
+    return files
+
+
+def _split_name(path: Path) -> str | None:
+    """The path as far as it names a split, without the number of a shard: train_chat for train_chat-00001.jsonl."""
+    for depth, part in enumerate(path.parts, 1):
+        if _split_of(Path(part)):
+            return "_".join([*path.parts[: depth - 1], _SHARD.sub("", part.partition(".")[0]) or part])
+    return None
 
 
 def _split_of(path: Path) -> str | None:
@@ -150,17 +178,22 @@ def _hub_source(spec: Spec, wanted: tuple[str, ...]) -> Source:
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     name = str(spec._replace(sample=None))
+    subset, named = _subset_and_split(spec)
     try:
-        splits = datasets.load_dataset(spec.name, spec.subset)
+        splits = datasets.load_dataset(spec.name, subset)
     except Exception as error:  # its loaders raise many unrelated types
         raise ConfigError(
             f"The data set {name} cannot be loaded: {error.__cause__ or error}\n"
             f"Check its name and subset. If it is a path: relative paths start from {Path.cwd()}."
         ) from None
     matches = [split for want in wanted for split in splits if _split_of(Path(split)) == want]
-    if not matches and len(splits) > 1:
-        raise ConfigError(f"{name} has no {wanted[0]} split, only {list(splits)}. Name one of its files.")
+    example = f"{spec.name}:{subset or ''}:SPLIT"
+    if named:
+        matches = [split for split in splits if split == named]
+    if not matches and (named or len(splits) > 1):
+        raise ConfigError(f"{name} has no {named or wanted[0]} split, only {list(splits)}. Choose one with {example}.")
     split = (matches or list(splits))[0]
     files = [Path(entry["filename"]) for entry in splits[split].cache_files]
     names = [f"{name}[{split}{f', part {i + 1}' if len(files) > 1 else ''}]" for i in range(len(files))]
-    return Source(spec, files, names, [f"{name}: reading the split {split}"] if len(splits) > 1 else [])
+    notice = f"{name}: reading the split {split} of {', '.join(splits)}; {example} chooses another"
+    return Source(spec, files, names, [notice] if len(splits) > 1 and not named else [])

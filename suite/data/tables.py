@@ -51,7 +51,10 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
 
 
 def _find_header(head: list[str], known: Collection[str], tabs_first: bool) -> tuple[int, str]:
-    """The line and delimiter that give the most known names; the earlier line wins a tie."""
+    """The line and delimiter that give the most known names; the earlier line wins a tie.
+
+    Two are enough, and so is one that stands alone: a later `Question | Answer` is then a row of a one-column file.
+    """
     delimiters = "\t" + _DELIMITERS if tabs_first else _DELIMITERS
     candidates = []
     for number, line in enumerate(head):
@@ -59,7 +62,7 @@ def _find_header(head: list[str], known: Collection[str], tabs_first: bool) -> t
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = {canonical(cell) for cell in cells} - {""}
             recognised = sum(name in known for name in names)
-            rank = (min(recognised, 2), bool(names), -number, len(names))
+            rank = (2 if recognised == len(cells) == 1 else min(recognised, 2), bool(names), -number, len(names))
             candidates.append((rank, number, delimiter))
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
