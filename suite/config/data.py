@@ -17,10 +17,10 @@ LossScale = Literal[
 
 
 class Spec(NamedTuple):
-    """One entry of `dataset`, written `name[:subset][#sample]`."""
+    """One entry of `dataset`, written `name[:subset[:split]][#sample]`."""
 
     name: str  # an absolute path or pattern, or a hub name
-    subset: str | None = None
+    subset: str | None = None  # with the split, if one is named
     sample: int | None = None
 
     @classmethod
@@ -36,7 +36,7 @@ class Spec(NamedTuple):
             sample = int(match[2])
         if "://" in name:
             raise ValueError("addresses are not read; download the file, or give a hub name like org/name")
-        if not _exists(name) and (match := re.fullmatch(r"(.+):([^/:]+)", name)):
+        if not _exists(name) and (match := re.fullmatch(r"(.+?):([^/:]+|[^/:]*:[^/:]+)", name)):
             name, subset = match[1], match[2]
         return cls(name if _is_hub_name(name) else _absolute(name), subset, sample)
 
@@ -85,7 +85,7 @@ class DataSettings(Settings):
     dataset_num_proc: Annotated[Count, Mark.MAY_CHANGE, Mark.NOT_IN_CACHE_KEY] = 1
     """Processes that tokenise a large source."""
     columns: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
-    """Renames columns, as `{old: new}`."""
+    """Renames columns, as `{old: new}`. `old` may be a dotted path into a cell, and `_` as `new` drops a column."""
     strict: Annotated[bool, Mark.MAY_CHANGE, Mark.NOT_IN_CACHE_KEY] = False
     """Stops at the first row that would be dropped."""
 
@@ -135,7 +135,8 @@ class DataSettings(Settings):
     @field_validator("columns")
     @classmethod
     def _distinct_names(cls, columns: dict[str, str]) -> dict[str, str]:
-        if len(set(columns.values())) < len(columns):
+        names = [name for name in columns.values() if name != "_"]
+        if len(set(names)) < len(names):
             raise ValueError("two columns cannot get the same new name")
         return columns
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from suite.batch.groups import Array, Example, RowKind
 from suite.config.data import DataSettings
-from suite.data.check import check_settings, specs_of
+from suite.data.check import check_repeats, check_settings, specs_of
 from suite.data.examples import ExampleMaker
 from suite.data.selection import choose, held_out, repeat
 from suite.data.sources import find_source
 from suite.data.token_cache import TokenCache
-from suite.data.tokenise import tokenise
+from suite.data.tokenise import Digests, tokenise
 from suite.data.tokenizer import Tokenizer
 
 
@@ -25,7 +25,7 @@ class SourceSlice:
     """Some examples of one source."""
 
     cache: TokenCache
-    digest: str
+    digests: Digests
     indices: Array
 
 
@@ -35,13 +35,14 @@ class Dataset:
     def __init__(self, parts: list[SourceSlice]) -> None:
         self._parts = parts
         self._starts = [0, *accumulate(len(part.indices) for part in parts)]
-        digest = hashlib.sha256()
-        for part in parts:
-            digest.update(part.digest.encode())
-            digest.update(part.indices.data)
-        self.fingerprint = digest.hexdigest()[:32]
+        self.fingerprint = _fingerprint([(part.digests.now, part.indices) for part in parts])
         self.columns = set[str]().union(*(part.cache.summary.columns for part in parts))
         self.classes = set[bool]().union(*(part.cache.summary.classes for part in parts))
+
+    def was_read_otherwise(self, fingerprint: str | None) -> bool:
+        """Whether the first release stored that for these same rows, some of which it read wrongly."""
+        released = _fingerprint([(part.digests.released, part.indices) for part in self._parts])
+        return fingerprint == released != self.fingerprint
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -54,6 +55,14 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
+
+
+def _fingerprint(parts: list[tuple[str, Array]]) -> str:
+    whole = hashlib.sha256()
+    for digest, indices in parts:
+        whole.update(digest.encode())
+        whole.update(indices.data)
+    return whole.hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,7 @@ def load_data(
     if settings.val_dataset and settings.split_dataset_ratio:
         notices.append("split_dataset_ratio is not used, because val_dataset is given")
     for source, validates in sources:
-        cache, digest = tokenise(source, maker, draw)
+        cache, digests = tokenise(source, maker, draw)
         summary = cache.summary
         dropped += summary.dropped.total
         notices += source.notices
@@ -98,12 +107,13 @@ def load_data(
         kept = choose(len(cache) - held, len(cache), draw)
         indices = np.flatnonzero(kept)
         if source.spec.sample and summary.available and source.spec.sample > summary.available:
+            check_repeats(source.spec, summary.available)
             # Repeating after the split keeps copies of validation rows out of training.
             indices = repeat(indices, len(cache) * source.spec.sample // summary.available - held, draw)
             notices.append(f"{source.spec} has only {summary.available:,} rows, so they are repeated")
-        (validation if validates else train).append(SourceSlice(cache, digest, indices))
+        (validation if validates else train).append(SourceSlice(cache, digests, indices))
         if held:
-            validation.append(SourceSlice(cache, digest, np.flatnonzero(~kept)))
+            validation.append(SourceSlice(cache, digests, np.flatnonzero(~kept)))
     return Data(Dataset(train), Dataset(validation), _sets(settings, validation), notices, dropped)
 
 

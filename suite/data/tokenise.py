@@ -6,6 +6,8 @@ import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -24,8 +26,14 @@ from suite.data.token_cache import Chunk, TokenCache
 _CHUNK_CHARACTERS = 2**17
 
 
-def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[TokenCache, str]:
-    """The source's examples, and a digest of their content."""
+class Digests(NamedTuple):
+    """Of a source's examples."""
+
+    now: str
+    released: str  # as the first release read the same rows with the same settings, if its cache is still there
+
+
+def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[TokenCache, Digests]:
     key = _key(source, maker, seed)
     path = token_cache.cache_folder() / f"{key}.v{token_cache.FORMAT}"
     try:
@@ -41,7 +49,16 @@ def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[Tok
         raise refuse_empty(cache.summary.dropped, source)
     # Llama 3.2's template writes today's date, which must not make tomorrow's resume another experiment.
     dated = maker.tokenizer.template and "strftime_now" in maker.tokenizer.template.source
-    return cache, key if dated else cache.summary.digest
+    if dated:
+        return cache, Digests(key, key)
+    return cache, Digests(cache.summary.digest, _released_digest(path) or cache.summary.digest)
+
+
+def _released_digest(path: Path) -> str | None:
+    try:
+        return TokenCache(path.with_suffix(".v4"), []).summary.digest
+    except (OSError, ValueError):
+        return None
 
 
 def _key(source: Source, maker: ExampleMaker, seed: int | None) -> str:
