@@ -44,8 +44,6 @@ class ExampleMaker:
         """The row's examples, and what the user should know about them. Raises RowError."""
         row = Columns(value, self.settings.columns)
         record = READERS[self.kind](row, self.settings)
-        if self.kind == "text":
-            return self._text(record), row.notes
         makers: dict[RowKind, Callable[[Any, list[str]], Example]] = {
             "prompt": self._prompt,
             "chat": self._chat,
@@ -54,7 +52,10 @@ class ExampleMaker:
             "verdict": self._verdict,
             "embedding": self._embedding,
         }
-        return [makers.get(self.kind, self._reranker)(record, row.notes)], row.notes
+        make = makers.get(self.kind, self._reranker)
+        examples = self._text(record) if self.kind == "text" else [make(record, row.notes)]
+        row.note_unread(goes_to_rewards=self.kind == "prompt")
+        return examples, row.notes
 
     @cached_property
     def _masker(self) -> Masker:

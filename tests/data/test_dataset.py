@@ -87,6 +87,7 @@ def test_a_hub_layout_gives_subsets_and_splits(load, write, tmp_path, monkeypatc
     assert (numbers(data.train), numbers(data.validation)) == ([0, 1, 2], [3])
     assert (data.train[1].source, data.train[1].prompt) == (f"{tmp_path}/hub:main[train]:2", turns[0])
     assert numbers(load(f"{tmp_path}/hub:other", "prompt").train) == [3]
+    assert numbers(load(f"{tmp_path}/hub:main:test", "prompt").train) == [3]
     with pytest.raises(ConfigError, match="hub:typo cannot be loaded.*main"):
         load(f"{tmp_path}/hub:typo")
 
@@ -135,6 +136,18 @@ def test_the_cache_is_keyed_by_content_and_keeps_the_notices(load, write, monkey
     os.utime(path, ns=(stamp, stamp))
     changed = [load(path), load(rows, system="s"), load(rows, family="qwen3"), load(rows, chat_template="plain")]
     assert len({data.train.fingerprint for data in (first, *changed)}) == 5
+
+
+def test_rows_that_the_first_release_read_otherwise_are_known_by_its_cache(load, token_cache):
+    old = load([{"query": "q", "response": "a"}]).train.fingerprint  # its tokens, which lacked the reasoning
+    (cache,) = token_cache.iterdir()
+    kept = cache.rename(token_cache.parent / "kept")
+    rows = [{"query": "q", "response": "a", "reasoning_content": "r"}]
+    assert not load(rows).train.was_read_otherwise(old)
+    (cache,) = token_cache.iterdir()
+    kept.rename(cache.with_suffix(".v4"))
+    assert load(rows).train.was_read_otherwise(old)
+    assert not load([rows[0] | {"response": "b"}]).train.was_read_otherwise(old)
 
 
 @pytest.mark.parametrize("keep", [0, 40, -3])
