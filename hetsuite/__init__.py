@@ -1,15 +1,69 @@
-"""The public Python API: the commands as functions. The packages `launchers` and `suite` are internal.
+"""The public Python API: the commands as functions, and what a recipe is written with.
+
+The packages `launchers` and `suite` are internal.
 
 `overrides` are the command line's, such as "lr=1e-5" or "train.gpus=8". `site` is its `--site`.
 """
 
+import pkgutil
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from suite.common.errors import ConfigError, RunError
 
-__all__ = ["ConfigError", "RunError", "export", "plan", "run", "status", "submit"]
+if TYPE_CHECKING:
+    from suite.batch.groups import Branch, Group
+    from suite.client.batches import Batch, Samples
+    from suite.client.run import Run
+    from suite.common.metrics import Mean, Metrics
+    from suite.losses.likelihood import CrossEntropy
+    from suite.losses.policy import ClippedPolicyLoss, PolicyTargets
+
+__all__ = [
+    "Batch",
+    "Branch",
+    "ClippedPolicyLoss",
+    "ConfigError",
+    "CrossEntropy",
+    "Group",
+    "Mean",
+    "Metrics",
+    "PolicyTargets",
+    "Run",
+    "RunError",
+    "Samples",
+    "export",
+    "plan",
+    "run",
+    "status",
+    "submit",
+]
+
+# These import torch or NumPy, so each waits for its first use.
+_FOR_RECIPES = {
+    "Batch": "suite.client.batches",
+    "Branch": "suite.batch.groups",
+    "ClippedPolicyLoss": "suite.losses.policy",
+    "CrossEntropy": "suite.losses.likelihood",
+    "Group": "suite.batch.groups",
+    "Mean": "suite.common.metrics",
+    "Metrics": "suite.common.metrics",
+    "PolicyTargets": "suite.losses.policy",
+    "Run": "suite.client.run",
+    "Samples": "suite.client.batches",
+}
+
+if not TYPE_CHECKING:  # or a type checker would take any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _FOR_RECIPES:
+            raise AttributeError(f"module 'hetsuite' has no attribute {name!r}")
+        return pkgutil.resolve_name(f"{_FOR_RECIPES[name]}:{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def plan(config: str | PathLike[str], *overrides: str, site: str | None = None) -> dict[str, Any]:

@@ -21,7 +21,12 @@ def _plugins(config: Config) -> None:
         "environment": load_environment,
     }
     for kind, spec in plugins(config):
-        loaders[kind](spec)
+        if kind != "method":
+            loaders[kind](spec)
+    if config.method_code:
+        from suite.controller.trial import try_method
+
+        try_method(config)
 
 
 def _data(config: Config) -> None:

@@ -107,16 +107,34 @@ def _copy_code(spec: Any, snapshot: Snapshot) -> Any:
 
 def _dry_run(config: Config, snapshot: Snapshot, what: str, variables: dict[str, str]) -> None:
     """Load in a process of its own what the job will load, so that it fails now and not after the wait."""
-    command = [sys.executable, "-P", "-m", "launchers.submit.dry_run", what, str(snapshot.folder / "config.json")]
+    arguments = ["launchers.submit.dry_run", what, str(snapshot.folder / "config.json")]
+    try:
+        _in_child(config, what, arguments, variables)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace(str(snapshot.folder), "")) from None
+
+
+def method_notices(config: Config) -> list[str]:
+    """Try the user's method on a made-up batch, as `submit` does with its frozen copy."""
+    if not (config.method_code and config.pools[0].slurm.check):
+        return []
+    output = _in_child(config, "method", ["suite.controller.trial"], {}, config.model_dump_json())
+    return json.loads(output.splitlines()[-1])
+
+
+def _in_child(config: Config, what: str, arguments: list[str], variables: dict[str, str], given: str = "") -> bytes:
+    """Run a module with `given` as its input, and return its output."""
+    command = [sys.executable, "-P", "-m", *arguments]
     environment = os.environ | shared_variables(config.pools) | variables
     limit = config.runtime.startup_timeout
     try:
-        done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=limit)
+        done = subprocess.run(command, env=environment, input=given.encode(), capture_output=True, timeout=limit)
     except subprocess.TimeoutExpired:
         raise ConfigError(f"{config.name}: loading the {what} took over `startup_timeout: {limit:g}` s.") from None
     if done.returncode:
-        reason = done.stderr.decode(errors="replace").replace(str(snapshot.folder), "").strip()[-2000:]
+        reason = done.stderr.decode(errors="replace").strip()[-4000:]
         raise ConfigError(
             f"{config.name}: {reason or f'loading the {what} ended with status {done.returncode}.'}\n"
-            "If that fails only on this machine, set `slurm.check: false`."
+            "If the job itself would not fail in that way, set `slurm.check: false`."
         )
+    return done.stdout

@@ -8,6 +8,7 @@ from typing import Any
 from launchers.slurm.checks import check_request
 from launchers.slurm.job import batch_script, components, sized_pools
 from launchers.slurm.sizing import ResourceRequest
+from launchers.submit.freeze import method_notices
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.config.layouts import stage_layers
@@ -29,6 +30,7 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
     for_slurm = any(pool.slurm != SlurmSettings() for pool in config.pools)
     job, layout, notices = components(config, ask_cluster=for_slurm), config.layout, list(config.notices)
     command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(config.run.output_dir / "slurm")])
+    notices += method_notices(config)
     script = None
     try:
         script = batch_script(config, job, command)
@@ -37,7 +39,7 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
     except ConfigError as error:
         notices.append(f"`run` works, but `submit` would refuse: {error}")
     return {
-        "recipe": config.algorithm.recipe,
+        "recipe": config.recipe_name,
         "model": {"name": config.model.model, "family": model.family, "parameters": model.parameters},
         "pools": [_pool(config, models, pool, request) for pool, request in sized_pools(config, job)],
         "layers_per_stage": stage_layers(layout, model.layers),

@@ -54,9 +54,9 @@ class Curriculum:
                 self._instance.load_state_dict(saved["state"])
 
     def check_restored(self, other: "Curriculum") -> None:
-        """Refuse a state that is another in `other`, which was restored from this one's."""
-        before, after = _plain(self._state()), _plain(other._state())
-        if json.dumps(before) != json.dumps(after):
+        """`other` was restored from this one's saved state, and must have the same."""
+        before, after = self._state(), other._state()
+        if json.dumps(_plain(before), sort_keys=True) != json.dumps(_plain(after), sort_keys=True):
             problem = f"{self._name} would not resume as it was: its state {before!r:.200} came back as {after!r:.200}"
             raise ConfigError(f"{problem}. JSON makes every key a text; convert it back in `load_state_dict`.")
 

@@ -13,6 +13,8 @@ from suite.common.errors import ConfigError, RunError
 from suite.common.metrics import Mean, Metrics, combine
 from suite.plugins.loading import call_by_keyword, declared, load
 
+_CALLERS = (__name__, call_by_keyword.__module__, "contextlib")  # left out of a traceback
+
 
 @dataclass(frozen=True)
 class Hook:
@@ -38,7 +40,10 @@ class Hook:
         except (ConfigError, RunError):
             raise
         except (Exception, SystemExit) as error:
-            trace = "".join(traceback.format_exception(error)).rstrip()
+            frames = error.__traceback__
+            while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__") in _CALLERS:
+                frames = frames.tb_next
+            trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
             unset = [f"`{name}`" for name, value in declared(self.function, offered).items() if value is None]
             hint = f" In this run it gets None for {', '.join(unset)}." if unset else ""
             raise RunError(f"{self.name} raised an error.{hint}\n{trace}") from None

@@ -43,7 +43,7 @@ class UserPolicyLoss(ClippedPolicyLoss, frozen=True, kw_only=True):
         return False
 
     def policy_term(self, outputs: Outputs, targets: PolicyTargets[Tensor]) -> tuple[Tensor, Sums]:
-        if not len(outputs.values):
+        if not len(outputs.values):  # all its completions are masked
             return outputs.values, {}
         scored = outputs.lengths > 0  # masked completions are left out, so that no length is 0
         losses, sums = _call(
