@@ -35,3 +35,12 @@ def test_an_upward_import_breaks_the_contract(tmp_path, planted):
     command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "suite.batch.planted -> suite.controller.loop" in done.stdout, done.stdout
+
+
+@pytest.mark.slow
+def test_a_worker_imports_transformers_layers_only_for_a_hosted_model():
+    """They take seconds, on every rank."""
+    program = (
+        "import sys, suite.engine.roles, suite.worker.rollout_role; assert 'suite.hosted.build' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=300)

@@ -26,7 +26,6 @@ from suite.engine.attention import Attention
 from suite.engine.experts import Experts, Router
 from suite.engine.gradients import Lookup
 from suite.engine.heads import OutputHead
-from suite.engine.hosted_chunk import HostedLayers
 from suite.engine.pointwise import RMSNorm, SwiGLU
 from suite.engine.row import PackedRow
 from suite.losses.loss import HeadSpec
@@ -45,6 +44,8 @@ def initialize(layout: Layout, timeout: timedelta) -> None:
 
 class Decoder(GPTModel):
     """A GPTModel that takes a packed row, and whose last stage returns a head's outputs instead of logits."""
+
+    hosted = False  # whether `decoder` is a HostedLayers, not Megatron's block
 
     def forward(self, row: PackedRow, head_spec: HeadSpec) -> Tensor:
         hidden = self.embedding(row.tokens, None) if self.pre_process else None
@@ -90,6 +91,9 @@ def build_chunks(
             if head == "lm":
                 chunk.output_layer.transform_logits(model.logits, -(-model.vocab // layout.tp), dtype)
         if isinstance(model, TracedArchitecture):
+            from suite.engine.hosted_chunk import HostedLayers  # transformers takes seconds to import
+
+            chunk.hosted = True
             chunk.decoder = HostedLayers(model, own, config, device)
         for layer in chunk.decoder.layers:
             if model.experts:

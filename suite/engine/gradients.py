@@ -15,8 +15,6 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from suite.device import kernels
-from suite.engine.hosted_chunk import HostedLayers
-from suite.hosted.tensor_parallel import Linear
 
 
 def accumulate_in_place(wrapped: Sequence[Any]) -> None:
@@ -29,12 +27,11 @@ def accumulate_in_place(wrapped: Sequence[Any]) -> None:
         for module in ddp.modules():
             if isinstance(module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
                 module.gradient_accumulation_fusion = True
-            if isinstance(module, Linear) and module.weight.requires_grad:
-                module.product = _linear
         chunk = ddp.module
         optional = {chunk.embedding.word_embeddings.weight} if chunk.pre_process else set()
         optional |= {chunk.output_layer.weight} if chunk.post_process else set()
-        if isinstance(chunk.decoder, HostedLayers):
+        if chunk.hosted:
+            chunk.decoder.use_product(_linear)
             optional.update(chunk.decoder.parameters())
             chunk.decoder.allow_overlap(ddp)
         for node in ddp.grad_accs:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from suite.hosted.packed import PackedContext
 from suite.hosted.ranks import Ranks
 from suite.hosted.stage import Stage
 from suite.hosted.stored_names import pieces_of
-from suite.hosted.tensor_parallel import split_stage
+from suite.hosted.tensor_parallel import Linear, split_stage
 from suite.models.traced import TracedArchitecture
 from suite.weights.pieces import Piece
 
@@ -56,6 +56,12 @@ class HostedLayers(nn.Module):
         for module in self._transformers_modules:
             module.training = False
         return self
+
+    def use_product(self, product: Callable[..., Tensor]) -> None:
+        """In place of `F.linear`, in the linear layers that are trained."""
+        for module in self.modules():
+            if isinstance(module, Linear) and module.weight.requires_grad:
+                vars(module).update(product=product)
 
     def allow_overlap(self, ddp: Any) -> None:
         """When it overlaps, DDP needs each parameter to report a gradient, and to be read only by its own module."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +10,12 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from suite.engine.decoder import Decoder
-from suite.engine.hosted_chunk import HostedLayers
 from suite.engine.mapping import linear_layers
-from suite.hosted import lora as hosted_lora
 from suite.models.architecture import Architecture
 from suite.weights.adapters import Adapters
+
+if TYPE_CHECKING:
+    from suite.hosted.lora import Adapter
 
 
 class Lora(nn.Module):
@@ -75,8 +76,10 @@ class Lora(nn.Module):
             return F.dropout(x, self.adapters.dropout)
 
 
-def attach(chunk: Decoder, model: Architecture, adapters: Adapters) -> Iterator[Lora | hosted_lora.Adapter]:
-    if isinstance(chunk.decoder, HostedLayers):
+def attach(chunk: Decoder, model: Architecture, adapters: Adapters) -> Iterator["Lora | Adapter"]:
+    if chunk.hosted:
+        from suite.hosted import lora as hosted_lora  # transformers takes seconds to import
+
         yield from hosted_lora.attach(chunk.decoder.stage, adapters, _own_random_state)
         return
     sizes = model.shapes()

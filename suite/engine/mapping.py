@@ -7,7 +7,6 @@ from megatron.core import parallel_state as mpu
 from torch import Tensor
 
 from suite.engine.decoder import Decoder
-from suite.engine.hosted_chunk import HostedLayers
 from suite.engine.row import share
 from suite.models.architecture import FINAL_NORM, SCORE_HEAD, Architecture, Head, Shapes
 from suite.weights.adapters import adapter_names
@@ -30,7 +29,7 @@ def linear_layers(chunk: Decoder, model: Architecture) -> Iterator[tuple[Any, li
 def chunk_pieces(chunk: Decoder, model: Architecture, head: Head, shapes: Shapes) -> Iterator[Piece]:
     if chunk.pre_process:
         yield _vocabulary(model.embedding_name, chunk.embedding.word_embeddings.weight, model)
-    if isinstance(chunk.decoder, HostedLayers):
+    if chunk.hosted:
         yield from chunk.decoder.pieces()
     else:
         yield from _block_pieces(chunk, model, shapes)

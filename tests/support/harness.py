@@ -226,5 +226,7 @@ def _forked(environment):
 def _server():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.spy", "suite.engine.roles", "suite.losses.catalogue", __name__])
+    always = ["tests.support.spy", "suite.engine.roles", "suite.losses.catalogue", __name__]
+    hosted = ["suite.engine.hosted_chunk", "suite.hosted.published", "suite.rollout.hosted_network"]
+    context.set_forkserver_preload(always + hosted)
     return context
