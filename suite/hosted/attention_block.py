@@ -18,6 +18,7 @@ _IGNORED_KEYWORDS = {
     "output_hidden_states",
     "output_router_logits",
     "return_dict",
+    "logits_to_keep",
 }
 
 

@@ -21,6 +21,7 @@ from suite.hosted.packed import PackedContext
 from suite.hosted.shares import blocks_of
 from suite.hosted.stage import Stage
 from suite.hosted.stand_ins import hidden_states_of, with_hidden_states
+from suite.hosted.stated_sizes import stated_heads
 from suite.models.cache_shape import CachedLayer
 from suite.models.layer_costs import LayerMemory, LayerWork, ScanShape, TokenBytes
 from suite.models.verdict import Verdict
@@ -83,9 +84,8 @@ def _configured_attention(layer: nn.Module, text: Any) -> list[Any]:
     """For a model whose attention is its own, and so cannot be watched."""
     if not any("Attention" in type(module).__name__ for module in layer.modules()):
         return []
-    heads = text.num_attention_heads
-    dim = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return [CachedLayer(heads, getattr(text, "num_key_value_heads", None) or heads, dim, dim)]
+    heads = stated_heads(text)
+    return [CachedLayer(heads.count, heads.kv_count, heads.dim, heads.dim)]
 
 
 def _roughly(layer: nn.Module, hidden: int, top_k: int) -> dict[str, Any]:

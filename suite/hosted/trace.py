@@ -28,6 +28,7 @@ from suite.hosted.head_classes import head_classes
 from suite.hosted.precision import own_dtypes
 from suite.hosted.router_block import describe_routers
 from suite.hosted.shares import trace_splits
+from suite.hosted.stated_sizes import stated_heads, stated_size
 from suite.hosted.stored_names import stored_weights
 from suite.models.traced import TracedArchitecture
 
@@ -60,18 +61,18 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
 
     experts = [module for module in layers.modules() if is_experts(module)]
     routers = describe_routers(model)
-    top_k = routers.top_k or getattr(text, "num_experts_per_tok", None) or 1
+    top_k = routers.top_k or stated_size(text, "num_experts_per_tok") or 1
     work, memory = layer_costs(read_config(fields), verdict, top_k)
-    heads = text.num_attention_heads
+    heads = stated_heads(text)
     return TracedArchitecture(
         family=type(model).__name__.removesuffix("ForCausalLM"),
         vocab=table.num_embeddings,
         hidden=head.in_features,
-        ffn=getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", 0),
+        ffn=stated_size(text, "moe_intermediate_size", "intermediate_size"),
         layers=len(layers),
-        heads=heads,
-        kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-        head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
+        heads=heads.count,
+        kv_heads=heads.kv_count,
+        head_dim=heads.dim,
         norm_eps=0.0,
         max_positions=_max_positions(text),
         tied=head.weight is table.weight,

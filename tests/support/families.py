@@ -4,18 +4,24 @@ import argparse
 import collections
 import gc
 import json
+import multiprocessing
 import re
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from suite.common.errors import ConfigError
-from suite.hosted.trace import trace
+from suite.hosted.build import decoder_layers, read_config
+from suite.hosted.check import random_model, shallow_copy
+from suite.hosted.shrink import shrink, with_layers
+from suite.hosted.trace import encoded_trace
+from suite.models.traced import TracedArchitecture
 from tests.support import second_opinion
 
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
@@ -37,8 +43,8 @@ OPENING = """\
 # Model types
 
 Look up the `model_type` of a model's config.json here, to see how it trains. The table is for each type's default
-config, completed where that does not run. Your model may turn on other features, so it is checked on its own
-config when you submit a run.
+config, completed where that does not run, with as many of its layers as show every kind. Your model may turn on other
+features, so [it is checked](models.md#the-check) on its own config when you submit a run.
 
 - **packed**: many sequences lie in one row, and a shared prefix is computed once.
 - **one at a time**: each sequence runs alone on the model's own attention, under data and pipeline parallelism.
@@ -83,17 +89,26 @@ def default_fields(kind):
     return json.loads(transformers.CONFIG_MAPPING[kind](**COMPLETIONS.get(kind, {})).to_json_string(use_diff=False))
 
 
+def with_fewer_layers(fields):
+    """As many as show every kind, which halves the tool's time. All, where the model will be refused anyway."""
+    try:
+        config = read_config(fields)
+        narrow = random_model(shrink(config))
+        count, total = (len(decoder_layers(each)) for each in (shallow_copy(narrow), narrow))
+        return json.loads(with_layers(config, count, total).to_json_string(use_diff=False))
+    except Exception:
+        return fields
+
+
 def try_type(kind):
     try:
-        fields = default_fields(kind)
+        fields = with_fewer_layers(default_fields(kind))
     except Exception:
         return Row(kind, REFUSED, reason="transformers has no valid default config of it")
     try:
-        model = trace(fields)
+        model = msgspec.json.decode(encoded_trace(json.dumps(fields)), type=TracedArchitecture)
     except ConfigError as error:
         return Row(kind, REFUSED, reason=getattr(error, "reason", str(error)))
-    except Exception as error:
-        return Row(kind, REFUSED, reason=f"its sizes cannot be traced ({type(error).__name__}: {str(error)[:160]})")
 
     verdict = model.verdict
     reasons = [] if verdict.packed else [f"on a packed row, {verdict.why_not_packed}"]
@@ -132,9 +147,17 @@ def page(rows):
     return opening + "".join(f"{row}\n" for row in without_errors)
 
 
+def _timed(kind):
+    gc.collect()
+    gc.freeze()  # or each collection would walk all that is imported
+    start = time.process_time()
+    return try_type(kind), time.process_time() - start
+
+
 def main(usage):
     parser = argparse.ArgumentParser(description=usage, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*")
+    parser.add_argument("--jobs", type=int, default=2, help="how many types are tried at once")
     parser.add_argument("--page", type=Path, default=PAGE, help="where a run of every type writes its table")
     options = parser.parse_args()
     if unknown := sorted(set(options.types) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)):
@@ -144,13 +167,11 @@ def main(usage):
     torch.compiler.set_stance("force_eager")
 
     rows = []
-    for kind in options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        gc.collect()
-        gc.freeze()  # or each collection would walk all that is imported
-        start = time.process_time()
-        rows.append(try_type(kind))
-        gaps = "".join(f"{name} {gap:.0e}, " for name, gap in rows[-1].gaps.items())
-        print(rows[-1], f"{gaps}{time.process_time() - start:.1f} s", flush=True)
+    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+        for row, seconds in pool.imap(_timed, options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)):
+            rows.append(row)
+            gaps = "".join(f"{name} {gap:.0e}, " for name, gap in row.gaps.items())
+            print(row, f"{gaps}{seconds:.1f} s", flush=True)
     print(dict(collections.Counter(row.trains for row in rows)))
     if not options.types:
         options.page.write_text(page(rows))
