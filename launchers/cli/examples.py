@@ -24,6 +24,8 @@ def copy_example(name: str, folder: Path) -> list[Path]:
         raise ConfigError(f"there is no example {name!r}. {fix}")
     mentioned = re.findall(r"\w+/\w+\.\w+", (FOLDER / f"{name}.yaml").read_text())
     files = [f"{name}.yaml", *(file for file in dict.fromkeys(mentioned) if (FOLDER / file).is_file())]
+    for rows in dict.fromkeys(Path(file).parent for file in mentioned):
+        files += [str(rows / picture.name) for picture in sorted((FOLDER / rows).glob("*.png"))]
     for file in files:
         if (folder / file).exists() and (folder / file).read_bytes() != (FOLDER / file).read_bytes():
             raise ConfigError(f"{folder / file} exists and differs from the example. Move it, or use another folder.")

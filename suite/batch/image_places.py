@@ -20,6 +20,11 @@ class RowImages(Struct, frozen=True):
     placed: list[PlacedImage]  # in the row's order
     positions: Array | None  # [3, tokens] for M-RoPE: the time, the row and the column
 
+    def within(self, stretch: range) -> list[int]:
+        """The numbers of the images that have tokens in this stretch of the row."""
+        inside = (each for each in self.placed if each.places[0] < stretch.stop and each.places[-1] >= stretch.start)
+        return list(dict.fromkeys(each.number for each in inside))
+
 
 def numbered(groups: Sequence[Group]) -> tuple[Sequence[Group], list[Image]]:
     """The distinct images, and groups in which the n-th stands as -1 - n. Unlike marks, these never coincide."""

@@ -33,6 +33,7 @@ class TokenCosts:
         return cls(
             key=sum(attention.per_key for layer in layers for attention in layer.attention) / token,
             output=model.vocab * model.hidden / token,
+            patch=model.tower.parameters / token if model.tower else 0.0,
             sharing_limit=model.verdict.sharing_limit if isinstance(model, TracedArchitecture) else None,
         )
 

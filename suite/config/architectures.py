@@ -1,5 +1,6 @@
 """A run's models as its keys make them. Whatever builds, counts or saves one of them reads it here."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from suite.common.errors import ConfigError
@@ -19,6 +20,11 @@ def run_architecture(config: Config, folder: Path | str) -> Architecture:
     scaling = settings.rope_scaling
     if scaling and isinstance(model, TracedArchitecture) and scaling["rope_type"] not in model.rope_types:
         raise ConfigError(f"`rope_scaling` has no effect on {folder}, whose layers do not read it. Remove it.")
+    if model.tower:
+        tower = replace(
+            model.tower, folder=str(folder), processor_kwargs=config.data.processor_kwargs, frozen=settings.frozen_parts
+        )
+        model = replace(model, tower=tower)
     return model.with_router_dtype(settings.moe_router_dtype)
 
 

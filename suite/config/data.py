@@ -101,6 +101,11 @@ class DataSettings(Settings):
     """Tokens in a sequence; for recipes that sample, in the prompt. Unset: what the model has room for."""
     truncation_strategy: Literal["delete", "left", "right"] = "delete"  # Drop a longer row, or cut it on that side.
 
+    max_pixels: Annotated[Count | None, Mark.NOT_IN_CACHE_KEY] = None
+    """A larger image is scaled down to this many pixels, before the model's processor sizes it."""
+    processor_kwargs: Annotated[dict[str, Any], Mark.NOT_IN_CACHE_KEY] = {}  # noqa: RUF012 - pydantic copies defaults
+    """Replaces settings of the model's processor, here and in checkpoints, as in `{do_image_splitting: false}`."""
+
     infonce_hard_negatives: Natural | None = None
     """Negatives per `embedding` row: its first, repeated if it has too few. Unset: all."""
     max_positive_samples: Count = 1  # Positive documents per reranker row: its first.

@@ -20,6 +20,7 @@ from suite.config.settings import (
     Settings,
     absolute,
 )
+from suite.models.tower import ModelPart
 
 METRICS = (
     *("loss", "accuracy", "margin", "chosen_reward", "rejected_reward", "kl", "mrr", "ndcg", "divergence"),
@@ -134,6 +135,14 @@ class ModelSettings(Settings):
     `{rope_type: yarn, factor: 4}`, or only a type, such as `yarn`, with `max_model_len`."""
     max_model_len: Count | None = None
     """The positions that `rope_scaling` must reach. Without a `factor`, it gets the smallest whole one that does."""
+    freeze_vit: bool = True  # Keeps a vision tower as it is. With LoRA, it then gets no adapters.
+    freeze_aligner: bool = True  # The same for the projector between the tower and the language model.
+    freeze_llm: bool = False  # The same for the language model, with its embeddings and its head.
+
+    @property
+    def frozen_parts(self) -> tuple[ModelPart, ...]:
+        flags: dict[ModelPart, bool] = {"vit": self.freeze_vit, "aligner": self.freeze_aligner, "llm": self.freeze_llm}
+        return tuple(part for part, frozen in flags.items() if frozen)
 
     @model_validator(mode="after")
     def _scaling_has_a_reach(self) -> Self:
@@ -218,6 +227,8 @@ class BatchSettings(Settings):
 
 class OptimizerSettings(Settings):
     lr: NonNegative = 1e-5  # The highest learning rate. With `tuner_type: lora` the default is 1e-4.
+    vit_lr: NonNegative | None = None  # The highest rate of a vision tower that is trained. Unset: `lr`.
+    aligner_lr: NonNegative | None = None  # That of its projector. Unset: `lr`.
     min_lr: NonNegative = 0.0  # The rate at the end of the schedule.
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "cosine"
     """The schedule's shape."""

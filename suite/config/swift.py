@@ -12,21 +12,20 @@ ALIASES = {
     "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
 }
 
-# These tune ms-swift's kernels, loaders, logs or folders, or parts that a text model lacks.
-# They are accepted with a notice.
+# These tune ms-swift's kernels, loaders, logs or folders. They are accepted with a notice.
 WITHOUT_EFFECT = frozenset(
     """
-    accumulate_allreduce_grads_in_fp32 add_version align_grad_reduce align_param_gather aligner_lr apply_rope_fusion
+    accumulate_allreduce_grads_in_fp32 add_version align_grad_reduce align_param_gather apply_rope_fusion
     attention_backend attention_softmax_in_fp32 batch_p2p_comm bias_activation_fusion bias_dropout_fusion
     bridge_backend check_model cp_comm_type cross_entropy_fusion_impl cross_entropy_loss_fusion
     dataloader_num_workers dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor
-    ddp_backend ddp_timeout finetune freeze_aligner freeze_vit gradient_accumulation_fusion language_model_only
+    ddp_backend ddp_timeout finetune gradient_accumulation_fusion language_model_only
     lazy_tokenize load_from_cache_file log_entropy log_rollout_offpolicy_metrics manual_gc manual_gc_eval
-    manual_gc_steps masked_softmax_fusion max_pixels max_shard_size mlp_padding_free model_type moe_enable_deepep
+    manual_gc_steps masked_softmax_fusion max_shard_size mlp_padding_free model_type moe_enable_deepep
     moe_grouped_gemm moe_permute_fusion moe_shared_expert_overlap moe_token_dispatcher_type
     move_model_batches nccl_comm_warmup no_load_rng no_save_rng offload_bridge overlap_p2p_comm packing padding_free
     recompute_modules save_safetensors teacher_model_type tensorboard_dir tensorboard_queue_size tp_comm_overlap
-    use_cpu_initialization use_distributed_optimizer use_hf use_ray vit_attn_impl vit_gradient_checkpointing vit_lr
+    use_cpu_initialization use_distributed_optimizer use_hf use_ray vit_attn_impl vit_gradient_checkpointing
     vllm_disable_cascade_attn vllm_enable_lora vllm_enable_prefix_caching vllm_enforce_eager
     vllm_gpu_memory_utilization vllm_limit_mm_per_prompt vllm_max_model_len vllm_mm_processor_cache_gb vllm_mode
     wandb_log_unique_prompts
@@ -58,7 +57,6 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "fp16": ((False,), _BFLOAT16),
     "fp4_format": ((), _BFLOAT16),
     "fp8_format": ((), _BFLOAT16),
-    "freeze_llm": ((False,), "Multimodal models are not supported"),
     "freeze_parameters": (([],), _LORA),
     "freeze_parameters_ratio": ((0,), _LORA),
     "freeze_parameters_regex": ((), _LORA),

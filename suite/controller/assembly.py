@@ -15,6 +15,7 @@ from suite.client.sampling import Sampling
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.controller.inputs import Inputs
+from suite.data.image_processor import ImageProcessor
 from suite.environments.toolbox import Toolbox
 from suite.methods.method import Method
 from suite.rewards.scoring import Rewards
@@ -69,7 +70,14 @@ def _open_sampling(
     reward_model = None
     if inputs.reward_tokenizer:
         model = FrozenModel(config, workers, "reward", _costs(config, inputs, "reward"))
-        reward_model = RewardModel(model, inputs.reward_tokenizer, config.algorithm.samples_per_row, config.data.system)
+        tower = run_architecture(config, inputs.models["reward"]).tower
+        reward_model = RewardModel(
+            model,
+            inputs.reward_tokenizer,
+            samples=config.algorithm.samples_per_row,
+            system=config.data.system,
+            processor=ImageProcessor(tower) if tower else None,
+        )
     vllm_limit = config.vllm.vllm_max_model_len if config.vllm and config.uses_vllm else None
     with contextlib.closing(Toolbox(config.sampling)) as toolbox:
         rollout_config = RolloutConfig(

@@ -6,8 +6,9 @@ from pathlib import Path
 from suite.common.errors import ConfigError
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
-from suite.controller.preflight import check_same_tokenizer
+from suite.controller.preflight import check_images, check_same_tokenizer
 from suite.data.dataset import Data, load_data
+from suite.data.image_processor import ImageProcessor
 from suite.data.tokenizer import Tokenizer
 from suite.environments.dialogue import Dialogue
 from suite.environments.toolbox import describe_tools
@@ -46,7 +47,8 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
             )
         reward_tokenizer = Tokenizer(models["reward"], config.data.model_copy(update={"chat_template": None}), trusted)
 
-    positions = run_architecture(config, models["policy"]).max_positions
+    policy = run_architecture(config, models["policy"])
+    positions = policy.max_positions
     room = positions - (config.sampling.max_completion_length if config.sampling else 0)
     max_length = config.data.max_length or (room if room > 0 else positions)
     algorithm = config.algorithm
@@ -54,9 +56,18 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
     tools = describe_tools(config.sampling) if config.sampling and config.sampling.multi_turn else None
     dialogue = None if tools is None else Dialogue(tokenizer, tools)
     data = load_data(
-        config.data, algorithm.rows, tokenizer, max_length=max_length, seed=config.run.seed, loss=loss, tools=tools
+        config.data,
+        algorithm.rows,
+        tokenizer,
+        max_length=max_length,
+        seed=config.run.seed,
+        loss=loss,
+        tools=tools,
+        images=ImageProcessor(policy.tower) if policy.tower else policy.why_no_images,
     )
     _check_recipe(config, tokenizer, data)
+    if data.train.has_images or data.validation.has_images:
+        check_images(config, {name: run_architecture(config, folder) for name, folder in models.items()})
     reward_rows = RewardRows.of(config.rewards, data) if config.rewards else RewardRows()
     vocab = min(run_architecture(config, models[name]).vocab for name in ("policy", "teacher") if name in models)
     return Inputs(models, vocab, tokenizer, reward_tokenizer, max_length, data, reward_rows, dialogue)

@@ -85,6 +85,7 @@ def _preflight(config: Config) -> dict[str, Architecture]:
             raise ConfigError(f"{problem}. If it is a reward model, name it in `reward_model`.")
         if name != "reward":
             check_same_tokenizer(folders["policy"], folders[name], name)
+    _check_frozen_parts(config, models["policy"])
     check_saved_class(models["policy"], config.algorithm.head)
     check_vllm(config, models["policy"])
     check_routers(config, models["policy"])
@@ -92,6 +93,24 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     if config.algorithm.reference_sync and models["reference"].shapes("lm") != models["policy"].shapes("lm"):
         raise ConfigError("`sync_ref_model` mixes weights, so `ref_model` must have the shapes of `model`. Remove one.")
     return models
+
+
+def check_images(config: Config, models: dict[str, Architecture]) -> None:
+    """For a run that shows its models images."""
+    if config.uses_vllm:
+        raise ConfigError(f"{config.name}: the rows have images, which vLLM is not given. Remove `use_vllm`.")
+    for name, model in models.items():
+        if not model.tower:
+            problem = f"the rows have images, but `{_KEYS[name]}: {config.models[name]}` takes none"
+            raise ConfigError(f"{config.name}: {problem}: {model.why_no_images}. Choose a model that does.")
+
+
+def _check_frozen_parts(config: Config, model: Architecture) -> None:
+    frozen = config.model.frozen_parts
+    if "llm" in frozen and not model.tower:
+        raise ConfigError(f"`freeze_llm` leaves nothing to train, since {model.why_no_images}. Remove it.")
+    if len(frozen) == 3 and config.algorithm.head != "score":
+        raise ConfigError("`freeze_llm` leaves nothing to train. Set `freeze_vit` or `freeze_aligner` to false.")
 
 
 def _check_vocabularies(config: Config, models: dict[str, Architecture]) -> None:

@@ -174,7 +174,9 @@ def _describe(config: Config, inputs: Inputs, dtype: str) -> Description:
     tokenizer, head = inputs.tokenizer, config.algorithm.head
     pad_token = tokenizer.classifier_pad_token_id if head == "score" else tokenizer.pad_token_id
     changes = config_changes(config, inputs.models["policy"])
-    return Description(head, dtype, list(tokenizer.stop_tokens), pad_token, inputs.max_length, changes)
+    return Description(
+        head, dtype, list(tokenizer.stop_tokens), pad_token, inputs.max_length, changes, config.data.processor_kwargs
+    )
 
 
 def _start_loading(

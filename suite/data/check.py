@@ -62,7 +62,9 @@ def _check_first_rows(source: Source, settings: DataSettings, kind: RowKind) -> 
     dropped = Tally()
     for place, value in islice(source.rows(settings), _FIRST_ROWS):
         try:
-            READERS[kind](Columns(value, settings.columns), settings)
+            row = Columns(value, settings.columns)
+            row.take("images")  # they are read once the model's processor is there
+            READERS[kind](row, settings)
         except RowError as error:
             dropped.add(error.reason, place, error.detail)
             if settings.strict:

@@ -13,6 +13,7 @@ from suite.batch.groups import Array, Example, RowKind
 from suite.config.data import DataSettings
 from suite.data.check import check_repeats, check_settings, specs_of
 from suite.data.examples import ExampleMaker
+from suite.data.image_processor import ImageProcessor
 from suite.data.selection import choose, held_out, repeat
 from suite.data.sources import find_source
 from suite.data.token_cache import TokenCache
@@ -37,6 +38,7 @@ class Dataset:
         self._starts = [0, *accumulate(len(part.indices) for part in parts)]
         self.fingerprint = _fingerprint([(part.digests.now, part.indices) for part in parts])
         self.columns = set[str]().union(*(part.cache.summary.columns for part in parts))
+        self.has_images = any(part.cache.summary.has_images for part in parts)
         self.classes = set[bool]().union(*(part.cache.summary.classes for part in parts))
 
     def was_read_otherwise(self, fingerprint: str | None) -> bool:
@@ -83,10 +85,14 @@ def load_data(
     seed: int,
     loss: str | None = None,
     tools: list[dict[str, Any]] | None = None,
+    images: ImageProcessor | str = "it has no vision tower",
 ) -> Data:
-    """`loss` names a retrieval loss, whose rows must suit it. `tools` are shown in every prompt."""
+    """`loss` names a retrieval loss, whose rows must suit it. `tools` are shown in every prompt.
+
+    `images` is the model's processor, or says why the model takes no images.
+    """
     check_settings(settings, kind)
-    maker = ExampleMaker(settings, kind, tokenizer, max_length, loss, tools)
+    maker = ExampleMaker(settings, kind, tokenizer, max_length, loss, tools, images)
     draw = seed if settings.dataset_shuffle else None
     # Every source is found first, so that a misspelt one does not wait for the others' tokens.
     sources = [(find_source(spec, validates), validates) for spec, validates in specs_of(settings)]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ import numpy as np
 from suite.batch.groups import Branch, Example, Group, RowKind
 from suite.config.data import DataSettings
 from suite.data.columns import Columns
+from suite.data.image_processor import ImageProcessor
 from suite.data.masks import Masker, too_long, unscored
 from suite.data.messages import turn
+from suite.data.row_images import ShownImages
 from suite.data.row_notices import RowError
 from suite.data.rows import READERS, Chat, Pair, Retrieval
 from suite.data.template import shared_length
@@ -39,11 +42,16 @@ class ExampleMaker:
     max_length: int
     loss: str | None = None
     tools: list[dict[str, Any]] | None = None  # where prompts open episodes of several turns; it may then be empty
+    images: ImageProcessor | str = "it has no vision tower"  # or why the model takes none
+    folder: Path = Path()  # that of the source, where its images are looked for first
 
     def __call__(self, value: Any) -> tuple[list[Example], list[str]]:
         """The row's examples, and what the user should know about them. Raises RowError."""
         row = Columns(value, self.settings.columns)
+        shown = self._shown_images(row)
         record = READERS[self.kind](row, self.settings)
+        if shown:
+            record = shown.in_record(record)
         makers: dict[RowKind, Callable[[Any, list[str]], Example]] = {
             "prompt": self._prompt,
             "chat": self._chat,
@@ -54,8 +62,19 @@ class ExampleMaker:
         }
         make = makers.get(self.kind, self._reranker)
         examples = self._text(record) if self.kind == "text" else [make(record, row.notes)]
+        if shown:
+            examples = list(map(shown.in_example, examples))
         row.note_unread(goes_to_rewards=self.kind == "prompt")
         return examples, row.notes
+
+    def _shown_images(self, row: Columns) -> ShownImages | None:
+        if not row.find("images"):
+            return None
+        if isinstance(self.images, str):
+            raise RowError(f"it has `images`, but `model` takes none: {self.images}; remove the column")
+        if self.tools is not None:
+            raise RowError("it has `images`, which an episode with `tools` or an `environment` cannot open with")
+        return ShownImages.read(row.take("images"), self.folder, self.images, self.settings.max_pixels)
 
     @cached_property
     def _masker(self) -> Masker:

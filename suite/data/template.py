@@ -9,6 +9,7 @@ from jinja2 import TemplateSyntaxError
 
 from suite.common.errors import ConfigError
 from suite.data.dialect import Dialect
+from suite.data.image_text import as_parts, expand
 from suite.data.row_notices import RowError
 from suite.data.rows import Chat
 from suite.data.turn_marks import TurnMarks, any_of
@@ -61,7 +62,7 @@ class ChatTemplate:
         return bool(self._markup.match(text.lstrip())) or len(self._markup.findall(text)) > 1
 
     def render(self, chat: Chat, generation_prompt: bool = False, **defaults: Any) -> str:
-        return self._apply(self.dialect, chat, generation_prompt, **defaults)
+        return expand(self._apply(self.dialect, chat, generation_prompt, **defaults), chat.messages)
 
     def _probe(self, dialect: Dialect, chat: Chat, generation_prompt: bool = False) -> str:
         try:
@@ -72,7 +73,7 @@ class ChatTemplate:
     def _apply(self, dialect: Dialect, chat: Chat, generation_prompt: bool, **defaults: Any) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                [dialect.as_given(message) for message in chat.messages],
+                [dialect.as_given(as_parts(message)) for message in chat.messages],
                 tools=chat.tools,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,

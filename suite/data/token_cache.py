@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from msgspec import Struct, field, msgpack
+from msgspec import Struct, convert, field, msgpack
 
-from suite.batch.groups import Branch, Example, Group
+from suite.batch.groups import Branch, Example, Group, Image
 from suite.common.errors import ConfigError
 from suite.common.scratch import user_cache
 from suite.data.row_notices import RowLocation, Tally
@@ -31,6 +31,7 @@ class Chunk(Struct):
     noted: Tally = field(default_factory=Tally)
     columns: set[str] = set()  # that any of them has
     classes: set[bool] = set()  # whether any label is 0, and whether any is not
+    has_images: bool = False
 
 
 class Summary(Struct):
@@ -41,6 +42,7 @@ class Summary(Struct):
     noted: Tally = field(default_factory=Tally)
     columns: set[str] = set()
     classes: set[bool] = set()
+    has_images: bool = False
 
 
 def cache_folder() -> Path:
@@ -51,7 +53,8 @@ def to_record(example: Example) -> bytes:
     """Checkpoints hold a digest of these bytes, so any change to them stops stored runs from resuming."""
     branches = [(branch.tokens.tobytes(), branch.scored.tobytes()) for branch in example.group.branches]
     parts = (example.group.prefix.tobytes(), branches, example.labels, example.prompt, example.columns)
-    return msgpack.encode(parts, enc_hook=str)
+    images = example.group.images
+    return msgpack.encode((*parts, *images), enc_hook=str)
 
 
 def _array(raw: bytes, dtype: Any) -> Any:
@@ -72,9 +75,9 @@ class TokenCache:
         batch = bisect_right(self.summary.starts, index) - 1
         row = index - self.summary.starts[batch]
         file, line, record = (column[row].as_py() for column in self._file.get_batch(batch).columns)
-        prefix, sequences, labels, prompt, columns = msgpack.decode(record)
+        prefix, sequences, labels, prompt, columns, *images = msgpack.decode(record)
         branches = [Branch(_array(tokens, np.int32), _array(scored, bool)) for tokens, scored in sequences]
-        group = Group(_array(prefix, np.int32), branches)
+        group = Group(_array(prefix, np.int32), branches, images=convert(images, tuple[Image, ...]))
         return Example(f"{self._names[file]}:{line}", group, labels, prompt, columns)
 
 
@@ -107,6 +110,7 @@ def _write(path: Path, chunks: Iterable[Chunk], available: int | None) -> None:
                 summary.noted.merge(chunk.noted)
                 summary.columns |= chunk.columns
                 summary.classes |= chunk.classes
+                summary.has_images |= chunk.has_images
             summary.digest = digest.hexdigest()
             writer.write_batch(_batch(Chunk()), custom_metadata={"summary": msgpack.encode(summary)})
         file.flush()

@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +35,7 @@ class Digests(NamedTuple):
 
 
 def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[TokenCache, Digests]:
+    maker = replace(maker, folder=source.files[0].parent)
     key = _key(source, maker, seed)
     path = token_cache.cache_folder() / f"{key}.v{token_cache.FORMAT}"
     try:
@@ -74,6 +76,8 @@ def _key(source: Source, maker: ExampleMaker, seed: int | None) -> str:
     raw = maker.settings.chat_template == "none"
     parts = [files, sample, settings, raw, maker.kind, maker.loss, maker.max_length, maker.tokenizer.fingerprint]
     tools = [] if maker.tools is None else [maker.tools]
+    if not isinstance(maker.images, str):
+        parts += [maker.images.fingerprint, maker.settings.max_pixels, maker.folder]
     return hashlib.sha256(json.dumps([*parts, *tools], default=str).encode()).hexdigest()[:40]
 
 
@@ -124,6 +128,7 @@ def _tokenise_rows(maker: ExampleMaker, rows: list[SourceRow]) -> Chunk:
         chunk.records += [(place, token_cache.to_record(example)) for example in examples]
         chunk.columns.update(name for example in examples for name in example.columns)
         chunk.classes.update(bool(label) for example in examples for label in example.labels)
+        chunk.has_images |= any(example.group.images for example in examples)
         for note in dict.fromkeys(notes):
             chunk.noted.add(note, place)
     return chunk

@@ -51,6 +51,8 @@ class Tokenizer:
     def _template(self, settings: DataSettings, stops: list[int]) -> ChatTemplate | None:
         if settings.chat_template:
             self._hf.chat_template = template_source(settings.chat_template, self._hf, bool(self.opening))
+        elif (path := self._arguments[0] / "chat_template.json").is_file():  # an older processor's, which knows images
+            self._hf.chat_template = json.loads(path.read_bytes())["chat_template"]
         if not self._hf.chat_template:
             return None
         return ChatTemplate(self._hf, settings.chat_template_kwargs, [self.spell([stop]) for stop in stops])

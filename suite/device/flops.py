@@ -21,9 +21,14 @@ def pass_flops(model: Architecture, batch: Microbatch, vocabulary: bool, backwar
     pairs = functools.cache(functools.partial(attended, batch))
     mixing = sum(attention.per_key * pairs(attention.window) for layer in layers for attention in layer.attention)
     mixing += sum(layer.scanning for layer in layers) * batch.real_tokens
+    tower = 0
+    if model.tower and batch.images:  # its attention is left out
+        tower = model.tower.parameters * sum(image.patches for image in batch.images.distinct)
     if not backward:
-        return 2.0 * (products + mixing)
-    return 2.0 * (products * (2 if lora else 3) + mixing * 3)  # frozen weights need no gradient of their own
+        return 2.0 * (products + mixing + tower)
+    passes = 2 if lora else 3  # frozen weights need no gradient of their own
+    trains_tower = model.tower is not None and "vit" not in model.tower.frozen
+    return 2.0 * (products * passes + mixing * 3 + tower * (passes if trains_tower else 1))
 
 
 def attended(batch: Microbatch, window: int | None) -> int:

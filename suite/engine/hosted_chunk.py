@@ -2,19 +2,22 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from megatron.core import parallel_state as mpu
 from torch import Tensor, nn
 
+from suite.batch.microbatch import Microbatch
+from suite.data.image_processor import ImageProcessor
 from suite.device.device import Device
 from suite.engine.hosted_experts import routing_of, split_experts
 from suite.engine.recompute import recompute, recomputed_runs
 from suite.engine.row import PackedRow
 from suite.hosted.build import allocate, meta_model, read_config
 from suite.hosted.context_parallel import StretchContext
+from suite.hosted.image_encoder import ImageEncoder
 from suite.hosted.packed import PackedContext
 from suite.hosted.ranks import Ranks
 from suite.hosted.stage import Stage
@@ -36,9 +39,14 @@ class HostedLayers(nn.Module):
         whole = meta_model(read_config(json.loads(model.config)), config.params_dtype)
         self.stage = Stage(whole, own, device.handle, model.verdict)
         self.cp = Ranks(mpu.get_context_parallel_group())
+        self.sp = Ranks(mpu.get_tensor_model_parallel_group()) if config.sequence_parallel else None
+        self.encoder: ImageEncoder | None = None
+        if model.tower and self.stage.first:
+            self.encoder = ImageEncoder(whole, ImageProcessor(model.tower).inputs, device)
         self.keeps_copies = config.recompute_granularity != "selective"
         self.input_tensor: Tensor | None = None
         self._reported: list[Tensor] = []
+        self._reported_last: list[Tensor] = []
 
         if model.verdict.packed:
             split_experts(self.stage)
@@ -65,8 +73,12 @@ class HostedLayers(nn.Module):
 
     def allow_overlap(self, ddp: Any) -> None:
         """When it overlaps, DDP needs each parameter to report a gradient, and to be read only by its own module."""
+        tower = self.encoder.modules if self.encoder else nn.ModuleList()
         if ddp.ddp_config.overlap_grad_reduce:
-            self._reported = [parameter for parameter in self.parameters() if parameter.requires_grad]
+            trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+            in_tower = set(tower.parameters())
+            self._reported = [parameter for parameter in trained if parameter not in in_tower]
+            self._reported_last = [parameter for parameter in trained if parameter in in_tower]
         if not ddp.ddp_config.overlap_param_gather:
             return
         wait_for_parameters = ddp._make_forward_pre_hook()
@@ -82,7 +94,14 @@ class HostedLayers(nn.Module):
                 outside.pop(module, None)
         # The final norm, whose weights are gathered last, waits for itself.
         with_matrices = [module for module in outside if any(p.dim() > 1 for p in module.parameters(recurse=False))]
-        self.register_forward_pre_hook(functools.partial(wait_for_all, with_matrices))
+        self.register_forward_pre_hook(functools.partial(wait_for_all, [*tower.modules(), *with_matrices]))
+
+    def expect_images(self, batches: Sequence[Microbatch]) -> None:
+        """Start loading those of a pass."""
+        for batch in batches:
+            if self.encoder and batch.images:
+                numbers = batch.images.within(self._own_tokens(batch))
+                self.encoder.loader.expect(batch.images.distinct[number] for number in numbers)
 
     def set_input_tensor(self, tensor: Tensor | None) -> None:
         self.input_tensor = tensor
@@ -90,11 +109,22 @@ class HostedLayers(nn.Module):
     def forward(self, hidden_states: Tensor | None, *, packed_seq_params: PackedRow, **_: Any) -> Tensor:
         hidden = hidden_states if self.stage.first else self.input_tensor
         assert hidden is not None
-        out = self.stage(self._context(packed_seq_params), hidden.transpose(0, 1))
+        if self._reported_last:  # so that ranks with and without images reduce their gradients in one order
+            hidden = _Output.apply(hidden, *self._reported_last)
+        batch = packed_seq_params.batch
+        features = self.encoder.features(batch.images, self._own_tokens(batch)) if self.encoder else None
+        out = self.stage(self._context(packed_seq_params), hidden.transpose(0, 1), features)
         return _Output.apply(out.transpose(0, 1), *self._reported)
 
+    def _own_tokens(self, batch: Microbatch) -> range:
+        """The stretch of the row whose hidden states this rank holds between the layers."""
+        own = self.cp.own(len(batch.tokens))
+        cut = self.sp.own(len(own)) if self.sp else range(len(own))
+        return own[cut.start : cut.stop]
+
     def _context(self, row: PackedRow) -> Any:
-        context: Any = PackedContext(row.batch, self.device, self.keeps_copies)
+        tower = self.architecture.tower
+        context: Any = PackedContext(row.batch, self.device, self.keeps_copies, two_way=bool(tower and tower.two_way))
         if self.cp.size > 1:
             context = StretchContext(context, self.cp)
         context.routing = routing_of(row, self.architecture)

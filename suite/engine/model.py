@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -11,9 +11,12 @@ from megatron.core import parallel_state as mpu
 from torch import Tensor
 from torch.nn import Parameter
 
+from suite.batch.microbatch import Microbatch
+from suite.common.errors import ConfigError
 from suite.config.sections import Layout
 from suite.device.device import Device
 from suite.engine.decoder import build_chunks
+from suite.engine.hosted_chunk import HostedLayers
 from suite.engine.initial import initial_weight
 from suite.engine.lora import attach
 from suite.engine.mapping import chunk_pieces
@@ -61,13 +64,19 @@ class Model:
         )
         for parameter in self.parameters():
             parameter.detach().zero_()  # for the rows that pad the vocabulary
+        trained = self.trained_shapes.keys() - (() if adapters else architecture.frozen_weights)
         for piece in self.pieces:
-            piece.tensor.requires_grad_(
-                not frozen and piece.name in self.trained_shapes and isinstance(piece.tensor, Parameter)
-            )
+            piece.tensor.requires_grad_(not frozen and piece.name in trained and isinstance(piece.tensor, Parameter))
 
     def parameters(self) -> list[Tensor]:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+
+    def expect_images(self, batches: Sequence[Microbatch]) -> None:
+        decoder = self.chunks[0].decoder
+        if isinstance(decoder, HostedLayers) and self.architecture.tower:
+            decoder.expect_images(batches)
+        elif any(batch.images for batch in batches):
+            raise ConfigError(f"{self.source} is shown an image, but {self.architecture.why_no_images}.")
 
     def load(self, source: Path, seed: int = 0, zeroed: tuple[str, ...] = (), resume: Path | None = None) -> None:
         """Read this rank's slices. Weights that the files need not hold start from `seed`, or are `zeroed`."""

@@ -76,6 +76,7 @@ class _Pass:
         readout = command.head_spec.readout
         share_prefixes = not model.architecture.experts  # routing is replayed and balanced for each group's own tokens
         self.batches = [lay_out(share.groups, readout, multiple, share_prefixes) for share in command.microbatches]
+        model.expect_images(self.batches)
         self.balance_weight = balance / command.step_tokens
         self.balance_losses: list[dict[int, Tensor]] = []
 

@@ -76,7 +76,8 @@ class Learner:
         pager.need()
 
     def weights(self, everything: bool = True) -> list[PagedPart]:
-        return [self._trained, self._frozen] if everything else [self._trained]
+        """Without adapters, a frozen tower is published and saved with the rest."""
+        return [self._trained, self._frozen] if everything or not self.model.adapters else [self._trained]
 
     def forward(self, command: Forward[Any], teacher_outputs: TeacherOutputs | None = None) -> Forwarded:
         also = teacher_outputs.parts if teacher_outputs else []
@@ -97,7 +98,7 @@ class Learner:
         optimizer_state.save(self.trainer, folder / OPTIMIZER, writes)
 
     def save_weights(self, folder: Path, bucket_bytes: int, writes: Writes) -> None:
-        self._pager.need(self._trained)
+        self._pager.need(*self.weights(everything=False))
         self.trainer.settle()
         _save(self.model, folder, bucket_bytes, writes)
 

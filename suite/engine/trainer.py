@@ -1,5 +1,6 @@
 """Training a Model with Megatron's DDP and distributed optimizer, which is made to use torch's fused AdamW."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from suite.config.sections import OptimizerSettings
 from suite.engine.gradients import accumulate_in_place, sum_partial_gradients
 from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs, run_pass
+from suite.models.tower import Tower
 from suite.rpc.messages import Forward, Forwarded
 
 _BIAS_OR_NORM = re.compile(r"bias|layernorm|rmsnorm|[._]norm(\.|$)", re.IGNORECASE)  # as in transformers' Trainer
@@ -56,9 +58,7 @@ class Trainer:
                 overlap_param_gather=model.layout.overlap_param_gather,
             ),
             self._ddp,
-            config_overrides={
-                ParamKey(with_name_predicate=ParamWithNamePredicate("spared", _spared)): {"wd_mult": 0.0}
-            },
+            config_overrides=_overrides(model, settings),
         )
         self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
@@ -142,6 +142,19 @@ def _reduce_gradients(chunks: list[Any], _: Any, **options: Any) -> None:
     own_work_done()
     finalize_model_grads(chunks, None, **options)
     sum_partial_gradients(chunks)
+
+
+def _overrides(model: Model, settings: OptimizerSettings) -> dict[ParamKey, dict[str, float]]:
+    overrides = {ParamKey(with_name_predicate=ParamWithNamePredicate("spared", _spared)): {"wd_mult": 0.0}}
+    for part, lr in (("vit", settings.vit_lr), ("aligner", settings.aligner_lr)):
+        if lr is not None and (tower := model.architecture.tower):
+            within = ParamWithNamePredicate(part, functools.partial(_is_in_part, tower, part))
+            overrides[ParamKey(with_name_predicate=within)] = {"max_lr": lr, "min_lr": settings.scaled_to(lr).min_lr}
+    return overrides
+
+
+def _is_in_part(tower: Tower, part: str, _: Tensor, name: str) -> bool:
+    return tower.part_of(name.partition(".stage.model.")[2]) == part
 
 
 def _spared(parameter: Tensor, name: str) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from suite.hosted.build import decoder_layers
+from suite.hosted.build import decoder_layers, tower_modules
 from suite.hosted.stored_names import StoredWeight
 from suite.models.held import HeldKind, HeldTensor
 
@@ -14,6 +14,8 @@ from suite.models.held import HeldKind, HeldTensor
 def held_tensors(model: Any, stored: dict[str, list[StoredWeight]]) -> dict[str, HeldTensor]:
     """Each of a whole meta model's tensors that is in `stored`."""
     in_layers = set(decoder_layers(model).modules())
+    in_tower = [module for part in tower_modules(model).values() for module in part.modules()]
+    in_layers.update(module for module in in_tower if type(module) is nn.Linear)
     found = {}
     for name, tensor in model.state_dict().items():
         if stored.get(name):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from suite.common.errors import ConfigError
 from suite.hosted.outline import outline_of
 from suite.hosted.precision import keep_in_float32
+from suite.models.tower import WITH_TOWER
 
 
 def read_config(fields: dict[str, Any]) -> Any:
@@ -34,24 +35,46 @@ def read_config(fields: dict[str, Any]) -> Any:
 
 def language_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
     """transformers' model as it is, on the default device, with dropout off as in the rest of the suite."""
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ConfigError(f"transformers has no causal language model of the type {config.model_type!r}.")
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if is_causal and not has_tower(config):
+        auto_class = transformers.AutoModelForCausalLM
+    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        auto_class = transformers.AutoModelForImageTextToText
+    else:
+        kind = "model for images" if is_causal else "causal language model"
+        raise ConfigError(f"transformers has no {kind} of the type {config.model_type!r}.")
     options = {"attn_implementation": "eager"} | options
-    model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, **options)
+    model = auto_class.from_config(copy.deepcopy(config), dtype=dtype, **options)
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())  # as after `from_pretrained`
     return model.eval()
 
 
 def meta_model(config: Any, dtype: torch.dtype) -> Any:
-    """The weights that text uses, with no memory behind them. The model's `outline` says which are used where."""
+    """The weights that a run uses, with no memory behind them. The model's `outline` says which are used where."""
     with torch.device("meta"):
         model = language_model(config, dtype)
     model.to("meta")  # `torch.normal` and its like ignore the default device
     keep_in_float32(model)
     model.outline = outline_of(model, decoder_layers(model))
-    release(model, model.outline.unused, torch.device("meta"))
+    release(model, model.outline.unused - tower_names(model), torch.device("meta"))
     return model
+
+
+def has_tower(config: Any) -> bool:
+    return getattr(config, WITH_TOWER, False)
+
+
+def tower_modules(model: Any) -> dict[str, nn.Module]:
+    """The tower and the aligner, by their paths: all that stands beside the decoder."""
+    if not has_tower(model.config):
+        return {}
+    beside = model.base_model.named_children()
+    return {f"{model.base_model_prefix}.{name}": child for name, child in beside if child is not model.get_decoder()}
+
+
+def tower_names(model: Any) -> set[str]:
+    return {f"{path}.{name}" for path, module in tower_modules(model).items() for name in module.state_dict()}
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:

@@ -1,7 +1,7 @@
 """Stages on a packed row, against transformers' eager code on one sequence at a time: the logits and every gradient."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from suite.batch.groups import Branch, Group
+from suite.batch.groups import Branch, Group, Image
 from suite.batch.microbatch import lay_out
 from suite.device.device import Device
 from suite.hosted.build import allocate, decoder_layers, meta_model
+from suite.hosted.image_encoder import ImageEncoder
 from suite.hosted.packed import PackedContext
+from suite.hosted.pixels import Inputs
 from suite.hosted.shrink import ORDINARY_TOKENS
 from suite.hosted.stage import Stage
 from suite.hosted.stored_names import pieces_of
@@ -71,27 +73,37 @@ def sequences(groups: Sequence[Group]) -> Iterator[tuple[Tensor, int]]:
 
 def reference_outputs(reference: Any, groups: Sequence[Group]) -> Outputs:
     logits = [reference(input_ids=ids, use_cache=False).logits[0, start - 1 : -1] for ids, start in sequences(groups)]
-    return _outputs(torch.cat(logits), groups, dict(reference.named_parameters()))
+    return outputs_of(torch.cat(logits), groups, dict(reference.named_parameters()))
 
 
-def staged_outputs(reference: Any, groups: Sequence[Group], verdict: Verdict, cuts: Sequence[int] = ()) -> Outputs:
+def staged_outputs(
+    reference: Any,
+    groups: Sequence[Group],
+    verdict: Verdict,
+    cuts: Sequence[int] = (),
+    load: Callable[[Image], Inputs] | None = None,
+    two_way: bool = False,
+) -> Outputs:
     """As the engine computes them, with the table and the head outside the stages."""
     bounds = itertools.pairwise([0, *cuts, len(decoder_layers(reference))])
     stages = [loaded_stage(reference, range(*each), verdict) for each in bounds]
     batch = lay_out([group.within_sharing_limit(verdict.sharing_limit) for group in groups], share_prefixes=True)
-    context = PackedContext(batch, CPU)
+    context = PackedContext(batch, CPU, two_way=two_way)
+    features = (
+        ImageEncoder(stages[0].model, load, CPU).features(batch.images, range(len(batch.tokens))) if load else None
+    )
     table, head = reference.get_input_embeddings(), reference.get_output_embeddings()
 
     hidden = F.embedding(context.tokens, table.weight)
     for stage in stages:
-        hidden = stage(context, hidden)
+        hidden = stage(context, hidden, features)
     logits = _transformed(F.linear(hidden[0, batch.reads], head.weight, head.bias), verdict.logits)
 
     outside = {table.weight, *head.parameters()}
     parameters = {name: parameter for name, parameter in reference.named_parameters() if parameter in outside}
     for stage in stages:
         parameters |= dict(stage.model.named_parameters())
-    return _outputs(logits, groups, parameters)
+    return outputs_of(logits, groups, parameters)
 
 
 def loaded_stage(reference: Any, own: range, verdict: Verdict) -> Stage:
@@ -111,7 +123,7 @@ def _transformed(logits: Tensor, transform: LogitTransform) -> Tensor:
     return transform.softcap * torch.tanh(logits / transform.softcap) if transform.softcap else logits
 
 
-def _outputs(logits: Tensor, groups: Sequence[Group], parameters: dict[str, Tensor]) -> Outputs:
+def outputs_of(logits: Tensor, groups: Sequence[Group], parameters: dict[str, Tensor]) -> Outputs:
     labels = torch.cat([ids[0, start:] for ids, start in sequences(groups)])
     loss = F.cross_entropy(logits, labels, reduction="sum")
     trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}

@@ -18,7 +18,7 @@ class StretchContext:
         count = whole.tokens.size(1)
         own = ranks.own(count)
         self.tokens = whole.tokens[:, own.start : own.stop]
-        self.positions = whole.positions[:, own.start : own.stop]
+        self.positions = whole.positions[..., own.start : own.stop]
         self.sequence_lengths = np.broadcast_to(whole.sequence_lengths, count)[own.start : own.stop].copy()
         self.routing: Any = None
 

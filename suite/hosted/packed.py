@@ -11,12 +11,16 @@ from suite.batch.microbatch import Microbatch
 from suite.device import kernels
 from suite.device.device import Device
 from suite.hosted.context import AttentionSpec
+from suite.hosted.image_attention import TwoWayImages
 from suite.hosted.prefix_tree import PrefixTree
 
 
 class PackedContext:
-    def __init__(self, batch: Microbatch, device: Device, keeps_copies: bool = True) -> None:
-        """Without `keeps_copies`, backward copies each prefix's keys and values for its branches again."""
+    def __init__(self, batch: Microbatch, device: Device, keeps_copies: bool = True, two_way: bool = False) -> None:
+        """Without `keeps_copies`, backward copies each prefix's keys and values for its branches again.
+
+        With `two_way`, an image's tokens all see each other.
+        """
         self.keeps_copies = keeps_copies
         self.routing: Any = None
         self.tree = PrefixTree(batch, device)
@@ -24,6 +28,10 @@ class PackedContext:
         self.tokens = device.put(batch.tokens)[None]
         self.positions = device.put(batch.positions)[None]
         self.segments = kernels.Segments.of(batch, device)
+        images = batch.images
+        if images and images.positions is not None:
+            self.positions = device.put(images.positions)[:, None]
+        self._two_way = TwoWayImages(images, device) if images and two_way else None
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         width = kernels.round_up(max(q.size(-1), v.size(-1)), 8)  # the fused kernels take one width for all three
@@ -38,7 +46,8 @@ class PackedContext:
             sinks=spec.sinks,
             softcap=spec.softcap,
         )
-        return out[..., : v.size(-1)]
+        out = out[..., : v.size(-1)]
+        return self._two_way.attend(spec, q, k, v, out) if self._two_way else out
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.tree.convolve(x, weight, bias)

@@ -8,7 +8,7 @@ import math
 import re
 from typing import Any
 
-from suite.hosted.build import read_config
+from suite.hosted.build import has_tower, read_config
 
 VOCAB = 128
 ORDINARY_TOKENS = range(3, 120)  # the special ones are moved outside
@@ -45,7 +45,27 @@ _KV_HEADS = r"key_value_heads|kv_(n_)?heads|query_groups"
 
 
 def shrink(config: Any) -> Any:
-    return read_config(_shrunken(config.to_dict(), {}))
+    fields = config.to_dict()
+    small = _shrunken(fields, {})
+    return read_config(_with_running_tower(small) if has_tower(config) else small)
+
+
+def _with_running_tower(small: Fields) -> Fields:
+    """It has two layers, and makes four tokens of a square image where it pools its patches."""
+    vision = small["vision_config"]
+    sizes = {
+        "depth": 2,
+        "num_hidden_layers": 2,
+        "patch_size": 2,
+        "image_size": 4 * small.get("scale_factor", 2),
+        "num_position_embeddings": 16,
+        "window_size": 8,
+        "fullatt_block_indexes": [1],
+        "deepstack_visual_indexes": list(range(len(vision.get("deepstack_visual_indexes") or ())))[:2],
+        "out_hidden_size": _HIDDEN,
+    }
+    tokens = {"mm_tokens_per_image": 4} if "mm_tokens_per_image" in small else {}
+    return small | tokens | {"vision_config": vision | {name: sizes[name] for name in sizes.keys() & vision.keys()}}
 
 
 def with_layers(config: Any, count: int, total: int) -> Any:
@@ -92,7 +112,7 @@ def _frequencies(rotary_share: float) -> int:
 
 def _value(name: str, value: Any, known: Fields) -> Any:
     if isinstance(value, dict):
-        if re.search("vision|audio", name):  # a tower is built but never run
+        if re.search("vision|audio", name):
             value = value | {depth: 1 for depth in ("num_hidden_layers", "depth") if depth in value}
         return value if "label" in name else _shrunken(value, known)
     if isinstance(value, list | tuple) and re.search("token_id|size$|heads|window|topk|budget", name):

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from suite.hosted.blocks import host, host_in_turn
-from suite.hosted.build import compute_buffers, decoder_layers, freeze, release
+from suite.hosted.build import compute_buffers, decoder_layers, freeze, release, tower_modules
 from suite.hosted.context import Context
+from suite.hosted.image_encoder import ImageFeatures
 from suite.hosted.stand_ins import StandIn, leave, passing_on, run_until_left, with_hidden_states
 from suite.hosted.stored_names import stored_weights
 from suite.models.verdict import Verdict
@@ -35,13 +36,19 @@ class Stage(nn.Module):
         freeze(model, self.verdict.untrained)
         self.binding = host(model) if self.verdict.packed else host_in_turn(model, self.verdict.attention)
         self._keep_only(own, layers, device)
+        self._features: ImageFeatures | None = None
+        if self.first and tower_modules(model):
+            model.get_decoder().register_forward_pre_hook(self._show_images, with_kwargs=True)
 
-    def forward(self, context: Context, hidden: Tensor, **keywords: Any) -> Tensor:
+    def forward(
+        self, context: Context, hidden: Tensor, features: ImageFeatures | None = None, **keywords: Any
+    ) -> Tensor:
         """From the table's rows, or the stage before, to the next stage's input, or the head's: [1, tokens, width].
 
         `keywords` are for the model, such as its own cache. With them, the model is given the tokens as they are.
         """
         self.binding.context = context
+        self._features = features
         if keywords:
             return self._run(hidden, input_ids=context.tokens, **keywords)
         if self.verdict.packed:
@@ -65,6 +72,7 @@ class Stage(nn.Module):
             out = run_until_left(self.model, **{"use_cache": False} | keywords)
         finally:
             del self._input
+            self._features = None
         return out if self.last else out.reshape(*hidden.shape[:2], -1)  # hyper-connections add a dimension
 
     def _keep_only(self, own: range, layers: nn.ModuleList, device: torch.device) -> None:
@@ -75,6 +83,8 @@ class Stage(nn.Module):
             layers[number] = StandIn(layers[number], leave)
         if not self.first:
             release(model, outline.before - outline.after, device)
+            for path, module in tower_modules(model).items():
+                model.set_submodule(path, StandIn(module, leave))
             self.own_layers[0].register_forward_pre_hook(self._take_input, with_kwargs=True)
         if not self.last:
             release(model, outline.after - outline.before, device)
@@ -85,6 +95,11 @@ class Stage(nn.Module):
 
     def _take_input(self, _: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
         return with_hidden_states(self._input, args, keywords)
+
+    def _show_images(self, _: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+        if self._features is None:
+            return args, keywords
+        return args, keywords | self._features.for_decoder(keywords["inputs_embeds"])
 
     def _embeddings(self, width: int) -> Tensor:
         return self._input if self.first else self._input.new_zeros(*self._input.shape[:2], width)

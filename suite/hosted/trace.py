@@ -9,6 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,13 @@ from suite.hosted.check import check
 from suite.hosted.cost_probe import layer_costs
 from suite.hosted.expert_block import is_experts
 from suite.hosted.head_classes import head_classes
+from suite.hosted.image_check import check_images
 from suite.hosted.precision import own_dtypes
 from suite.hosted.router_block import describe_routers
 from suite.hosted.shares import trace_splits
 from suite.hosted.stated_sizes import stated_heads, stated_size
 from suite.hosted.stored_names import stored_weights
+from suite.models.tower import WITH_TOWER
 from suite.models.traced import TracedArchitecture
 
 _OTHER_TASKS = re.compile("For(TokenClassification|QuestionAnswering|MaskedLM|MultipleChoice)")
@@ -49,9 +52,24 @@ def encoded_trace(config: str) -> bytes:
 
 
 def trace(fields: dict[str, Any]) -> TracedArchitecture:
+    """A model whose images would not be exact may still train on text."""
+    if WITH_TOWER not in fields:
+        return _trace(fields)
+    try:
+        return _trace(fields)
+    except Exception as error:  # a tower's code raises all kinds for inputs of another form
+        reason = " ".join(str(error).split())[:200]
+    text_only = _trace({name: value for name, value in fields.items() if name != WITH_TOWER})
+    return replace(text_only, why_no_images=f"its shrunken copy fails the check with images ({reason})")
+
+
+def _trace(fields: dict[str, Any]) -> TracedArchitecture:
     _check_classes(fields)
     verdict = check(fields)
     model = meta_model(read_config(fields), torch.float32)
+    tower = None
+    if WITH_TOWER in fields:
+        tower, verdict = check_images(model, verdict)
     text, layers, stored = model.config.get_text_config(), decoder_layers(model), stored_weights(model)
     paths = {module: path for path, module in model.named_modules()}
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -88,6 +106,7 @@ def trace(fields: dict[str, Any]) -> TracedArchitecture:
         head_name=stored_name(head),
         config=json.dumps(fields),
         verdict=verdict,
+        tower=tower,
         classes=head_classes(read_config(fields)),
         splits=trace_splits(model, stored),
         held=held_tensors(model, stored),

@@ -11,6 +11,7 @@ from suite.config.sections import Layout, LoraSettings
 from suite.memory.layers import LayerShare, Running, layer_shares
 from suite.models.architecture import Architecture, Head
 from suite.models.held import HeldTensor
+from suite.models.tower import PATCHES_PER_CALL, ModelPart, Tower
 from suite.models.traced import TracedArchitecture
 from suite.weights.adapters import choose_adapters
 
@@ -52,6 +53,7 @@ class Footprint:
         model = self.model
         has_head = self.last and self.head == "lm" and not (model.tied and self.first)
         outside = model.outer_parameters if self.first and isinstance(model, TracedArchitecture) else 0
+        outside += self._tower.parameters if self._tower else 0
         return (
             sum(layer.dense for layer in self._layers) + (self.first + has_head) * self.words * model.hidden + outside
         )
@@ -81,13 +83,13 @@ class Footprint:
     @cached_property
     def trained(self) -> float:
         if not (adapters := self.lora and _adapters(self.lora, self.model)):
-            return self.parameters
+            return self.parameters - self._frozen
         saved = {weight.stored: weight for name, weight in adapters.saved_with(self.head).items() if self._holds(name)}
         return self.adapters + sum(math.prod(weight.shape) / self._ranks_of(weight) for weight in saved.values())
 
     def optimized(self, gpus: int) -> float:
         """The parameters whose optimizer state is here. Experts have fewer copies to share it between."""
-        copies, experts = gpus / self.layout.pp, 0 if self.lora else self.experts
+        copies, experts = gpus / self.layout.pp, 0 if self.lora or self._freezes("llm") else self.experts
         return (self.trained - experts) * self.layout.tp / copies + experts * self.layout.ep / copies
 
     def inference(self, tokens: int, reading: str = "logprobs") -> float:
@@ -96,7 +98,8 @@ class Footprint:
         # A pipeline holds on to what it last sent. Interleaved, it also holds inputs that arrived early.
         in_transit = 3 if self.layout.vpp > 1 else int(not self.last)
         held = own * (in_transit * layers[0].stream + sum(layer.routing for layer in layers))
-        return held + max(own * max(layer.forward for layer in layers), self._head(tokens, reading, training=False))
+        working = max(own * max(layer.forward for layer in layers), self._encoding(tokens))
+        return held + max(working, self._head(tokens, reading, training=False))
 
     def training(self, tokens: int, microbatches: int, reading: str = "logprobs") -> float:
         """The most that forward and backward hold, beyond the gradient buffers."""
@@ -105,7 +108,45 @@ class Footprint:
         # Autograd holds the gradient of one weight at a time, and those of one block's activations.
         per_weight = 0 if self.lora else self.width
         backward = own * rebuilt + max(per_weight * layer.gradient + own * layer.backward for layer in self._layers)
-        return self._in_flight(microbatches) * own * kept + max(backward, self._head(tokens, reading, training=True))
+        working = max(backward, self._head(tokens, reading, training=True))
+        waiting = self._in_flight(microbatches) * (own * kept + self._tower_keeps(tokens))
+        # The tower runs while its microbatch's layers keep nothing. Its backward holds a layer and the gradients.
+        return waiting + max(working, (2 if self._tower_keeps(tokens) else 1) * self._encoding(tokens) - own * kept)
+
+    @property
+    def _tower(self) -> Tower | None:
+        return self.model.tower if self.first else None
+
+    def _freezes(self, part: ModelPart) -> bool:
+        return self.model.tower is not None and part in self.model.tower.frozen
+
+    @cached_property
+    def _frozen(self) -> float:
+        """The parameters of the parts that the run freezes."""
+        tower = self._tower
+        if not tower:
+            return self.parameters * self._freezes("llm")
+        sizes = {"vit": tower.parameters - tower.aligner_parameters, "aligner": tower.aligner_parameters}
+        return sum((sizes | {"llm": self.parameters - tower.parameters})[part] for part in tower.frozen)
+
+    def _patches(self, tokens: int) -> float:
+        """If every token that the head does not read, or without sampling every token, is an image's."""
+        share = 1 - self.scored if self.scored < 1 else 1
+        return self._own(tokens) * share * self._tower.patches_per_token if self._tower else 0
+
+    def _encoding(self, tokens: int) -> float:
+        """One call of the tower: a layer's attention and its MLP, and the pixels."""
+        if not (tower := self._tower):
+            return 0
+        each = self.width * (8 * tower.hidden + 2 * tower.ffn) + 32 * tower.patch_size**2
+        return min(self._patches(tokens), PATCHES_PER_CALL) * each
+
+    def _tower_keeps(self, tokens: int) -> float:
+        """For backward: the input of each layer that is trained, and what the aligner makes."""
+        if not (tower := self._tower) or (self._freezes("vit") and self._freezes("aligner")):
+            return 0
+        states = (0 if self._freezes("vit") else tower.layers + 2) + 4 * (1 + tower.deepstack)
+        return self._patches(tokens) * self.width * tower.hidden * states
 
     def _kept(self, chunk: list[LayerShare]) -> tuple[float, float]:
         """For each token: what the chunk keeps for backward, and the most that recomputing adds to that."""
@@ -173,6 +214,8 @@ class Footprint:
 
     def _holds(self, name: str) -> bool:
         """A name outside the layers counts on both end stages."""
+        if self.model.tower and self.model.tower.part_of(name) != "llm":
+            return self.first
         layer = _layer_of(name)
         return self.first or self.last if layer is None else any(layer in numbers for numbers in self._numbers)
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from suite.models.cache_shape import CachedLayer, CacheShape
 from suite.models.layer_costs import LayerWork
+from suite.models.tower import Tower
 from suite.models.verdict import LogitTransform
 
 # What reads the last hidden states: the vocabulary, one learned score, or nothing.
@@ -52,6 +53,8 @@ class Architecture:
     head_name: str = LM_HEAD
     float32_router: bool = False  # the run's choice, not the file's
     own_dtypes: dict[str, str] = field(default_factory=dict, hash=False)  # of weights that ignore the run's dtype
+    tower: Tower | None = None
+    why_no_images: str = "it has no vision tower, or no preprocessor_config.json"  # if there is no `tower`
 
     def with_router_dtype(self, name: str | None) -> "Architecture":
         return replace(self, float32_router=name == "fp32")
@@ -75,6 +78,15 @@ class Architecture:
         products = sum(map(math.prod, self.projections(0).values()))
         products += self.hidden * (self.experts + 3 * self.ffn * self.top_k)
         return [LayerWork(products, (attention,)) for attention in self.cache_shape.layers]
+
+    def is_frozen(self, name: str) -> bool:
+        """Whether the run freezes the part that holds this module or tensor of transformers' model."""
+        return self.tower is not None and self.tower.part_of(name) in self.tower.frozen
+
+    @property
+    def frozen_weights(self) -> set[str]:
+        """Those of these parts, by their names in the files."""
+        return set()
 
     def expert_names(self, layer: int, expert: int) -> tuple[str, str, str]:
         """The gate, up and down projections."""

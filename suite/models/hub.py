@@ -5,14 +5,15 @@ import json
 from pathlib import Path
 
 from suite.common.errors import ConfigError
+from suite.models.tower import PROCESSOR_FILES
 
 INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
 def config_folder(model: str) -> Path:
-    """A folder that holds at least config.json."""
-    return _local(model) or _cached(model) or _download(model, ["config.json"])
+    """A folder that holds at least config.json, and the settings of any image processor."""
+    return _local(model) or _cached(model) or _download(model, ["config.json", PROCESSOR_FILES])
 
 
 def model_folder(model: str, trust_remote_code: bool = False, weights: bool = True) -> Path:

@@ -50,6 +50,10 @@ class TracedArchitecture(Architecture):
             notices.append("Its layers cannot be traced without their weights, so the memory estimate is rough.")
         return notices
 
+    @property
+    def frozen_weights(self) -> set[str]:
+        return {weight for name, tensor in self.held.items() if self.is_frozen(name) for weight in tensor.stored}
+
     def shapes(self, head: Head = "lm") -> Shapes:
         shapes = dict(self.weights)
         if head != "lm" or self.tied:

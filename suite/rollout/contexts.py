@@ -21,11 +21,11 @@ from suite.rollout.prompts import Prompts
 class PrefillContext(PackedContext):
     """The trainer's computation of some prompts. It gives each completion a row of the cache, and fills it."""
 
-    def __init__(self, cache: Cache, prompts: Prompts, device: Device) -> None:
-        super().__init__(prompts.batch, device)
+    def __init__(self, cache: Cache, prompts: Prompts, device: Device, two_way: bool = False) -> None:
+        super().__init__(prompts.batch, device, two_way=two_way)
         self.sequence_lengths = prompts.longest.repeat(prompts.lengths)  # their true lengths are not known yet
         self._cache = cache
-        self._store = cache.add(prompts.lengths, prompts.samples, prompts.longest)
+        self._store = cache.add(prompts.lengths, prompts.samples, prompts.longest, prompts.shifts)
         self._row_prompts = device.put(prompts.of_rows)
         self._attentions = itertools.count()
         self._states = itertools.count()

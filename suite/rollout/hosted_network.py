@@ -6,10 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from suite.common.errors import ConfigError
+from suite.data.image_processor import ImageProcessor
 from suite.device.device import Device
 from suite.hosted import lora
 from suite.hosted.build import allocate, meta_model, read_config
 from suite.hosted.context import Context
+from suite.hosted.image_encoder import ImageEncoder, ImageFeatures
 from suite.hosted.lone_sequence import LoneSequence, use_own_attention
 from suite.hosted.router_block import Routing
 from suite.hosted.stage import Stage
@@ -45,6 +48,7 @@ class HostedNetwork:
         if not model.cache_shape.paged:
             use_own_attention(self._stage)
         self._place_layers()
+        self.encoder = ImageEncoder(whole, ImageProcessor(model.tower).inputs, device) if model.tower else None
 
         self._embedding = self._outer(model.embedding_name)
         self._head = (self._embedding if model.tied else self._outer(model.head_name))[:vocab]
@@ -54,7 +58,14 @@ class HostedNetwork:
     def prefill(self, cache: Cache, prompts: Prompts) -> tuple[Tensor, Tensor | None]:
         """Give each completion a row of the cache. See `Network.prefill`."""
         if self.model.cache_shape.paged:
-            hidden, experts = self._packed(PrefillContext(cache, prompts, self.device))
+            batch, tower = prompts.batch, self.model.tower
+            features = self.encoder.features(batch.images, range(len(batch.tokens))) if self.encoder else None
+            context = PrefillContext(cache, prompts, self.device, two_way=bool(tower and tower.two_way))
+            hidden, experts = self._packed(context, features)
+        elif prompts.batch.images:
+            raise ConfigError(
+                f"The built-in sampler cannot show this model images: {self.model.cache_shape.why_not_paged}."
+            )
         else:
             cached = not self.model.cache_shape.own_cache_problem
             cache.lone_sequence = LoneSequence(self._stage, self._embedding, prompts.longest.item(), cached)
@@ -74,9 +85,9 @@ class HostedNetwork:
             return logits.mul_(transform.scale / transform.softcap).tanh_().mul_(transform.softcap)
         return logits if transform.scale == 1 else logits.mul_(transform.scale)
 
-    def _packed(self, context: Context) -> tuple[Tensor, Tensor | None]:
+    def _packed(self, context: Context, features: ImageFeatures | None = None) -> tuple[Tensor, Tensor | None]:
         context.routing = self._routing()
-        hidden = self._stage(context, F.embedding(context.tokens, self._embedding))[0]
+        hidden = self._stage(context, F.embedding(context.tokens, self._embedding), features)[0]
         return hidden, context.routing.choices(self.model.layers)
 
     def _alone(self, sequence: LoneSequence, tokens: Tensor) -> tuple[Tensor, Tensor | None]:

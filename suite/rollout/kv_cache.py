@@ -21,7 +21,8 @@ CacheWriter = Callable[[int, Tensor, Tensor | None], None]
 
 _HIDDEN = -1e30  # finite, so that a page with no visible key has a softmax too
 # A row's `start` is its prompt's length, and `longest` the length that its sequence may reach.
-_ROW = np.dtype([(name, np.int64) for name in ("prompt", "start", "position", "longest")])
+# RoPE adds its `shift` to its `position`.
+_ROW = np.dtype([(name, np.int64) for name in ("prompt", "start", "position", "longest", "shift")])
 _PAGE = np.dtype([("owner", np.int64), ("number", np.int64)])  # a prompt or a row, and the page's place in it
 
 
@@ -75,13 +76,13 @@ class Cache:
         """Those of the rows that were added last."""
         self.states[number] = torch.cat([self.states[number], states]) if number in self.states else states
 
-    def add(self, lengths: Array, samples: Array, longest: Array) -> CacheWriter:
+    def add(self, lengths: Array, samples: Array, longest: Array, shifts: Array | int = 0) -> CacheWriter:
         """Append `samples` rows for each prompt. The result stores the keys of these prompts, laid end to end."""
         prompts = self._rows["prompt"].max(initial=-1) + 1 + np.arange(len(lengths))
         counts = -(-lengths // self._page)
         positions, first_pages = _counting(lengths), len(self._shared) + counts.cumsum() - counts
         self._shared = _append(self._shared, prompts.repeat(counts), _counting(counts))
-        columns = prompts, lengths, lengths - 1, longest
+        columns = prompts, lengths, lengths - 1, longest, np.broadcast_to(shifts, len(lengths))
         self._rows = _append(self._rows, *(column.repeat(samples) for column in columns))
         return self._storing(first_pages.repeat(lengths) + positions // self._page, positions % self._page)
 
@@ -96,7 +97,7 @@ class Cache:
         self._store = self._storing(self.capacity - 1 - last[self._own["owner"][last].argsort()], offsets)
         heads = {(layer.heads, layer.kv_heads) for layer in self._shape.layers}
         self._steps = {each: self._plan(*each) for each in heads}
-        return self._device.put(rows["position"].copy())
+        return self._device.put(rows["position"] + rows["shift"])
 
     def attend(
         self,

@@ -62,6 +62,8 @@ class _Layer:
 
 
 class Network:
+    encoder = None  # of images
+
     def __init__(
         self,
         model: Architecture,

@@ -17,7 +17,7 @@ from suite.models.traced import TracedArchitecture
 from suite.rollout.kv_cache import Cache
 from suite.rollout.network import Network
 from suite.rollout.pending import PendingRequests
-from suite.rollout.prompts import Prompts
+from suite.rollout.prompts import Prompts, shown_images
 from suite.rollout.running import RunningCompletions
 from suite.rollout.schedule import Cohort, Schedule
 from suite.rpc.messages import Generate, Sampled
@@ -70,6 +70,8 @@ class Sampler:
             self._start_afresh()  # other roles may have taken or freed memory
         for request in command.requests:
             self._schedule.add(self._pending.add(request))
+        if self.network.encoder:
+            self.network.encoder.loader.expect(dict.fromkeys(shown_images(command.requests)))
         for _ in itertools.count() if command.steps is None else range(command.steps):
             if not self.busy:
                 break

@@ -121,6 +121,7 @@ def held_of(model: Architecture) -> dict[str, HeldTensor]:
 def _linears(settings: LoraSettings, model: Architecture) -> list[str]:
     held = held_of(model)
     kinds = {_owner(name): tensor.kind for name, tensor in held.items() if tensor.kind in ("linear", "router")}
+    frozen = {path for path in kinds if model.is_frozen(path)}
     key = "target_regex" if settings.target_regex else "target_modules"
     chosen: set[str] = set()
     for name in [settings.target_regex] if settings.target_regex else settings.target_modules:
@@ -132,8 +133,11 @@ def _linears(settings: LoraSettings, model: Architecture) -> list[str]:
             found = _ending_in(name, kinds)
         if not found:
             raise ConfigError(f"`{key}` names {name}, {_why_no_linear(name, model, kinds)}")
+        if frozen.issuperset(found):
+            problem = f"`{key}` names {name}, but those layers are frozen"
+            raise ConfigError(f"{problem}. See `freeze_vit`, `freeze_aligner` and `freeze_llm`.")
         chosen.update(found)
-    return [path for path in kinds if path in chosen]
+    return [path for path in kinds if path in chosen and path not in frozen]
 
 
 def _why_no_linear(name: str, model: Architecture, linears: Collection[str]) -> str:
@@ -172,7 +176,7 @@ def _saved_modules(names: Collection[str], model: Architecture) -> tuple[str, ..
     if not names:
         return ()
     held = held_of(model)
-    # Blocks and layers lie within these. What lies outside the layers may belong to a tower, which is not trained.
+    # Blocks and layers lie within these.
     layers = {module for name, tensor in held.items() if tensor.kind != "outside" for module in _enclosing(name)}
     outside = {_owner(name) for name, tensor in held.items() if tensor.kind == "outside"}
     chosen: set[str] = set()
@@ -180,7 +184,8 @@ def _saved_modules(names: Collection[str], model: Architecture) -> tuple[str, ..
         if not (found := _ending_in(name, layers | outside)):
             problem = f"`modules_to_save` names {name}, which is no module with weights"
             raise ConfigError(f"{problem}. {_suggestion(name, {_owner(each) for each in held})}")
-        chosen.update(found)
+        # A name such as `norm` means a frozen tower's modules only if it can mean no others.
+        chosen.update([module for module in found if not model.is_frozen(module)] or found)
     table, head = _owner_of_stored(model.embedding_name, held), _owner_of_stored(model.head_name, held)
     if model.tied and table in chosen:
         chosen.add(head)

@@ -1,7 +1,6 @@
 """The files beside the weights that make a model for transformers, PEFT and sentence-transformers."""
 
 import json
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from suite.common.errors import ConfigError
 from suite.models.architecture import Architecture, Head
 from suite.models.families import read_architecture
 from suite.models.quantization import without_quantization
+from suite.models.tower import PROCESSOR_FILES
 from suite.models.traced import TracedArchitecture
 from suite.weights.adapters import Adapters
 
@@ -32,11 +32,14 @@ class Description:
     pad_token: int
     max_length: int
     config_changes: dict[str, Any] = field(default_factory=dict)  # the fields of config.json that the run replaced
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 def saved_class(model: Architecture, head: Head) -> str | None:
     """The class of transformers that loads this model with this head."""
     if isinstance(model, TracedArchitecture):
+        if head == "score" and model.tower and "embedding" in model.classes:  # most have none; vLLM knows this name
+            return model.classes.get(head, model.classes["embedding"].removesuffix("Model") + _CLASS_SUFFIXES[head])
         return model.classes.get(head)
     return model.family + _CLASS_SUFFIXES[head]
 
@@ -61,14 +64,25 @@ def describe_model(folder: Path, source: Path, description: Description) -> None
         if head == "score" and part:
             part |= {"id2label": {"0": "score"}, "label2id": {"score": 0}, "pad_token_id": description.pad_token}
     _write(folder / "config.json", fields)
-    for path in source.glob("*processor_config.json"):
-        shutil.copyfile(path, folder / path.name)
+    describe_processor(folder, source, description.processor_kwargs)
     if head == "lm":
         stored = source / "generation_config.json"
         generation = json.loads(stored.read_bytes()) if stored.exists() else {}
         _write(folder / stored.name, generation | {"eos_token_id": description.stop_tokens})
     if head == "embedding":
         _describe_sentence_model(folder, model.hidden, description.max_length)
+
+
+def describe_processor(folder: Path, source: Path, changes: dict[str, Any]) -> None:
+    """A change is to the image processor, unless the processor around it has that setting."""
+    files = {path.name: json.loads(path.read_bytes()) for path in source.glob(PROCESSOR_FILES)}
+    outer = files.get("processor_config.json", {})
+    for key, value in changes.items():
+        inner = [outer.get("image_processor", {}), files.get("preprocessor_config.json", {})]
+        for settings in [outer] if key in outer else inner:
+            settings[key] = value
+    for name, settings in files.items():
+        _write(folder / name, settings)
 
 
 def describe_adapter(folder: Path, base_model: str, adapters: Adapters, head: Head) -> None:

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file
 from transformers.core_model_loading import revert_weight_conversion
 
-from tests.support import harness, reward
+from tests.support import harness, reward, vision
 
 FLOAT32 = {"loss": 1e-5, "norm": 1e-4, "gradient": 1e-5, "weight": 1e-4}
 # What bfloat16 may differ by from float32, after one step. Experts that swap on a near tie account for most.
@@ -21,6 +21,8 @@ NO_DECAY = r"bias|layernorm|rmsnorm|[._]norm(\.|$)"  # as in transformers' Train
 
 
 def load(folder, kind=transformers.AutoModelForCausalLM):
+    if kind is transformers.AutoModelForCausalLM and vision.has_processor(folder):
+        kind = transformers.AutoModelForImageTextToText
     model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     return model
@@ -39,10 +41,12 @@ def sequences(groups):
 
 
 def logprobs(model, groups, temperature=1.0):
-    return [
-        (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1).gather(1, ids[1:, None])[scored[1:], 0]
-        for ids, scored in sequences(groups)
-    ]
+    found = []
+    for group in groups:
+        for ids, scored in sequences([group]):
+            logits = model(**vision.arguments(model, group, ids)).logits[0, :-1][scored[1:]]
+            found.append((logits / temperature).log_softmax(-1).gather(1, ids[scored, None])[:, 0])
+    return found
 
 
 def replay_experts(model, groups):

@@ -17,7 +17,7 @@ from suite.models.families import read_architecture
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GENERATIONS = 8
 LR = 1e-6
-Row = dict[str, list[dict[str, str]]]  # in TRL's form
+Row = dict[str, list[Any]]  # in TRL's form
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Inputs:
 
         if not Path(model).is_dir():
             model = huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-        self.model, self._folder, self._numbers = str(Path(model).resolve()), folder, itertools.count()
+        self.model, self.folder, self._numbers = str(Path(model).resolve()), folder, itertools.count()
         self._architecture = read_architecture(Path(model))
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         try:
@@ -88,6 +88,7 @@ class Inputs:
         chats = [
             {"messages": row["prompt"] + row.get("completion", row.get("chosen", []))}
             | ({"rejected_response": row["rejected"][0]["content"]} if "rejected" in row else {})
+            | ({"images": row["images"]} if "images" in row else {})
             for row in rows
         ]
         if case.new_tokens:
@@ -152,7 +153,7 @@ class Inputs:
         return str(path)
 
     def _new(self, name: str) -> Path:
-        return self._folder / f"{next(self._numbers)}-{name}"
+        return self.folder / f"{next(self._numbers)}-{name}"
 
 
 def _said(role: str, text: str) -> list[dict[str, str]]:

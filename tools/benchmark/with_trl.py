@@ -33,14 +33,26 @@ class Turns(transformers.TrainerCallback):
         wait_for_turn(loss=last.get("loss"), length=last.get("completions/mean_length"))
 
 
-def main(recipe: str, model: str, rows: str, settings: dict[str, Any]) -> None:
+def with_images(folder: str, dataset: Any, processor_kwargs: dict[str, Any]) -> dict[str, Any]:
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype="float32").requires_grad_(False)
+    model.get_decoder().requires_grad_(True)
+    model.get_output_embeddings().requires_grad_(True)
+    return {
+        "model": model,
+        "processing_class": transformers.AutoProcessor.from_pretrained(folder, padding_side="left", **processor_kwargs),
+        "train_dataset": dataset.cast_column("images", datasets.List(datasets.Image())),
+    }
+
+
+def main(recipe: str, model: str, rows: str, settings: dict[str, Any], processor_kwargs: Any = None) -> None:
     libc = ctypes.CDLL(None)  # the allocator settings of hetsuite's CPU workers
     libc.mallopt(-4, 0)
     libc.mallopt(-1, -1)
+    dataset = datasets.Dataset.from_list(list(map(json.loads, Path(rows).read_text().splitlines())))
+    inputs = {"model": model, "train_dataset": dataset}
     getattr(trl, f"{recipe.upper()}Trainer")(
-        model=model,
+        **with_images(model, dataset, processor_kwargs) if processor_kwargs else inputs,
         args=getattr(trl, f"{recipe.upper()}Config")(**FASTEST, **settings),
-        train_dataset=datasets.Dataset.from_list(list(map(json.loads, Path(rows).read_text().splitlines()))),
         callbacks=[Turns()],
         **{"reward_funcs": never_constant} if recipe == "grpo" else {},
     ).train()

@@ -11,6 +11,7 @@ from suite.models.architecture import Architecture
 from suite.models.families import llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from suite.models.fields import Fields, NotHandWritten
 from suite.models.quantization import without_quantization
+from suite.models.tower import with_tower
 from suite.models.trace_cache import traced_architecture
 
 FAMILIES = {
@@ -29,7 +30,7 @@ def read_architecture(folder: Path, changes: Fields | None = None, traced: bool 
         fields = without_quantization(stored | (changes or {}))
         model = None if traced else _hand_written(fields)
     try:
-        return model or traced_architecture(fields)
+        return model or traced_architecture(with_tower(fields, folder))
     except ConfigError as error:
         raise ConfigError(f"{folder / 'config.json'}: {error}") from None
 
