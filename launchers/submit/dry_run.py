@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from launchers.submit.freeze import plugins, thaw
+from launchers.submit.freeze import thaw
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.data.check import specs_of
@@ -20,7 +20,7 @@ def _plugins(config: Config) -> None:
         "tool": load_tools,
         "environment": load_environment,
     }
-    for kind, spec in plugins(config):
+    for kind, spec in config.plugins:
         if kind != "method":
             loaders[kind](spec)
     if config.method_code:

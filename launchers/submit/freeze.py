@@ -37,7 +37,7 @@ def frozen(config: Config) -> Iterator[str]:
         (snapshot.folder / "config.json").write_text(text)
         with exported({POOL_VARIABLES: json.dumps({pool.name: pool.slurm.env for pool in config.pools})}):
             slurm = config.pools[0].slurm
-            if slurm.check and plugins(config):
+            if slurm.check and config.plugins:
                 _dry_run(config, snapshot, "plugins", {})
             if slurm.check and slurm.offline and not all(spec.is_local for spec, _ in specs_of(config.data)):
                 _dry_run(config, snapshot, "data", {"HF_HUB_OFFLINE": "1"})
@@ -62,17 +62,6 @@ def thaw(text: str) -> Config:
     os.environ["HETSUITE_MODULES"] = stored["modules"]
     os.environ.pop("PYTHONSAFEPATH", None)  # it was for this process, not for the programs that a reward starts
     return Config.model_validate_json(json.dumps(fields))
-
-
-def plugins(config: Config) -> list[tuple[str, str]]:
-    """The user's code that the config names, each as its kind and its `file.py:name` or `module:name`."""
-    found = []
-    for section in config.sections.values():
-        for key, kind in section.code_keys().items():
-            value = getattr(section, key) or ()
-            specs = [value] if isinstance(value, str) else value
-            found += [(kind, spec) for spec in specs if ":" in spec]  # a built-in has no colon
-    return found
 
 
 def _with_copies(config: Config, snapshot: Snapshot) -> dict[str, Any]:

@@ -7,23 +7,31 @@ from pathlib import Path
 
 import torch
 
+from suite.common.errors import ConfigError
 from suite.hosted.model_files import open_weights
 from suite.models.families import read_architecture
-from suite.models.hub import model_folder
+from suite.models.hub import at_revision, model_folder
+from suite.models.identity import ModelIdentity, identify
 from suite.weights.adapter_file import AdapterFile, read_settings
 from suite.weights.adapters import choose_adapters
 from suite.weights.files import ADAPTER_FILE, write_weights
-from suite.weights.folder import CRITIC, METHOD_STATE, OPTIMIZER, RECORD, REFERENCE, Description, describe_model
+from suite.weights.folder import ONLY_TO_RESUME, Description, describe_model
 
 
-def export(checkpoint: Path, description: Description, folder: Path) -> None:
-    """Fill the empty `folder`."""
-    left_out = shutil.ignore_patterns(OPTIMIZER, CRITIC, REFERENCE, METHOD_STATE, RECORD, "adapter_*")
+def export(
+    checkpoint: Path, description: Description, folder: Path, source: Path | None, trained_on: ModelIdentity | None
+) -> None:
+    """Fill the empty `folder`. Adapters are merged into `source`, or else into the model that they name."""
+    left_out = shutil.ignore_patterns(*ONLY_TO_RESUME, "adapter_*")
     shutil.copytree(checkpoint, folder, ignore=left_out, dirs_exist_ok=True)
     if not (checkpoint / ADAPTER_FILE).exists():
         return
     lora = json.loads((checkpoint / "adapter_config.json").read_bytes())
-    source = model_folder(lora["base_model_name_or_path"])
+    source = source or model_folder(at_revision(lora["base_model_name_or_path"], lora.get("revision")))
+    if trained_on and (difference := trained_on.difference(identify(source))):
+        problem = f"{source} has {difference} than the model that {checkpoint} was trained on"
+        fix = "Put that back, or name its place in `base_model_name_or_path` of adapter_config.json."
+        raise ConfigError(f"{problem}. {fix}")
     settings = read_settings(lora)
     model = read_architecture(source, description.config_changes, traced=settings.beyond_linears)
     adapters = choose_adapters(settings, model)

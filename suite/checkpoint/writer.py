@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,12 +13,16 @@ from suite.checkpoint.checkpoints import (
     FORMAT_VERSION,
     Checkpoint,
     Checkpoints,
+    Origin,
     Progress,
     Record,
     begin_draft,
     complete,
     draft_of,
+    set_aside,
 )
+from suite.checkpoint.damage import Verification
+from suite.common.checksums import checksums
 from suite.common.errors import ConfigError, RunError, WorkerFault
 from suite.config.architectures import config_changes, run_architecture
 from suite.config.config import Config
@@ -27,7 +31,16 @@ from suite.models.hub import config_folder
 from suite.rpc.messages import Commit, Save
 from suite.rpc.workers import Workers
 from suite.weights.adapters import choose_adapters
-from suite.weights.folder import CRITIC, OPTIMIZER, RECORD, Description, describe_adapter, describe_model
+from suite.weights.folder import (
+    CRITIC,
+    OPTIMIZER,
+    RECORD,
+    Description,
+    describe_adapter,
+    describe_generation,
+    describe_model,
+    make_tokenizer_portable,
+)
 
 
 class SavedModel(NamedTuple):
@@ -44,14 +57,18 @@ class CheckpointWriter:
         config: Config,
         workers: Workers,
         model: SavedModel,
-        experiment: dict[str, Any],
+        origin: Origin,
+        verification: Verification,
         saved: Callable[[Path], None],
+        follow_folder: Callable[[], None],
     ) -> None:
-        """`saved` is called with each whole checkpoint."""
+        """`verification` is of the checkpoint that the run resumed from. `saved` is called with each whole one."""
         self._config = config
         self._workers = workers
         self._model = model
-        self._experiment = experiment
+        self._origin = origin
+        self._verification = verification
+        self._follow_folder = follow_folder
         self._saved = saved
         self._checkpoints = Checkpoints(config.run.output_dir)
         self._limit = config.runtime.save_timeout, "save_timeout"
@@ -87,30 +104,44 @@ class CheckpointWriter:
         for name, text in texts.items():
             (draft / name).write_text(text, encoding="utf-8")
         tokenizer.save(draft, chat_template=description.head != "embedding", pad_token_id=description.pad_token)
-        self._describe(draft, config.model.model, source, description)
+        make_tokenizer_portable(draft)
+        self._describe(draft, config.models["policy"], source, description)
         if name := config.models.get("critic"):
             critic = config_folder(name)
             changes = config_changes(config, critic)
             scoring = replace(description, head="score", pad_token=tokenizer.classifier_pad_token_id)
             self._describe(draft / CRITIC, name, critic, replace(scoring, config_changes=changes))
         workers.wait(calls, "save", *self._limit)
-        record = Record(FORMAT_VERSION, progress, config.higher_is_better, description, self._experiment)
+        record = Record(FORMAT_VERSION, progress, config.higher_is_better, description, **self._origin._asdict())
+        record.metric = config.best_metric
         self._pending = Checkpoint(path, record), started
         self.commit(wait=not command.overlap)
 
     def _describe(self, folder: Path, name: str, source: Path, description: Description) -> None:
         if adapters := choose_adapters(self._config.lora, run_architecture(self._config, source)):
             describe_adapter(folder, name, adapters, description.head)
+            describe_generation(folder, source, description)
         else:
             describe_model(folder, source, description)
 
     def commit(self, wait: bool) -> None:
         """Give the pending checkpoint its name, if all its files are written."""
-        if not (self._pending and self._workers.call(self._workers.of("train"), Commit(wait), *self._limit)[0].done):
+        self._follow_folder()
+        if not (self._verification.passed(wait and bool(self._pending)) and self._pending):
             return
+        replies = self._workers.call(self._workers.of("train"), Commit(wait), *self._limit)
+        if not replies[0].done:
+            return
+        self._follow_folder()
         checkpoint, started = self._pending
         self._pending = None
-        (draft_of(checkpoint.path) / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(checkpoint.record)))
+        draft = draft_of(checkpoint.path)
+        files = {name: checksum for reply in replies for name, checksum in reply.files.items()}
+        small = [path for path in draft.rglob("*") if path.is_file() and str(path.relative_to(draft)) not in files]
+        checkpoint.record.files = dict(sorted((files | checksums(draft, small)).items()))
+        (draft / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(checkpoint.record)))
+        if checkpoint.merged.exists():  # of an earlier checkpoint of this step
+            set_aside(checkpoint.path, "replaced")
         complete(checkpoint.path)
         self.seconds = time.monotonic() - started
         self._saved(checkpoint.path)
@@ -119,8 +150,10 @@ class CheckpointWriter:
     def merge_and_prune(self) -> None:
         """What follows a save. It is repeated after a resume, since a kill may have come in between."""
         self._checkpoints.remove_drafts()
+        if not self._verification.passed(wait=False):
+            return  # the earlier checkpoints may still be needed
         last = self._checkpoints.latest()
         merges = self._config.lora.enabled and self._config.lora.merge_lora
         if merges and last and not last.progress.temporary and not last.merged.exists():
-            last.export(last.merged)
+            last.export(last.merged, self._model.source)
         self._checkpoints.prune(self._config.run.save_total_limit)

@@ -90,11 +90,16 @@ class FrozenModel:
         self, groups: Sequence[Group], head_spec: HeadSpec, batch: int = 0
     ) -> Iterator[tuple[int, list[list[GroupSlice]], Forwarded]]:
         """For each data-parallel rank: the worker that has its results, its microbatches, and the reply."""
-        packed = self._ranks.pack(self._slices(groups), training=False)
-        replies = self._ranks.forward(packed, Forward(self.name, [], head_spec, batch=batch), {})
+        dropout_step = self._dropout_step(head_spec)
+        packed = self._ranks.pack(self._slices(groups), training=bool(dropout_step))
+        command = Forward(self.name, [], head_spec, dropout_step=dropout_step, batch=batch)
+        replies = self._ranks.forward(packed, command, {})
         for dp_rank, microbatches in enumerate(packed):
             rank = self._ranks.last_stage(dp_rank)[0]
             yield rank, microbatches, replies[rank]
+
+    def _dropout_step(self, head_spec: HeadSpec) -> int | None:
+        return None
 
     def _slices(self, groups: Sequence[Group]) -> list[GroupSlice]:
         if not self._loaded:
@@ -114,6 +119,7 @@ class Policy(FrozenModel):
         self.version = version  # the steps taken
         self.training = True  # in validation it is False, and `train_step` only measures
         self._has_aux_loss = bool(config.model.moe_aux_loss_coeff)
+        self._has_dropout = config.lora.enabled and config.lora.lora_dropout > 0
         self._reference_sync = config.algorithm.reference_sync if name == "policy" else None
         self._open_step: int | None = None  # all of a recipe's `train_step`s before it yields belong to one step
 
@@ -182,6 +188,10 @@ class Policy(FrozenModel):
             self._ranks.call(
                 [(each, MixReference(sync.share)) for each in self._ranks.workers.of("train")], "reference"
             )
+
+    def _dropout_step(self, head_spec: HeadSpec) -> int | None:
+        """A loss over embeddings is replayed by `train_step`, which must meet the same microbatches and masks."""
+        return self.step if self.training and self._has_dropout and head_spec.kind == "embedding" else None
 
     def _measuring(self) -> Self:
         """A copy for validation. Batches that are under way for training still see the original."""

@@ -83,6 +83,12 @@ class JsonlLog:
             if not waiting:
                 log.warning("Warning: cannot write %s (%s). Its rows wait in memory.", self._path, error.strerror)
 
+    def flush(self) -> bool:
+        """Try again to write the rows that wait. Return whether none is left."""
+        if self._held:
+            self.append(())
+        return not self._held
+
     def rewrite(self, rows: Iterable[LogRow]) -> None:
         replace_text(self._path, map(_line, rows))
 

@@ -29,6 +29,7 @@ from suite.config.settings import Settings
 from suite.config.tracking import TrackingSettings
 from suite.config.validation import ValidationSettings
 from suite.config.vllm import VllmSettings
+from suite.models.hub import at_revision
 
 _BETTER_WHEN_LOWER = (
     *("loss", "kl", "teacher_kl", "divergence", "truncated_share"),
@@ -40,6 +41,7 @@ class Config(Settings):
     name: str  # the file, for messages
     notices: tuple[str, ...]
     pools: tuple[Pool, ...]  # the train pool comes first
+    commits: dict[str, str] = {}  # noqa: RUF012 - of the models from the hub, once the run has pinned them
 
     algorithm: Algorithm  # told apart by `recipe`
     run: RunSettings
@@ -151,14 +153,19 @@ class Config(Settings):
         """The frozen reference to load. Unless one is named, a policy that can switch its adapters off needs none."""
         if not self.algorithm.uses_reference:
             return None
-        return self.algorithm.named_reference or (None if self.lora.keeps_base else self.model.model)
+        return self.algorithm.named_reference or (None if self.lora.keeps_base else self.model.source)
 
     @property
     def models(self) -> dict[str, str]:
-        """Every model that the run loads, by its part."""
-        models = {"policy": self.model.model} | self.algorithm.teachers
+        """Every model that the run loads, by its part, at the commit that is pinned."""
+        return {part: at_revision(source, self.commits.get(source)) for part, source in self.model_sources.items()}
+
+    @property
+    def model_sources(self) -> dict[str, str]:
+        """The same, as the config names them."""
+        models = {"policy": self.model.source} | self.algorithm.teachers
         if critic := self.algorithm.critic:
-            models["critic"] = critic.model or self.model.model
+            models["critic"] = critic.model or self.model.source
         if self.reference_model:
             models["reference"] = self.reference_model
         return models
@@ -200,6 +207,17 @@ class Config(Settings):
     def sections(self) -> dict[str, Settings]:
         """The groups of top-level keys that this run has, by their field."""
         return {name: value for name, value in self if isinstance(value, Settings) and name != "teacher"}
+
+    @property
+    def plugins(self) -> list[tuple[str, str]]:
+        """The user's code that the config names, each as its kind and its `file.py:name` or `module:name`."""
+        found = []
+        for section in self.sections.values():
+            for key, kind in section.code_keys().items():
+                value = getattr(section, key) or ()
+                specs = [value] if isinstance(value, str) else value
+                found += [(kind, spec) for spec in specs if ":" in spec]  # a built-in has no colon
+        return found
 
     def resolved(self) -> dict[str, Any]:
         """Every key with its value, in the shape of a config file."""

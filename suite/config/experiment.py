@@ -8,6 +8,14 @@ from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.config.settings import Mark
 
+MODEL_KEYS = {  # by the model's part in a run
+    "policy": "model",
+    "reference": "ref_model",
+    "critic": "critic_model",
+    "teacher": "teacher_model",
+    "reward": "reward_model",
+}
+
 
 def experiment(config: Config) -> dict[str, Any]:
     """The keys that a checkpoint records, and that must stay the same. Hardware and Slurm keys are not among them."""
@@ -16,6 +24,21 @@ def experiment(config: Config) -> dict[str, Any]:
         free = section.keys_marked(Mark.MAY_CHANGE, Mark.COMPARED_WHEN_KNOWN)
         record |= section.model_dump(mode="json", exclude=free)
     return _by_file_names(config, record)
+
+
+def rates(config: Config) -> dict[str, Any]:
+    """The part of the experiment that may change once the run has diverged."""
+    optimizer_keys = type(config.optimizer).model_fields
+    return {key: value for key, value in experiment(config).items() if key in optimizer_keys or key.endswith("_lr")}
+
+
+def noted_settings(config: Config) -> dict[str, Any]:
+    noted: dict[str, Any] = {}
+    for section in config.sections.values():
+        noted |= section.model_dump(mode="json", include=section.keys_marked(Mark.NOTED))
+    if config.sampling:
+        noted["rollout_importance_sampling_mode"] = config.correction  # its default follows from those
+    return noted
 
 
 def _by_file_names(config: Config, record: dict[str, Any]) -> dict[str, Any]:
@@ -40,10 +63,14 @@ def check_same(config: Config, stored: dict[str, Any], now: dict[str, Any]) -> N
         for key, value in now.items()
         if key in stored and not _same(stored[key], value)
     ]
+    refuse_changes(config, changes)
+
+
+def refuse_changes(config: Config, changes: list[str]) -> None:
     if changes:
         raise ConfigError(
             f"{config.name}: {config.run.output_dir} holds checkpoints of another experiment: {'; '.join(changes)}. "
-            "Undo the change to resume, or choose another `output_dir`."
+            "Undo the change to resume, or choose another `output_dir`, or start afresh in this one with --restart."
         )
 
 

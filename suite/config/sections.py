@@ -15,11 +15,13 @@ from suite.config.settings import (
     NamesCode,
     Natural,
     NonNegative,
+    Noted,
     OneOrMore,
     Positive,
     Settings,
     absolute,
 )
+from suite.models.hub import at_revision
 from suite.models.tower import ModelPart
 
 METRICS = (
@@ -121,11 +123,13 @@ def _rope_scaling(value: Any) -> Any:
 
 class ModelSettings(Settings):
     model: ModelSource  # A Hugging Face name or a folder, with safetensors weights.
+    model_revision: Annotated[str | None, Mark.COMPARED_WHEN_KNOWN] = None
+    """A branch, tag or commit of `model` on the hub. Unset: `main`. A run stays at the commit that it began with."""
     torch_dtype: Annotated[Literal["bfloat16", "float32"] | None, Mark.COMPARED_WHEN_KNOWN] = None
     """The precision of weights and activations. Unset: bfloat16 on a GPU, float32 on a CPU."""
     trust_remote_code: MayChange[bool] = False  # Lets the model's repository run its own tokenizer code.
     moe_aux_loss_coeff: NonNegative = 0.0  # The weight of a mixture of experts' load-balancing loss.
-    moe_router_dtype: MayChange[Literal["fp32"] | None] = None
+    moe_router_dtype: Noted[Literal["fp32"] | None] = None
     """`fp32` computes the routers' product in float32, in the trainer and the built-in sampler. Unset: in
     `torch_dtype`."""
     model_impl: MayChange[Literal["auto", "transformers"]] = "auto"
@@ -143,6 +147,16 @@ class ModelSettings(Settings):
     def frozen_parts(self) -> tuple[ModelPart, ...]:
         flags: dict[ModelPart, bool] = {"vit": self.freeze_vit, "aligner": self.freeze_aligner, "llm": self.freeze_llm}
         return tuple(part for part, frozen in flags.items() if frozen)
+
+    @property
+    def source(self) -> str:
+        return at_revision(self.model, self.model_revision)
+
+    @model_validator(mode="after")
+    def _only_the_hub_has_revisions(self) -> Self:
+        if self.model_revision and Path(self.model).is_absolute():
+            raise ValueError("`model_revision` is for a model on the hub, and `model` is a folder. Remove it")
+        return self
 
     @model_validator(mode="after")
     def _scaling_has_a_reach(self) -> Self:
@@ -232,7 +246,7 @@ class OptimizerSettings(Settings):
     min_lr: NonNegative = 0.0  # The rate at the end of the schedule.
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "cosine"
     """The schedule's shape."""
-    lr_decay_iters: MayChange[Count | None] = None
+    lr_decay_iters: Noted[Count | None] = None
     """The schedule's length, after which the rate stays at `min_lr`. Unset: the run's steps."""
     lr_warmup_iters: Natural = 0  # Steps of linear warm-up.
     lr_warmup_fraction: Fraction | None = None  # The warm-up as a share of the schedule, instead.
@@ -345,7 +359,7 @@ class SamplingSettings(Settings):
     max_cache_tokens: MayChange[Count | None] = None
     """The KV cache of one replica. Unset: what fits half the free memory, or vLLM's share."""
     moe_routing_replay: bool = True  # Training reuses the experts that the sampler chose for each token.
-    max_lag: MayChange[Natural] = 0  # Above 0, sampling overlaps training, with weights up to this many steps old.
+    max_lag: Noted[Natural] = 0  # Above 0, sampling overlaps training, with weights up to this many steps old.
 
     tools: Annotated[OneOrMore[Plugin], NamesCode("tool")] = ()
     """Functions that the model may call, each as `file.py:name` or `module:name`. They replace a row's own `tools`."""

@@ -17,7 +17,8 @@ class Mark(Enum):
     """A key without marks must stay the same when a run resumes. If it is a data key, changing it tokenises anew."""
 
     MAY_CHANGE = auto()  # when a run resumes
-    COMPARED_WHEN_KNOWN = auto()  # on resuming, what it leads to must stay the same: the rows, or the precision
+    NOTED = auto()  # it may change, but that changes what the steps compute, so a notice says so
+    COMPARED_WHEN_KNOWN = auto()  # on resuming, what it leads to must stay the same: rows, weights or precision
     NOT_IN_CACHE_KEY = auto()  # it changes no row's tokens, or reaches the token cache's key in a resolved form
     NAMES_FILE = auto()  # `submit` copies the file, and on resuming only its name counts
 
@@ -29,6 +30,7 @@ class NamesCode(NamedTuple):
 
 
 MayChange = Annotated[T, Mark.MAY_CHANGE]
+Noted = Annotated[T, Mark.MAY_CHANGE, Mark.NOTED]
 
 
 def absolute(path: Path) -> Path:

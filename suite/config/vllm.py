@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field, field_validator
 
 from suite.common.errors import ConfigError
-from suite.config.settings import Count, MayChange, Settings
+from suite.config.settings import Count, MayChange, Noted, Settings
 from suite.models.architecture import Architecture
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _RESERVED = frozenset(
 class VllmSettings(Settings):
     """Each `vllm_NAME` is vLLM's engine argument NAME."""
 
-    use_vllm: MayChange[bool] = False  # Samples with vLLM instead of the built-in sampler.
+    use_vllm: Noted[bool] = False  # Samples with vLLM instead of the built-in sampler.
     vllm_tensor_parallel_size: MayChange[Count] = 1  # GPUs per replica, whatever the trainer's layout.
     vllm_enable_expert_parallel: MayChange[bool] = False  # Deals out whole experts instead of slicing each.
     vllm_gpu_memory_utilization: MayChange[Annotated[float, Field(gt=0, le=1)] | None] = None

@@ -23,6 +23,7 @@ class Control:
         self.trained = False  # whether the present workers have taken a step
         self.workers: Workers | None = None
         self.progress: dict[str, Any] = {}  # for status.json
+        self.follow_folder: Callable[[], None] = lambda: None  # before a save, in case the folder was renamed
 
     def signalled(self, number: int) -> None:
         self.reason = self.reason or got(number)

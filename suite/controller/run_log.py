@@ -28,6 +28,7 @@ class RunLog:
         self._step_seconds = 0.0  # smoothed
         self._unrewarded = 0  # steps in a row
         self._warned = False
+        self._mark: LogRow = {}  # for the next row
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after the step that the run resumes from."""
@@ -41,8 +42,21 @@ class RunLog:
                 path.unlink()
         self._skipped = max((row.get("skipped_steps", 0) for row in self._metrics), default=0)
 
+    def mark_changes(self, changes: list[str]) -> None:
+        if changes:
+            self._mark = {"changed": "; ".join(changes)}
+            self.display.say(f"Note: the run goes on with changes since its checkpoint: {self._mark['changed']}.")
+            self.recorder.event("change", self._mark["changed"])
+
+    def close(self) -> None:
+        """Write the rows that a full disk has held back."""
+        for name, log in (("logging.jsonl", self._metrics), ("completions.jsonl", self._completions)):
+            if not log.flush():
+                self.display.say(f"Warning: {name} lacks its last rows, which still cannot be written.")
+
     def step(self, row: LogRow, completions: list[LogRow], logged: bool) -> None:
         step = row["step"]
+        self._metrics.flush()
         skipped = row.get("grad_norm", 0) is None
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
         self._skipped += skipped
@@ -52,7 +66,8 @@ class RunLog:
         self._status |= {key: row[key] for key in ("step", "loss", "reward") if key in row}
         self._status["seconds_left"] = round(self._step_seconds * (self._status["steps"] - step))
         if logged or skipped:
-            self._metrics.append([row])
+            self._metrics.append([row | self._mark])
+            self._mark = {}
             self.recorder.log(row)
         self.recorder.samples(step, completions)
         if self._settings.log_completions and completions:
@@ -62,7 +77,8 @@ class RunLog:
             self.display.say(f"Warning: the gradient of step {step} is not finite, so the update was skipped.")
         if self._skipped_in_a_row == _MOST_SKIPPED:
             raise RunError(
-                f"{_MOST_SKIPPED} gradients in a row were not finite. Lower `lr`, and check the model's weights."
+                f"{_MOST_SKIPPED} gradients in a row were not finite. Check the model's weights, or lower `lr` and run "
+                "again, to go on from the last checkpoint before the run diverged."
             )
         self._warn_of_samples(row)
 
@@ -116,6 +132,8 @@ class RunLog:
             self.display.say(f"Merged:     {last.merged}")
         if best and best.path != last.path:
             self.display.say(f"Best:       {best.path} ({best_metric} {best.progress.score:.4g})")
+        if warning := Checkpoints(folder).unsaved_best():
+            self.display.say(warning)
         for label, name in (("Curves:", "images"), ("Report:", "report.html"), ("Metrics:", "logging.jsonl")):
             self.display.say(f"{label:<12}{folder / name}")
         return last.path

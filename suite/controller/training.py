@@ -11,16 +11,17 @@ from msgspec.structs import replace
 
 from suite.batch.order import RowOrder
 from suite.checkpoint.checkpoints import Checkpoint, Checkpoints
+from suite.checkpoint.damage import Damaged, Verification
 from suite.checkpoint.run_folder import make_folder, write_arguments
 from suite.checkpoint.writer import CheckpointWriter, SavedModel
 from suite.common import debugger
 from suite.common.errors import Stopped, WorkerFault
 from suite.config.architectures import config_changes, run_architecture
 from suite.config.config import Config
-from suite.config.experiment import check_same, experiment
 from suite.controller.control import Control
 from suite.controller.inputs import Inputs, has_score_head, read_inputs
 from suite.controller.restarts import Restarts
+from suite.controller.resuming import Resumption, pin_models
 from suite.controller.run_log import RunLog
 from suite.controller.save_policy import SavePolicy
 from suite.methods.method import Method
@@ -39,18 +40,24 @@ if TYPE_CHECKING:
     from suite.controller.loop import LoadedRun
 
 
-def check_inputs(config: Config) -> None:
-    """Before a job queues: refuse what the run would refuse, and fill the caches that it will read offline."""
-    resumed = Checkpoints(config.run.output_dir).latest()
-    stored = resumed.record.experiment if resumed else {}
-    check_same(config, stored, experiment(config))
-    check_same(config, stored, {"rows": read_inputs(config).data.train.fingerprint})
+def check_inputs(config: Config) -> Config:
+    """Before a job queues: refuse what the run would refuse, and fill the caches that it will read offline.
+
+    Return the config with its models pinned to the commits that are now in those caches.
+    """
+    config = pin_models(config)
+    resumption = Resumption(config, damaged=[])
+    inputs = read_inputs(config)
+    resumption.check_inputs(inputs.models, inputs.data.train.fingerprint)
+    return config
 
 
 def train(config: Config, launcher: Launcher, control: Control | None = None) -> Path:
     """Run or resume to the last step, starting the workers again after a fault. Return the last checkpoint."""
     control = control or Control()
+    config = pin_models(config)
     restarts = Restarts(config.runtime.max_restarts)
+    damaged: list[Damaged] = []
     with (
         Display(make_folder(config) / "controller.log") as display,
         Recorder(config, launcher.job_id, display.say) as recorder,
@@ -59,7 +66,12 @@ def train(config: Config, launcher: Launcher, control: Control | None = None) ->
         try:
             while True:
                 try:
-                    return _attempt(config, launcher, control, display, recorder)
+                    return _attempt(config, launcher, control, display, recorder, Resumption(config, damaged))
+                except Damaged as damage:
+                    if any(damage.checkpoint == each.checkpoint for each in damaged):
+                        raise
+                    display.end_steps()
+                    damaged.append(damage)
                 except WorkerFault as fault:
                     display.end_steps()
                     control.after_fault()
@@ -78,9 +90,11 @@ def train(config: Config, launcher: Launcher, control: Control | None = None) ->
             Checkpoints(config.run.output_dir).remove_drafts()
 
 
-def _attempt(config: Config, launcher: Launcher, control: Control, display: Display, recorder: Recorder) -> Path:
+def _attempt(
+    config: Config, launcher: Launcher, control: Control, display: Display, recorder: Recorder, resumption: Resumption
+) -> Path:
     started = time.monotonic()
-    with open_run(config, launcher, control, display, recorder) as loaded:
+    with open_run(config, launcher, control, display, recorder, resumption) as loaded:
         from suite.controller.loop import Loop
 
         loaded.writer.merge_and_prune()
@@ -89,7 +103,8 @@ def _attempt(config: Config, launcher: Launcher, control: Control, display: Disp
         log = RunLog(config.run, display, recorder, control.progress)
         if done < loaded.order.steps:
             save_policy = SavePolicy(config.run.save_minutes, control, start_seconds=time.monotonic() - started)
-            with loaded.writer:
+            log.mark_changes(resumption.changes)
+            with loaded.writer, contextlib.closing(log):
                 Loop(config, loaded, log, save_policy).train()
         else:
             display.say(f"This run has already finished {done} steps. Make it longer to go on.")
@@ -98,14 +113,17 @@ def _attempt(config: Config, launcher: Launcher, control: Control, display: Disp
 
 @contextlib.contextmanager
 def open_run(
-    config: Config, launcher: Launcher, control: Control, display: Display, recorder: Recorder
+    config: Config,
+    launcher: Launcher,
+    control: Control,
+    display: Display,
+    recorder: Recorder,
+    resumption: Resumption | None = None,
 ) -> Iterator["LoadedRun"]:
     """Everything that can refuse the run does so before a model loads or a file of an earlier run changes."""
     logs = make_folder(config)
-    resumed = Checkpoints(config.run.output_dir).latest()
-    stored = resumed.record.experiment if resumed else {}
-    identity = experiment(config)
-    check_same(config, stored, identity)
+    resumption = resumption or Resumption(config, damaged=[])
+    resumed = resumption.checkpoint
     done = control.progress["step"] = resumed.progress.step if resumed else 0
     control.trained = False
 
@@ -114,6 +132,7 @@ def open_run(
         control.progress["saves"] = control.progress.get("saves", 0) + 1
 
     with contextlib.ExitStack() as stack:
+        verification = stack.enter_context(contextlib.closing(resumption.verify()))
         workers = Workers(config.pools, launcher, logs, recorder.receive, control.signalled, say=display.say)
         control.workers = stack.enter_context(workers)
         startup = Startup(config, workers)  # the workers import their libraries while the rows are read
@@ -121,6 +140,8 @@ def open_run(
         if config.rewards and config.sampling:
             rewards = stack.enter_context(Rewards(config.rewards, config.sampling.max_completion_length, workers.check))
         inputs = read_inputs(config)
+        resumption.check_inputs(inputs.models, inputs.data.train.fingerprint)
+        stack.enter_context(_blaming_damage(verification, control))
         if rewards:
             rewards.expect(inputs.reward_rows)
         method = Method(config, Rows(inputs.data.train), resumed.path if resumed else None)
@@ -130,12 +151,14 @@ def open_run(
 
         on_gpu = startup.join()
         dtype = config.model.torch_dtype or ("bfloat16" if on_gpu else "float32")
-        identity |= {"rows": inputs.data.train.fingerprint, "torch_dtype": dtype}
-        check_same(config, stored, identity)
+        resumption.check(torch_dtype=dtype)
+        verification.passed(wait=done >= order.steps)  # a finished run has no steps to take meanwhile
+        for text in resumption.begin():
+            display.say(text)
         write_arguments(config, dtype)
         _announce(config, f"{dtype}; {'GPUs' if on_gpu else 'CPU ranks'}", resumed, display)
         model = SavedModel(inputs.models["policy"], inputs.tokenizer, _describe(config, inputs, dtype))
-        writer = CheckpointWriter(config, workers, model, identity, saved)
+        writer = CheckpointWriter(config, workers, model, resumption.origin, verification, saved, control.follow_folder)
         recorder.begin(run_architecture(config, model.source), dtype, done, order.steps)
         loading = _start_loading(config, workers, inputs, order.steps, resumed)
 
@@ -149,6 +172,16 @@ def open_run(
         yield LoadedRun(run, workers, inputs, order, writer, method)
 
 
+@contextlib.contextmanager
+def _blaming_damage(verification: Verification, control: Control) -> Iterator[None]:
+    """A damaged checkpoint can make loading or training fail in any way, before its checksums have been read."""
+    try:
+        yield
+    except Exception:
+        verification.passed(wait=not control.reason)
+        raise
+
+
 def _notices(config: Config, inputs: Inputs, steps: int, resumed: Checkpoint | None) -> Iterator[str]:
     yield from config.notices
     yield from inputs.data.notices
@@ -160,6 +193,8 @@ def _notices(config: Config, inputs: Inputs, steps: int, resumed: Checkpoint | N
         yield f"After `lr_decay_iters: {optimizer.lr_decay_iters}` the rate is 0. Raise it, or set `min_lr`."
     if config.run.metric_for_best_model and not len(inputs.data.validation):
         yield "`metric_for_best_model` has no effect without `val_dataset` or `split_dataset_ratio`."
+    elif config.run.metric_for_best_model and config.run.eval_steps and config.run.eval_steps % config.run.save_steps:
+        yield "The best checkpoint is chosen among the saved steps. To let each validation count, set `save_steps` too."
 
 
 def _announce(config: Config, devices: str, resumed: Checkpoint | None, display: Display) -> None:

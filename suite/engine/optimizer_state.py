@@ -6,6 +6,7 @@ nor the padding of the vocabulary is stored, so any layout can resume from any o
 
 import functools
 import multiprocessing.dummy
+import pickle
 import queue
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,9 +17,12 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies import filesystem_async
+from torch.distributed.checkpoint.api import CheckpointException
 
+from suite.common.errors import ConfigError
 from suite.engine.trainer import Trainer
 from suite.weights.background import Writes
 from suite.weights.pieces import Piece, matrix_shape
@@ -39,12 +43,17 @@ def save(trainer: Trainer, folder: Path, writes: Writes) -> None:
         writes.start(functools.partial(request.async_fn, rank, request.preload_fn(), results))
     writes.afterwards += request.finalize_fns
     writes.written(wait=not overlap)
+    writes.add_checksums(folder, f"__{dist.get_rank()}_*.distcp")
 
 
 def load(trainer: Trainer, folder: Path) -> None:
     state = _state(trainer, _update_count(trainer))
     targets = {key: sharded.data for key, sharded in state.items()}
-    loaded = dist_checkpointing.load(state, folder)
+    try:
+        loaded = dist_checkpointing.load(state, folder)
+    except (CheckpointException, CheckpointingException, EOFError, pickle.UnpicklingError, FileNotFoundError) as error:
+        reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        raise ConfigError(f"cannot read {folder} ({reason}). Move that checkpoint away to go on without it.") from None
     for key, target in targets.items():
         target.copy_(loaded[key])
     for shard in trainer.shards:

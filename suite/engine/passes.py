@@ -47,6 +47,7 @@ def run_pass(
         chunk.train(training)
     for lora in model.loras:
         lora.enabled = command.model != "reference"
+        lora.train(training or bool(command.dropout_step))
     work = _Pass(model, command, teacher_outputs or TeacherOutputs(), balance)
     layout = model.layout
     has_logits = command.head_spec.kind in ("logprobs", "divergence")

@@ -84,6 +84,7 @@ class Learner:
         if command.step is None:
             self._pager.need(*self.weights(), *also)
             self.trainer.settle()
+            self.trainer.seed_dropout(command.dropout_step)
             return run_pass(self.model, command, teacher_outputs)
         self._pager.need(*self.weights(), self._gradients, *also)
         result = self.trainer.backward(command, teacher_outputs)

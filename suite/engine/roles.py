@@ -78,7 +78,7 @@ class TrainRole(_Role):
         self._moving_reference.move_towards(self.policy, share, self._config.runtime.weight_bucket_bytes)
 
     def save(self, command: Save) -> None:
-        writes = self._writes = Writes(command.overlap)
+        writes = self._writes = Writes(Path(command.folder), command.overlap)
         for name, learner in self._learners.items():
             folder = Path(command.folder, name)
             if command.optimizer:
@@ -86,15 +86,18 @@ class TrainRole(_Role):
             learner.save_weights(folder, self._config.runtime.weight_bucket_bytes, writes)
         if reference := self._moving_reference:
             reference.save_weights(Path(command.folder, REFERENCE), self._config.runtime.weight_bucket_bytes, writes)
+        if dist.get_rank() == 0:
+            writes.add_checksums(Path(command.folder), "**/*.safetensors")
 
     def commit(self, command: Commit) -> Committed:
         assert self._writes
         unwritten = self._device.put(np.array([not self._writes.written(command.wait)], np.int32))
         dist.all_reduce(unwritten)
-        if done := not unwritten.item():
-            self._writes.finish()
-            self._writes = None
-        return Committed(done)
+        if unwritten.item():
+            return Committed(done=False)
+        writes, self._writes = self._writes, None
+        writes.finish()
+        return Committed(done=True, files=writes.files)
 
     def _load_moving_reference(self) -> FrozenModel:
         model = self._build("reference", "lm", self._config.layout, trained=False)

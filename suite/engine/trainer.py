@@ -79,12 +79,15 @@ class Trainer:
     def moments(self) -> list[Tensor]:
         return [shard.state[name] for shard in self.shards for name in ("exp_avg", "exp_avg_sq")]
 
+    def seed_dropout(self, step: int | None) -> None:
+        if step and self.model.adapters and self.model.adapters.dropout:
+            replica = mpu.get_data_parallel_rank(with_context_parallel=True)
+            seed = hash((self._seed, step, replica, mpu.get_pipeline_model_parallel_rank()))
+            tensor_parallel.model_parallel_cuda_manual_seed(seed % 2**31)
+
     def backward(self, command: Forward[Any], teacher_outputs: TeacherOutputs | None) -> Forwarded:
         """Leave the step's gradients, summed over all ranks, in the buffers."""
-        if self.model.adapters and self.model.adapters.dropout:
-            replica = mpu.get_data_parallel_rank(with_context_parallel=True)
-            seed = hash((self._seed, command.step, replica, mpu.get_pipeline_model_parallel_rank()))
-            tensor_parallel.model_parallel_cuda_manual_seed(seed % 2**31)
+        self.seed_dropout(command.step)
         self._optimizer.zero_grad()
         for ddp in self._ddp:
             ddp.zero_grad_buffer()

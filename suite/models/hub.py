@@ -11,6 +11,21 @@ INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
+def at_revision(model: str, revision: str | None) -> str:
+    """A model of the hub is written NAME, or NAME@REVISION with a branch, a tag or a commit."""
+    return f"{split_revision(model)[0]}@{revision}" if revision else model
+
+
+def split_revision(model: str) -> tuple[str, str | None]:
+    name, _, revision = model.partition("@")
+    return (model, None) if Path(model).is_absolute() else (name, revision or None)
+
+
+def commit_of(model: str) -> str:
+    """Of a model of the hub. The cache names each snapshot by its commit."""
+    return config_folder(model).name
+
+
 def config_folder(model: str) -> Path:
     """A folder that holds at least config.json, and the settings of any image processor."""
     return _local(model) or _cached(model) or _download(model, ["config.json", PROCESSOR_FILES])
@@ -63,26 +78,31 @@ def _local(model: str) -> Path | None:
 def _cached(model: str) -> Path | None:
     from huggingface_hub import constants
 
+    name, revision = split_revision(model)
     # The cache's documented layout. Asking the library would import its HTTP client, which `plan` has no time for.
     with contextlib.suppress(OSError, ValueError):
-        repository = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text()
+        repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+        reference = repository / "refs" / (revision or "main")
+        folder = repository / "snapshots" / (reference.read_text() if reference.exists() else reference.name)
         if (folder / "config.json").is_file():
             return folder
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = try_to_load_from_cache(model, "config.json")
+        found = try_to_load_from_cache(name, "config.json", revision=revision)
     except ValueError:  # not the form of a hub name
         raise ConfigError(f"the model {model} is neither a folder under {Path.cwd()} nor a hub name.") from None
     return Path(found).parent if isinstance(found, str) else None
 
 
 def _download(model: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
 
+    name, revision = split_revision(model)
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        # A mirror's listing of a branch can name another commit than its files do.
+        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises HTTP, socket and validation errors alike
         reason = str(error).strip().partition("\n")[0]
         problem = f"the model {model} is not a folder under {Path.cwd()}, and the hub did not serve it ({reason})"

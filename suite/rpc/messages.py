@@ -5,6 +5,7 @@ from typing import Generic, Literal, TypeVar
 from msgspec import Struct
 
 from suite.batch.groups import Array, Group, Image
+from suite.common.checksums import Checksum
 from suite.losses.loss import HeadSpec, Loss
 from suite.models.architecture import Architecture
 from suite.rpc.usage import Usage
@@ -161,6 +162,7 @@ class Forward(Message, Generic[L]):
     loss: L | None = None
     denominator: float = 1.0
     step: int | None = None
+    dropout_step: int | None = None  # for a pass without gradients, the step whose dropout masks it draws
     step_tokens: int = 1  # that all ranks compute together
     batch: int = 0  # a teacher holds the hidden states under this number until they are delivered
 
@@ -208,6 +210,7 @@ class Commit(Message):
 
 class Committed(Message):
     done: bool
+    files: dict[str, Checksum] = {}  # that this rank wrote
 
 
 class Measure(Message):

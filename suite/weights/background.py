@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from suite.common.checksums import Checksum, checksums
+
 _CGROUP_FILES = {  # the root, the limit, and the entry of memory.stat for what cannot be dropped
     "": ("/sys/fs/cgroup", "memory.max", "anon"),
     "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
@@ -16,8 +18,12 @@ _CGROUP_FILES = {  # the root, the limit, and the entry of memory.stat for what 
 class Writes:
     """One save's work on this rank. Each `afterwards` may hold collectives, so `finish` runs on all ranks at once."""
 
-    def __init__(self, overlap: bool) -> None:
-        self._overlap, self._thread = overlap, ThreadPoolExecutor(1, "save")
+    def __init__(self, folder: Path, overlap: bool) -> None:
+        self._folder = folder
+        self._overlap = overlap
+        self._thread = ThreadPoolExecutor(1, "save")
+        self._reader = ThreadPoolExecutor(1, "checksum")
+        self.files: dict[str, Checksum] = {}
         self._running: list[Future[None]] = []
         self.afterwards: list[Callable[[], None]] = []
 
@@ -27,6 +33,17 @@ class Writes:
 
     def start(self, write: Callable[[], None]) -> None:
         self._running.append(self._thread.submit(write))
+
+    def add_checksums(self, folder: Path, pattern: str) -> None:
+        """Of the files that the writes so far make. They are read from this node's cache, beside the next writes."""
+        writing = list(self._running)
+
+        def read() -> None:
+            for each in writing:
+                each.result()
+            self.files |= checksums(self._folder, folder.glob(pattern))
+
+        self._running.append(self._reader.submit(read))
 
     def written(self, wait: bool) -> bool:
         """Raise what a write has raised."""
@@ -40,6 +57,7 @@ class Writes:
         for step in self.afterwards:
             step()
         self._thread.shutdown()
+        self._reader.shutdown()
 
 
 def host_room() -> int:

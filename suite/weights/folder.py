@@ -8,6 +8,7 @@ from typing import Any
 from suite.common.errors import ConfigError
 from suite.models.architecture import Architecture, Head
 from suite.models.families import read_architecture
+from suite.models.hub import split_revision
 from suite.models.quantization import without_quantization
 from suite.models.tower import PROCESSOR_FILES
 from suite.models.traced import TracedArchitecture
@@ -18,6 +19,7 @@ CRITIC = "critic"
 REFERENCE = "reference"  # with `sync_ref_model`
 METHOD_STATE = "method.json"
 RECORD = "hetsuite.json"
+ONLY_TO_RESUME = (OPTIMIZER, CRITIC, REFERENCE, METHOD_STATE, RECORD)
 
 _CLASS_SUFFIXES = {"lm": "ForCausalLM", "score": "ForSequenceClassification", "embedding": "Model"}
 
@@ -65,10 +67,7 @@ def describe_model(folder: Path, source: Path, description: Description) -> None
             part |= {"id2label": {"0": "score"}, "label2id": {"score": 0}, "pad_token_id": description.pad_token}
     _write(folder / "config.json", fields)
     describe_processor(folder, source, description.processor_kwargs)
-    if head == "lm":
-        stored = source / "generation_config.json"
-        generation = json.loads(stored.read_bytes()) if stored.exists() else {}
-        _write(folder / stored.name, generation | {"eos_token_id": description.stop_tokens})
+    describe_generation(folder, source, description)
     if head == "embedding":
         _describe_sentence_model(folder, model.hidden, description.max_length)
 
@@ -85,11 +84,31 @@ def describe_processor(folder: Path, source: Path, changes: dict[str, Any]) -> N
         _write(folder / name, settings)
 
 
+def describe_generation(folder: Path, source: Path, description: Description) -> None:
+    if description.head == "lm":
+        stored = source / "generation_config.json"
+        generation = json.loads(stored.read_bytes()) if stored.exists() else {}
+        _write(folder / stored.name, generation | {"eos_token_id": description.stop_tokens})
+
+
+def make_tokenizer_portable(folder: Path) -> None:
+    """transformers 4 fails on these two forms of transformers 5, which reads the older ones too."""
+    path = folder / "tokenizer_config.json"
+    fields = json.loads(path.read_bytes())
+    if fields.get("tokenizer_class") == "TokenizersBackend":
+        fields["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(fields.get("extra_special_tokens"), list):
+        fields["additional_special_tokens"] = fields.pop("extra_special_tokens")
+    _write(path, fields)
+
+
 def describe_adapter(folder: Path, base_model: str, adapters: Adapters, head: Head) -> None:
+    name, revision = split_revision(base_model)
     fields = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if head == "score" else "CAUSAL_LM",
-        "base_model_name_or_path": base_model,
+        "base_model_name_or_path": name,
+        "revision": revision,
         "r": adapters.rank,
         "lora_alpha": adapters.scale * adapters.rank,
         "lora_dropout": adapters.dropout,

@@ -28,10 +28,10 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_do_not_leak_into_it(tmp_p
         assert stored[0] and stored[0] == stored[1]
 
 
-def test_a_rank_without_room_writes_at_once(monkeypatch):
+def test_a_rank_without_room_writes_at_once(tmp_path, monkeypatch):
     assert 0 < background.host_room() <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     monkeypatch.setattr(background, "host_room", lambda: 1000)
-    assert [background.Writes(overlap=True).can_hold(size) for size in (499, 500)] == [True, False]
+    assert [background.Writes(tmp_path, overlap=True).can_hold(size) for size in (499, 500)] == [True, False]
 
 
 @pytest.mark.parametrize(("left", "timed", "saves", "stops"), [(300, 10, 0, 0), (180, 10, 1, 1), (300, None, 1, 0)])

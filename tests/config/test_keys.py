@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from launchers.submit.freeze import plugins, thaw
+from launchers.submit.freeze import thaw
 from suite.common.errors import ConfigError
 from suite.config.data import DataSettings
 from suite.config.document import Document
@@ -89,7 +89,7 @@ def test_another_value_is_another_experiment(recipe, key, value):
 
 
 def test_the_code_of_a_run_is_listed_by_its_kind():
-    assert sorted(plugins(load("grpo"))) == [
+    assert sorted(load("grpo").plugins) == [
         ("environment", "/project/game.py:Game"),
         ("reward", "/project/rewards.py:short"),
         ("reward", "package.rewards:long"),

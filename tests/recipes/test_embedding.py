@@ -13,6 +13,7 @@ from sklearn.metrics import label_ranking_average_precision_score, top_k_accurac
 from launchers.cli.export import export
 from suite.batch.groups import Branch, Example, Group
 from suite.client import evaluation
+from suite.client.models import Policy
 from suite.common.errors import ConfigError
 from suite.losses.embedding import InfoNce
 from tests.recipes.cases import variant
@@ -146,3 +147,30 @@ def test_the_export_gives_the_trainers_vectors_and_metrics(tmp_path, tiny_model,
     for k in (1, 5, 10):
         recall = top_k_accuracy_score(positives, scores, k=k, labels=np.arange(33))
         assert trace.column(f"eval_recall@{k}")[-1] == pytest.approx(recall)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, pytest.param(layout(tp=2, pp=2), marks=pytest.mark.thorough)])
+def test_infonce_differentiates_the_embeddings_that_dropout_gave(tmp_path, tiny_model, settings):
+    """The replayed pass's loss is the sum of its vectors times the gradients, so it tells which vectors it had."""
+    train_step, embeddings, products, vectors = Policy.train_step, Policy.embeddings, [], []
+
+    def noting_vectors(policy, groups):
+        vectors.append(embeddings(policy, groups))
+        return vectors[-1]
+
+    def noting_products(policy, groups, loss, targets):
+        plain = embeddings(policy._measuring(), groups)
+        metrics = train_step(policy, groups, loss, targets)
+        gradient = targets.gradient[:, 0]
+        products.append([metrics["loss"].total, (vectors[-1] * gradient).sum(), (plain * gradient).sum()])
+        return metrics
+
+    settings = settings | LORA | dict(lora_dropout=0.5, max_tokens_per_inference_batch=4096, merge_lora=False)
+    with (
+        mock.patch.object(Policy, "embeddings", noting_vectors),
+        mock.patch.object(Policy, "train_step", noting_products),
+    ):
+        harness.train(tmp_path, tiny_model(), recipe="embedding", **settings)
+    replayed, first, without_dropout = products[-1]
+    assert replayed == pytest.approx(first, abs=1e-4) and abs(first - without_dropout) > 1e-2

@@ -1,5 +1,6 @@
-"""Kill a run's processes at seeded random moments, and compare its end with an unbroken run's."""
+"""Trouble a run at seeded random moments, and compare its end with an unbroken run's."""
 
+import contextlib
 import functools
 import json
 import random
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 
 import psutil
 
+from suite.checkpoint.checkpoints import Checkpoint
+from suite.checkpoint.damage import is_state
 from suite.checkpoint.run_folder import read_status
 from suite.config.online import RECIPES
 from tests.support import tiny
@@ -21,6 +24,20 @@ COMMON = dict(
     lr_warmup_iters=2, split_dataset_ratio=0.2, max_restarts=1,
 )  # fmt: skip
 SMALL = dict(num_hidden_layers=2, max_position_embeddings=512)
+REWARDED = ("grpo", "ppo")
+FALLIBLE_REWARD = """
+import json, pathlib
+from tests.support import reward
+here = pathlib.Path(__file__).parent
+
+def varied(completion_ids):
+    if (here / "failing").exists():
+        with (here / "calls").open("a") as calls:
+            calls.write(".")
+        if (here / "calls").stat().st_size in range(*json.loads((here / "failing").read_text())):
+            raise ConnectionError("the judge is down")
+    return reward.varied(completion_ids)
+"""
 
 
 def outcome(run):
@@ -65,9 +82,12 @@ class Chaos:
             "generative_reranker": dict(generative_reranker_positive_token="y", generative_reranker_negative_token="n"),
         }
         rows = tiny.write_rows(self.folder / f"{recipe}.jsonl", recipe, count=24)
-        return write_config(
-            self.folder / name, self.model(), recipe=recipe, dataset=rows, **COMMON | special.get(recipe, {})
-        )
+        folder, settings = self.folder / name, COMMON | special.get(recipe, {})
+        if recipe in REWARDED:
+            folder.mkdir()
+            (folder / "fallible.py").write_text(FALLIBLE_REWARD)
+            settings |= {"reward_funcs": [f"{folder}/fallible.py:varied"]}
+        return write_config(folder, self.model(), recipe=recipe, dataset=rows, **settings)
 
     @functools.cache  # noqa: B019
     def unbroken(self, recipe):
@@ -75,27 +95,102 @@ class Chaos:
         finish(launch(path), path.parent)
         return outcome(path.parent / "run")
 
-    def trial(self, seed):
-        """Seeds go through the recipes in turn. Return what was done."""
-        rng, recipe = random.Random(seed), sorted(RECIPES)[seed % len(RECIPES)]
-        expected, path = self.unbroken(recipe), self.config(f"seed-{seed}", recipe)
-        (hold := path.parent / f"hold-update-{STEPS - 1}").touch()  # so that the kill never comes after the end
-        run, process = path.parent / "run", launch(path)
-        moment = _await_moment(rng, run, process)
-        workers = _workers(run)
-        victim = "controller" if rng.random() < 0.4 else rng.choice(sorted(workers))
-        (workers.get(victim) or psutil.Process(process.pid)).send_signal(signal.SIGKILL)
-        saving = any(run.glob(".checkpoint-*.partial"))
-        hold.unlink()
-        if victim == "controller":
-            finish(process, path.parent, -signal.SIGKILL)
-            until(lambda: not alive(workers.values()), 60)
-            process = launch(path)
-        output = finish(process, path.parent)
-        assert victim == "controller" or "Restart 1 of 1" in output, output
-        for part, value in outcome(run).items():
-            assert value == expected[part], f"seed {seed}: the {part} of {run} differ from an unbroken run's"
-        return f"seed {seed}: {recipe}, killed {victim} {moment}" + ", with a checkpoint half written" * saving
+    def trial(self, seed, trouble=None):
+        """Seeds go through the troubles and the recipes in turn. Return what was done."""
+        trouble = trouble or list(TROUBLES)[seed % len(TROUBLES)]
+        recipes = REWARDED if trouble == "reward" else sorted(RECIPES)
+        recipe = recipes[seed // len(TROUBLES) % 2 if trouble == "reward" else seed % len(recipes)]
+        expected, path = self.unbroken(recipe), self.config(f"{trouble}-{seed}", recipe)
+        done = TROUBLES[trouble](random.Random(seed), path, path.parent / "run")
+        for part, value in outcome(path.parent / "run").items():
+            assert value == expected[part], f"seed {seed}: the {part} of {path} differ from an unbroken run's: {done}"
+        return f"seed {seed}: {recipe}, {done}"
+
+
+def _launch_held(path, *overrides):
+    """The run waits in its last step but one until the file is removed, so that no trouble comes after its end."""
+    (hold := path.parent / f"hold-update-{STEPS - 1}").touch()
+    return launch(path, *overrides), hold
+
+
+def _kill(rng, path, run):
+    process, hold = _launch_held(path)
+    moment = _await_moment(rng, run, process)
+    saving = any(run.glob(".checkpoint-*.partial"))
+    victim, _ = _kill_and_finish(rng, path, run, process, hold)
+    return f"killed {victim} {moment}" + ", with a checkpoint half written" * saving
+
+
+def _kill_and_finish(rng, path, run, process, hold):
+    workers = _workers(run)
+    victim = "controller" if rng.random() < 0.4 else rng.choice(sorted(workers))
+    (workers.get(victim) or psutil.Process(process.pid)).send_signal(signal.SIGKILL)
+    hold.unlink()
+    if victim == "controller":
+        finish(process, path.parent, -signal.SIGKILL)
+        until(lambda: not alive(workers.values()), 60)
+        process = launch(path)
+    output = finish(process, path.parent)
+    assert victim == "controller" or "Restart 1 of 1" in output, output
+    return victim, output
+
+
+def _damage(rng, path, run):
+    process, hold = _launch_held(path, "async_save=false")  # or the held run might never name its second checkpoint
+    until(lambda: logged_step(run) == 7 or not process.is_alive(), pause=0.002)
+    time.sleep(rng.uniform(0, 0.06))
+    newest = run / "checkpoint-6"
+    saved = Checkpoint.open(newest).record.files
+    name = rng.choice([*(name for name in saved if is_state(name) and saved[name].size), "hetsuite.json"])
+    data = bytearray((newest / name).read_bytes())
+    how = "cut" if name == "hetsuite.json" else rng.choice(["cut", "removed", "flipped a bit of"])
+    place = rng.randrange(len(data))
+    data[place] ^= 1
+    (newest / name).write_bytes(data[:place] if how == "cut" else data)
+    if how == "removed":
+        (newest / name).unlink()
+    victim, output = _kill_and_finish(rng, path, run, process, hold)
+    assert f"Warning: {newest / name}" in output, output
+    return f"{how} {name} of the newest checkpoint, and killed {victim}"
+
+
+def _fail_a_reward(rng, path, run):
+    """Once, which another call mends, or until the run has ended."""
+    first, count = rng.randint(1, STEPS + 4), rng.choice([1, 1000])
+    (failing := path.parent / "failing").write_text(json.dumps([first, first + count]))
+    output = finish(launch(path), path.parent, 0 if count == 1 else 1)
+    assert len((path.parent / "calls").read_text()) > first and (count == 1 or "the judge is down" in output), output
+    if count > 1:
+        failing.unlink()
+        finish(launch(path), path.parent)
+    return f"failed a reward {'once at' if count == 1 else 'for good from'} its call {first}"
+
+
+def _fill_the_disk(rng, path, run):
+    """As a limit on the size of files, which needs no privileges: for all of them, or for those of the weights."""
+    process, hold = _launch_held(path)
+    moment = _await_moment(rng, run, process)
+    size, seconds = rng.choice([0, 30_000]), rng.uniform(0.2, 2)
+    victims = [psutil.Process(process.pid), *(_workers(run).values() if size else ())]
+    _limit_files(victims, size)
+    hold.unlink()
+    process.join(seconds)
+    _limit_files(victims, psutil.RLIM_INFINITY)
+    process.join(500)
+    if ended := process.exitcode:
+        finish(process, path.parent, 1)
+    if ended or not read_lines(run / "logging.jsonl")[-1].get("last_model_checkpoint"):
+        finish(launch(path), path.parent)
+    return f"filled the disk for {seconds:.1f} s from {moment}, which {'ended' if ended else 'did not end'} the run"
+
+
+def _limit_files(processes, size):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.rlimit(psutil.RLIMIT_FSIZE, (size, psutil.RLIM_INFINITY))
+
+
+TROUBLES = {"kill": _kill, "damage": _damage, "reward": _fail_a_reward, "disk": _fill_the_disk}
 
 
 def _await_moment(rng, run, process):

@@ -33,7 +33,13 @@ def chaos(tmp_path_factory):
     ],
 )
 def test_every_recipe_ends_the_same_after_a_kill(chaos, seed):
-    assert "killed" in chaos.trial(seed)
+    assert "killed" in chaos.trial(seed, "kill")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("trouble", ["damage", "reward", "disk"])
+def test_a_run_ends_the_same_after_other_troubles(chaos, trouble):
+    chaos.trial(sorted(RECIPES).index("grpo"), trouble)
 
 
 class Gated:
