@@ -1,6 +1,5 @@
 """The groups of a run: one torch.distributed world per pool, and links between pools."""
 
-import socket
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,15 +12,6 @@ from torch import Tensor
 from suite.common import heartbeat
 from suite.common.errors import RunError
 from suite.device.device import Device
-
-
-def open_store(address: str, timeout: timedelta) -> dist.TCPStore:
-    """Host the run's store on one interface. The socket that chose the port is the one that serves it."""
-    listener = socket.create_server((address, 0), backlog=4096)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        address, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
 
 
 def join_pool(store: dist.Store, pool: str, rank: int, size: int, device: Device, timeout: timedelta) -> None:

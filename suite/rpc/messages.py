@@ -70,7 +70,7 @@ class Done(Message):
 
 
 class Probe(Message):
-    """Import the libraries and look for GPUs. The first train rank also opens the store."""
+    """Import the libraries and look for GPUs."""
 
     config: str  # JSON
 
@@ -78,15 +78,20 @@ class Probe(Message):
 class Probed(Message):
     gpus: int
     versions: dict[str, str]
-    store: tuple[str, int] | None
     why_no_gpus: str | None = None  # on a machine whose GPUs torch cannot use
+
+
+class StoreAccess(Struct):
+    address: str
+    port: int
+    secret: bytes
 
 
 class Join(Message):
     """Select a device and form all groups."""
 
     gpu: int | None
-    store: tuple[str, int]
+    store: StoreAccess
 
 
 class Load(Message):

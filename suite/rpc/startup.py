@@ -21,9 +21,7 @@ class Startup:
         self.versions = {worker: probed.versions for worker, probed in zip(workers, found, strict=True)}
         gpus = [self._gpu(worker, probed, found) for worker, probed in zip(workers, found, strict=True)]
         self._compare_versions(found)
-        store = found[0].store
-        assert store
-        joins = [(worker, Join(gpu, store)) for worker, gpu in zip(workers, gpus, strict=True)]
+        joins = [(worker, Join(gpu, self._workers.store.access)) for worker, gpu in zip(workers, gpus, strict=True)]
         self._workers.call_each(joins, "start", *self._limit)
         return gpus[0] is not None
 

@@ -22,6 +22,7 @@ from suite.rpc import faults, messages
 from suite.rpc.channel import Channel
 from suite.rpc.launcher import Launcher, Process, Ticket
 from suite.rpc.messages import Hello, Message, Notice, Reply, phase_of
+from suite.rpc.store import StoreServer
 from suite.rpc.usage import Usage
 
 _POLL_SECONDS = 0.1
@@ -84,6 +85,7 @@ class Workers:
     def __enter__(self) -> Self:
         self._listener = socket.create_server((self.launcher.address, 0), backlog=4096)
         threading.Thread(target=self._accept, daemon=True).start()
+        self.store = StoreServer(self.launcher.address)
         address, port = self._listener.getsockname()
         try:
             for pool in self._pools:
@@ -117,6 +119,7 @@ class Workers:
             deadline = time.monotonic() + seconds
             while (running := {p for p in running if p.poll() is None}) and time.monotonic() < deadline:
                 time.sleep(0.02)
+        self.store.close()
 
     def of(self, *roles: str) -> list[Worker]:
         return [worker for worker in self.all if set(roles) & set(worker.pool.roles)]

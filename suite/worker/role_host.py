@@ -6,8 +6,6 @@ import os
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
-
 from suite.common.phases import count
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
@@ -23,6 +21,7 @@ from suite.weights import publish
 from suite.weights.stream import stream_bytes
 from suite.worker import bandwidth, checks
 from suite.worker.rollout_role import BuiltInRole, RolloutRole, SharingRole, TeacherSampler, VllmRole
+from suite.worker.store_client import StoreClient
 from suite.worker.teacher_transfer import TeacherTransfer, first_train_rank
 
 if TYPE_CHECKING:
@@ -37,7 +36,6 @@ class RoleHost:
         self._pool_name, self._rank = pool, rank
         self._address = address
         self._monitor = monitor
-        self._store: dist.Store | None = None
         self._links: dict[str, rendezvous.Link] = {}
         self._teacher_transfer: TeacherTransfer | None = None
         self._samplers: dict[str, RolloutRole | TeacherSampler] = {}
@@ -97,12 +95,8 @@ class RoleHost:
             import_vllm(self._address)
         if self._layout:
             _import_engine(on_gpu=gpus > 0)
-        store = None
-        if (self._pool_name, self._rank) == ("train", 0):
-            self._store = opened = rendezvous.open_store(self._address, self._timeout)
-            store = self._address, opened.port
         why_no_gpus = None if gpus or runtime.device == "cpu" else driver.why_no_gpus()
-        return Probed(gpus, device.versions(gpus > 0), store, why_no_gpus)
+        return Probed(gpus, device.versions(gpus > 0), why_no_gpus)
 
     def _join(self, command: Join) -> None:
         config, roles, rank = self._config, self._pool.roles, self._rank
@@ -110,7 +104,7 @@ class RoleHost:
         self._monitor.start(config, self._device)
         self._memory_before_groups = rendezvous.memory_outside_torch(self._device)
         self.pager = Pager(self._device, int(config.paging.offload_bucket_mb * 2**20))
-        store = self._store = self._store or dist.TCPStore(*command.store, is_master=False, timeout=self._timeout)
+        store = self._store = StoreClient(command.store, self._timeout)
 
         def link(name: str, rank: int, size: int) -> None:
             staged = config.runtime.transport == "gloo"

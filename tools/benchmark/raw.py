@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from turns import wait_for_turn
 
 from suite.config.sections import PagingSettings
-from suite.device import rendezvous
 from suite.device.device import Device
 from suite.device.pager import Pager
 from suite.models.architecture import Architecture
 from suite.models.families import read_architecture
+from suite.rpc.store import StoreServer
+from suite.worker.store_client import StoreClient
 
 Reports = Iterator[dict[str, float]]
 TIMEOUT = timedelta(minutes=10)
@@ -35,12 +36,9 @@ def products(model: Architecture, device: Device) -> Reports:
 def broadcast(model: Architecture, device: Device) -> Reports:
     """As many bytes as the weights have, in one piece, over gloo. The receiver reports, as it finishes last."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    ours, theirs = os.pipe()
-    if sender := not os.fork():
-        store = rendezvous.open_store("127.0.0.1", TIMEOUT)
-        os.write(theirs, str(store.port).encode())
-    else:
-        store = dist.TCPStore("127.0.0.1", int(os.read(ours, 8)), timeout=TIMEOUT)
+    server = StoreServer("127.0.0.1")
+    sender = not os.fork()
+    store = StoreClient(server.access, TIMEOUT)
     dist.init_process_group("gloo", store=store, rank=int(not sender), world_size=2, timeout=TIMEOUT)
     weights = torch.ones(model.parameters)
     while True:
