@@ -28,11 +28,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_environment():
+def _private_environment(tmp_path_factory):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         (Path(folder) / "slurm.conf").touch()  # Slurm's commands fail at once on an empty one
         patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
         patch.setenv("HETSUITE_CACHE", folder)
+        patch.setenv("HETSUITE_TEST_FILES", str(tmp_path_factory.getbasetemp()))  # for a test cluster's user
         yield
 
 

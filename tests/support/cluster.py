@@ -1,18 +1,25 @@
-"""Private Slurm clusters from slurm/test-cluster. Any number can run side by side."""
+"""Private Slurm clusters from slurm/test-cluster. Any number can run side by side.
+
+Jobs, and the commands of tests.support.commands, run as a user who is not root. The tests themselves stay root, and so
+can act as the cluster's administrator.
+"""
 
 import contextlib
 import os
+import shlex
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support.commands import until
+from tests.support.commands import AS_USER, until
 
-SCRIPT = Path(__file__).parents[2] / "slurm" / "test-cluster"
+ROOT = Path(__file__).parents[2]
+SCRIPT = ROOT / "slurm" / "test-cluster"
 
 
 @contextlib.contextmanager
@@ -24,13 +31,48 @@ def private_cluster(*lines):
         reason = f"the test cluster needs {', '.join(missing) or 'root'}"
         (pytest.fail if os.environ.get("HETSUITE_REQUIRE_SLURM") else pytest.skip)(reason)
     with _ports() as port, tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
-        settings = {"TEST_CLUSTER_PORT": str(port), "TEST_CLUSTER_EXTRA": "\n".join(lines)}
+        owned = [os.environ[name] for name in ("HETSUITE_TEST_FILES", "HETSUITE_CACHE")]
+        settings = {
+            "TEST_CLUSTER_PORT": str(port),
+            "TEST_CLUSTER_EXTRA": "\n".join(lines),
+            "TEST_CLUSTER_SHARE": ":".join([*_read_by_jobs(), *owned]),
+        }
         subprocess.run([SCRIPT, "up", folder], env=os.environ | settings, check=True, stdout=subprocess.DEVNULL)
         patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        if other := os.environ.get("TEST_CLUSTER_SLURM"):
+            patch.setenv("PATH", f"{other}/bin", prepend=":")
+        patch.setenv("PATH", str(_write_wrappers(Path(folder), owned)), prepend=":")
+        patch.setenv(AS_USER, f"{folder}/wrappers/as-user")
         try:
             yield Path(folder)
         finally:
             subprocess.run([SCRIPT, "down", folder], check=True)
+
+
+def _read_by_jobs():
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    named = [os.environ.get(name) for name in ("TEST_CLUSTER_SLURM", "HETSUITE_SAMPLE_DATA")]
+    folders = [sys.base_prefix, sys.prefix, ROOT, ROOT.parent / "shared" / "data", HF_HUB_CACHE, *named]
+    return [os.path.realpath(folder) for folder in folders if folder and Path(folder).is_dir()]
+
+
+def _write_wrappers(cluster, owned):
+    """`as-user` first gives that user the tests' files. The others take the place of the commands that start jobs."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    (wrappers := cluster / "wrappers").mkdir()
+    (cache := cluster / "home" / ".cache" / "huggingface").mkdir(parents=True)
+    if Path(HF_HUB_CACHE).is_dir():
+        (cache / "hub").symlink_to(os.path.realpath(HF_HUB_CACHE))
+    chown = shlex.join(["chown", "-hRf", "--from=root", "nobody", *owned, str(cluster / "home")])
+    become = shlex.join([str(SCRIPT), "user", str(cluster)])
+    scripts = {"as-user": f'[ "$(id -u)" = 0 ] || exec "$@"\n{chown}\nexec {become} "$@"'}
+    scripts |= {name: f'exec {wrappers}/as-user {shutil.which(name)} "$@"' for name in ("sbatch", "salloc", "srun")}
+    for name, text in scripts.items():
+        (wrappers / name).write_text(f"#!/bin/bash\n{text}\n")
+        (wrappers / name).chmod(0o755)
+    return wrappers
 
 
 @contextlib.contextmanager

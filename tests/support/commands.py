@@ -1,6 +1,7 @@
 """The installed command, run as a user runs it."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -9,15 +10,20 @@ from pathlib import Path
 import psutil
 
 HETSUITE = str(Path(sys.executable).with_name("hetsuite"))
+AS_USER = "HETSUITE_TEST_AS_USER"  # a command that runs another as the user of a test cluster, while there is one
+
+
+def _as_user():
+    return [os.environ[AS_USER]] if AS_USER in os.environ else []
 
 
 def hetsuite(*arguments, cwd=None, before=(), env=None):
-    command = [*before, HETSUITE, *map(str, arguments)]
+    command = [*_as_user(), *before, HETSUITE, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=550)
 
 
 def start(*arguments, before=(), stdin=None):
-    command = [*before, HETSUITE, *map(str, arguments)]
+    command = [*_as_user(), *before, HETSUITE, *map(str, arguments)]
     return subprocess.Popen(
         command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
     )

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import pwd
 import re
 import signal
 import socket
@@ -106,7 +107,8 @@ def test_a_failed_setup_line_starts_no_worker(load, tmp_path):
     assert srun.poll() and not seen and "/no/such/file" in (tmp_path / "rollout-start.log").read_text()
 
 
-def test_a_pool_starts_again_over_its_frozen_step(load, tmp_path):
+def test_a_pool_starts_again_over_its_frozen_step(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: pwd.getpwnam("nobody").pw_uid)  # whose steps it looks for
     config = load()
     with allocation(TWO) as job:
         launcher = SrunLauncher(config, job)
