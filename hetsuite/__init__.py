@@ -5,12 +5,29 @@ The packages `launchers` and `suite` are internal.
 `overrides` are the command line's, such as "lr=1e-5" or "train.gpus=8". `site` is its `--site`.
 """
 
+import contextlib
+import importlib.util
+import os
 import pkgutil
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from suite.common.errors import ConfigError, RunError
+
+def _check_not_hidden(package: str) -> None:
+    spec = importlib.util.find_spec(package)
+    if spec and spec.origin and Path(spec.origin).resolve().parent != Path(__file__).resolve().parents[1] / package:
+        raise ImportError(
+            f"{spec.origin} hides hetsuite's own package `{package}`. Rename yours, or take its folder off the module "
+            "path: out of PYTHONPATH, or with `python -P` for the working folder."
+        )
+
+
+_check_not_hidden("suite")
+_check_not_hidden("launchers")
+
+from suite.common.errors import ConfigError, RunError  # noqa: E402
 
 if TYPE_CHECKING:
     from suite.batch.groups import Branch, Group
@@ -66,6 +83,19 @@ def __dir__() -> list[str]:
     return __all__
 
 
+@contextlib.contextmanager
+def _environment_restored() -> Iterator[None]:
+    """A config's `slurm.env` holds for its call, and not for the caller afterwards."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@_environment_restored()
 def plan(config: str | PathLike[str], *overrides: str, site: str | None = None) -> dict[str, Any]:
     """Check a config file, and return what `hetsuite plan --json` prints."""
     from launchers.submit.plan import make_plan
@@ -74,6 +104,7 @@ def plan(config: str | PathLike[str], *overrides: str, site: str | None = None) 
     return make_plan(*load_checked(Path(config), overrides, site))
 
 
+@_environment_restored()
 def run(config: str | PathLike[str], *overrides: str, site: str | None = None) -> Path:
     """Train or resume in the foreground, and return the last checkpoint."""
     from launchers.submit.run import run
@@ -82,12 +113,16 @@ def run(config: str | PathLike[str], *overrides: str, site: str | None = None) -
     return run(load_checked(Path(config), overrides, site)[0])
 
 
-def submit(config: str | PathLike[str], *overrides: str, site: str | None = None) -> str:
-    """Queue the run with Slurm, and return the job's id."""
+@_environment_restored()
+def submit(
+    config: str | PathLike[str], *overrides: str, site: str | None = None, after: str | PathLike[str] | None = None
+) -> str:
+    """Queue the run with Slurm, and return the job's id. It starts when the run `after` has completed."""
+    from launchers.cli.runs import find_runs
     from launchers.submit.executor import submit
     from suite.controller.preflight import load_checked
 
-    return submit(load_checked(Path(config), overrides, site)[0])
+    return submit(load_checked(Path(config), overrides, site)[0], find_runs([Path(after)] if after else []))
 
 
 def status(run: str | PathLike[str]) -> dict[str, Any]:

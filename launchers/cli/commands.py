@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from launchers.cli.terminal import outlast_readers, say
 from launchers.submit.run import exit_on_errors
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ Overrides = Annotated[
 ]
 Site = Annotated[str | None, typer.Option(help="A site profile: its name, or a YAML file.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's output_dir.")]
+RunFolders = Annotated[list[Path], typer.Argument(metavar="RUN...", help="The output_dir of runs, or of a sweep.")]
 ShellCommand = Annotated[str | None, typer.Option("--command", "-c", help="Run this instead of a shell.")]
 
 
@@ -64,7 +66,7 @@ def plan(
     from launchers.submit.plan import describe, make_plan
 
     planned = make_plan(*checked(config, overrides, site))
-    print(json.dumps(planned, indent=2) if as_json else describe(planned))
+    say(json.dumps(planned, indent=2) if as_json else describe(planned))
 
 
 @app.command()
@@ -87,6 +89,7 @@ def run(config: ConfigFile, overrides: Overrides = None, site: Site = None) -> N
     """Train or resume, in the current Slurm allocation or on this machine."""
     from launchers.submit import run
 
+    outlast_readers()
     run.run(checked(config, overrides, site)[0])
 
 
@@ -98,32 +101,41 @@ def submit(
     wait: Annotated[
         bool, typer.Option("--wait", help="Follow the job and return its status. Ctrl-C cancels it.")
     ] = False,
+    after: Annotated[
+        list[Path] | None, typer.Option(metavar="RUN", help="Start when this run has completed. May be repeated.")
+    ] = None,
+    sweep: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE,...", help="A run for each value. May be repeated.")
+    ] = None,
 ) -> None:
     """Queue the run with Slurm, and print the job's id."""
-    settings, _ = checked(config, overrides, site)
+    from launchers.submit.sweep import sweep_configs
+
+    configs = sweep_configs(config, overrides or [], site, sweep) if sweep else [checked(config, overrides, site)[0]]
+    from launchers.cli.runs import find_runs
     from launchers.submit import executor
 
-    job_id = executor.submit(settings)
-    print(job_id, flush=True)
+    earlier = find_runs(after or [])
+    jobs = []
+    for settings in [executor.prepared(each, earlier) for each in configs]:  # all are checked before any is queued
+        jobs.append((settings, job_id := executor.queue(settings, earlier)))
+        say(job_id)
     if wait:
         from launchers.cli.follow import follow
 
-        raise typer.Exit(follow(settings, job_id))
+        raise typer.Exit(follow(jobs))
 
 
 @app.command()
 def status(
-    run: RunFolder,
+    paths: RunFolders,
     as_json: Annotated[bool, typer.Option("--json")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing the step and each pool's phase.")] = False,
 ) -> None:
-    """Show a run's state, step, job and workers."""
-    from launchers.cli import status
+    """Show a run's state, step, job and workers; or a table of several."""
+    from launchers.cli.runs import show_status
 
-    if watch and not as_json:
-        return status.watch(run)
-    found = status.status_of(run)
-    print(json.dumps(found, indent=2) if as_json else status.describe(found))
+    show_status(paths, as_json, watch)
 
 
 @app.command()
@@ -149,11 +161,15 @@ def stacks(run: RunFolder) -> None:
 
 
 @app.command()
-def cancel(run: RunFolder, save: Annotated[bool, typer.Option(help="Finish the step and save first.")] = True) -> None:
-    """Stop a run, or take it out of the queue."""
+def cancel(
+    paths: RunFolders, save: Annotated[bool, typer.Option(help="Finish the step and save first.")] = True
+) -> None:
+    """Stop runs, or take them out of the queue."""
     from launchers.cli import remote
+    from launchers.cli.runs import find_runs
 
-    print(remote.cancel(run, save))
+    for run in find_runs(paths):
+        print(remote.cancel(run, save))
 
 
 @app.command()
@@ -188,11 +204,25 @@ def attach(run: RunFolder, role: str = "train", rank: int = 0, command: ShellCom
 
 
 @app.command()
-def report(run: RunFolder) -> None:
-    """Write a run's report.html, curves and timeline, and print the page's path."""
-    from suite.telemetry.report import write_report
+def report(
+    paths: RunFolders,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The page's file.")] = None,
+) -> None:
+    """Write a run's report.html, or a page that compares several, and print its path."""
+    from launchers.cli.runs import report
 
-    print(write_report(run))
+    say(report(paths, output))
+
+
+@app.command()
+def sync(paths: RunFolders) -> None:
+    """Upload to wandb what it lacks of these runs, such as all that was logged offline."""
+    from launchers.cli.runs import find_runs
+    from suite.checkpoint.run_folder import read_arguments
+    from suite.telemetry.sync import sync
+
+    for run in find_runs(paths):
+        say(sync(run, read_arguments(run)))
 
 
 @app.command()
@@ -204,7 +234,7 @@ def export(
     """Write a checkpoint as a plain model, with LoRA merged, and print its folder."""
     from launchers.cli.export import export
 
-    print(export(run, checkpoint, output))
+    say(export(run, checkpoint, output))
 
 
 def main() -> None:

@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
-from suite.checkpoint.checkpoints import Checkpoint, Checkpoints
+from suite.checkpoint.checkpoints import Checkpoint
+from suite.checkpoint.earlier_runs import choose
 from suite.common.errors import ConfigError
 from suite.weights.folder import RECORD
 
 
 def export(run: Path, which: str = "last", output: Path | None = None) -> Path:
     """`run` is a run folder or one checkpoint; `which` is last, best or a step."""
-    checkpoint = Checkpoint.open(run) if (run / RECORD).exists() else _choose(run, which)
+    checkpoint = Checkpoint.open(run) if (run / RECORD).exists() else choose(run, which)
     if (run / RECORD).exists() and which not in ("last", str(checkpoint.progress.step)):
         raise ConfigError(f"{run} is one checkpoint, not {which!r}. Give the run's folder to choose among them.")
     folder = (output or checkpoint.path.absolute().with_name(f"export-{checkpoint.progress.step}")).absolute()
@@ -19,15 +20,3 @@ def export(run: Path, which: str = "last", output: Path | None = None) -> Path:
         raise ConfigError(f"{folder} is inside the checkpoint. Give another folder with --output.")
     checkpoint.export(folder)
     return folder
-
-
-def _choose(run: Path, which: str) -> Checkpoint:
-    checkpoints = Checkpoints(run)
-    choices = {str(checkpoint.progress.step): checkpoint for checkpoint in checkpoints.all()}
-    if not choices:
-        raise ConfigError(f"{run} holds no checkpoint. Give a run's `output_dir`, or a checkpoint in it.")
-    named = {name: found for name, found in (("last", checkpoints.latest()), ("best", checkpoints.best())) if found}
-    if which not in choices | named:
-        reason = ", as it has no validation rows" if which == "best" else ""
-        raise ConfigError(f"{run} has no checkpoint {which!r}{reason}. Choose from {', '.join(choices | named)}.")
-    return (choices | named)[which]

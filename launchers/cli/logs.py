@@ -6,8 +6,9 @@ import time
 from pathlib import Path
 
 from launchers.cli.status import open_status
-from launchers.submit.run_lock import is_alive
-from suite.checkpoint.run_folder import read_status
+from launchers.slurm.job_state import Pace
+from launchers.submit.run_lock import current_job, is_alive
+from suite.checkpoint.run_folder import ACTIVE, read_status
 from suite.common.errors import ConfigError
 from suite.telemetry.display import printable
 
@@ -37,10 +38,11 @@ def show_logs(run: Path, role: str, rank: int | None, lines: int | None, follow:
     open_status(run)
     tails: dict[Path, Tail] = {}
     alive = follow
-    asked = 0.0  # when it last looked whether the run is alive
+    pace = Pace()
     while True:
-        if follow and time.monotonic() - asked > 5:
-            alive, asked = is_alive(run, read_status(run)), time.monotonic()
+        status = read_status(run)
+        if follow and (status.get("state") not in ACTIVE or not current_job(status) or pace.is_due()):
+            alive = is_alive(run, status)
         paths = _files(run, role, rank)
         if not (paths or alive):
             which = role if rank is None else f"{role} rank {rank}"

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from launchers.cli.status import describe, open_status, status_of
 from launchers.slurm import cluster
-from launchers.slurm.job_state import job_state
-from launchers.submit.run_lock import ACTIVE, current_job, is_alive
+from launchers.slurm.job_state import Pace, job_state
+from launchers.submit.run_lock import current_job, is_alive
 from launchers.submit.status_writer import ABORT, ANSWER, CANCEL, REQUESTS, STACKS
-from suite.checkpoint.run_folder import STATUS
+from suite.checkpoint.run_folder import ACTIVE, STATUS
 from suite.common.errors import ConfigError, RunError
 from suite.common.json_log import write_json
 from suite.telemetry.display import printable
@@ -39,15 +39,21 @@ def cancel(run: Path, save: bool) -> str:
         return f"There is nothing to cancel.\n{describe(status_of(run))}"
     if save and status["state"] == "running":
         print("Waiting for the run to save its step. To stop it at once, add --no-save.", flush=True)
-    pause = 0.2
-    while is_alive(run, status := open_status(run)):
+    pace, told_slurm = Pace(), False
+    while (status := open_status(run))["state"] in ACTIVE:
         with contextlib.suppress(FileNotFoundError):  # no controller is listening
             (run / REQUESTS / (CANCEL if save else ABORT)).touch()
-        job = job_state(job_id) if (job_id := current_job(status)) else None
-        saving = save and status["state"] == "running" and job and job.running
-        if job_id and (job.batch if job else status["state"] != "running") and not saving:
-            cluster.ask("scancel", job_id)
-        time.sleep(pause := min(5, pause * 1.2))
+        job_id, running = current_job(status), status["state"] == "running"
+        if not job_id or pace.is_due(hurry=told_slurm or not (save and running)):
+            job = job_state(job_id) if job_id else None
+            if not is_alive(run, status, {job_id: job}.get):
+                status = open_status(run)
+                break
+            saving = save and running and job and job.running
+            if job_id and (job.batch if job else not running) and not saving:
+                cluster.ask("scancel", job_id)
+                told_slurm = True
+        time.sleep(0.2)
     if status["state"] in ACTIVE:
         write_json(run / STATUS, status | {"state": "cancelled", "workers": []})
     return describe(status_of(run))

@@ -2,12 +2,15 @@
 
 import shlex
 import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 
-from launchers.slurm.job_state import job_state
-from launchers.submit.run_lock import ACTIVE, Status, current_job, is_alive
-from suite.checkpoint.run_folder import read_status
+from launchers.slurm.job_state import Pace, job_state
+from launchers.submit import chain
+from launchers.submit.run_lock import AskJob, Status, current_job, is_alive
+from suite.checkpoint.checkpoints import Checkpoints
+from suite.checkpoint.run_folder import ACTIVE, read_status
 from suite.common.errors import ConfigError
 from suite.telemetry.display import printable
 
@@ -20,15 +23,14 @@ def open_status(run: Path) -> Status:
     return status
 
 
-def status_of(run: Path) -> Status:
+def status_of(run: Path, ask: AskJob = job_state) -> Status:
     """status.json, corrected where the run has ended or been requeued without a last word."""
-    from suite.checkpoint.checkpoints import Checkpoints
-
     status, last = open_status(run), Checkpoints(run).latest()
-    job_id, alive = current_job(status), is_alive(run, status)
+    job = ask(job_id) if (job_id := current_job(status)) else None
+    alive = is_alive(run, status, lambda _: job)
     found = {"step": last.progress.step if last else 0, "workers": []} | status
     found |= {"job_id": job_id, "checkpoint": str(last.path) if last else None}
-    if job_id and (job := job_state(job_id)):
+    if job:
         found["slurm"] = str(job)
         if job.stuck:
             found |= {
@@ -39,6 +41,12 @@ def status_of(run: Path) -> Status:
             found["state"] = "requeued"
         elif not alive and status["state"] in ACTIVE and job.state == "CANCELLED":
             found["state"] = "cancelled"
+    if alive and (awaited := chain.unfinished(status)):
+        found |= {"state": "waiting", "message": f"It waits for {', '.join(awaited)} to complete."}
+    elif not alive and status["state"] in ACTIVE and (earlier := chain.failed_before(status)):
+        cause = read_status(earlier).get("message")
+        reason = f"It waited for {earlier}, which ended without completing" + (f": {cause}" if cause else ".")
+        return found | {"state": "cancelled", "message": reason, "advice": "Submit that run again, and then this one."}
     if found["state"] in ACTIVE and not alive:
         found["state"] = "lost"
     if found["state"] in ("lost", "failed", "stopped", "cancelled", "interrupted"):
@@ -75,19 +83,28 @@ def describe(status: Status) -> str:
     return printable("\n".join(lines))
 
 
-def watch(run: Path) -> None:
-    """Until the run ends: one line that changes on a terminal, a line per change elsewhere."""
+def watch(runs: Sequence[Path], look: Callable[[], list[Status]], show: Callable[[list[Status]], str]) -> None:
+    """Until the runs end: text that changes on a terminal, and is printed at each change elsewhere.
+
+    `look` asks Slurm. In between, only the runs' files are read.
+    """
     from rich.console import Console
     from rich.live import Live
 
     console, shown = Console(markup=False, highlight=False, emoji=False), ""
+    pace, states = Pace(), list[str | None]()
     with Live(console=console, auto_refresh=False, transient=True) as live:
-        while (status := status_of(run))["state"] in ACTIVE:
-            for _ in range(15 if status["job_id"] else 1):  # spare a shared slurmctld
-                line = headline(status | (read_status(run) if status["state"] == "running" else {}))
-                if console.is_terminal:
-                    live.update(line, refresh=True)
-                elif line != shown:
-                    print(shown := line, flush=True)
-                time.sleep(1)
-    print(describe(status))
+        while True:
+            files = [read_status(run) for run in runs]
+            now = [file.get("state") for file in files]
+            if not any(map(current_job, files)) or pace.is_due(hurry=now != states):
+                found, states = look(), now
+                if not any(status["state"] in (*ACTIVE, "waiting") for status in found):
+                    return
+            pairs = zip(found, files, strict=True)
+            text = show([status | file if status["state"] == "running" else status for status, file in pairs])
+            if console.is_terminal:
+                live.update(text, refresh=True)
+            elif text != shown:
+                print(shown := text, flush=True)
+            time.sleep(1)

@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from suite.common.errors import RunError
 
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# Users set these for their own listings. They would hide jobs, change the format, or make scancel ask or skip.
+_PREFERENCES = ("SQUEUE_", "SINFO_", "SCONTROL_", "SCANCEL_", "SLURM_TIME_FORMAT", "SLURM_BITSTR_LEN")
 
 
-def ask(*command: str, timeout: float = 60) -> str:
+def ask(*command: str, timeout: float = 60, despite_errors: bool = False) -> str:
+    """With `despite_errors`, a command that fails counts if it printed something."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_PREFERENCES)}
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RunError(f"cannot run {command[0]}: {error}") from None
-    if done.returncode:
+    if done.returncode and not (despite_errors and done.stdout):
         raise RunError(f"{' '.join(command)} failed: {done.stderr.strip()}")
     return done.stdout
 
@@ -42,7 +46,10 @@ class Node:
 
 def job_components(job_id: str) -> list[list[Node]]:
     components: dict[int, list[Node]] = {}
-    for record in re.split(r"^(?=JobId=)", ask("scontrol", "--details", "show", "job", job_id), flags=re.MULTILINE)[1:]:
+    listing = ask(
+        "scontrol", "--details", "show", "job", job_id, despite_errors=True
+    )  # PrivateData=nodes makes it fail
+    for record in re.split(r"^(?=JobId=)", listing, flags=re.MULTILINE)[1:]:
         if not re.search(rf"\b(Het)?JobId={re.escape(job_id)}\b", record.partition("\n")[0].partition("JobName=")[0]):
             continue  # another task of the same job array
         offset = re.search(r"\bHetJobOffset=(\d+)", record)
@@ -59,7 +66,11 @@ def job_components(job_id: str) -> list[list[Node]]:
 
 
 def node_address(name: str) -> str:
-    found = re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", name))
+    """Its name, where the site hides its nodes."""
+    try:
+        found = re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", name))
+    except RunError:
+        return name
     return found[1] if found else name
 
 

@@ -53,10 +53,12 @@ Inventory = dict[str, Partition]
 
 
 def read_inventory() -> Inventory:
-    """Empty if Slurm does not answer."""
+    """Empty if Slurm does not answer, or hides its nodes."""
     try:
         partitions, nodes = _records("partitions"), _records("nodes")
     except RunError:
+        return {}
+    if not any("NodeName" in node for node in nodes):
         return {}
     return {fields["PartitionName"]: _partition(fields, nodes) for fields in partitions if "PartitionName" in fields}
 

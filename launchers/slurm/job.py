@@ -1,6 +1,7 @@
 """What a run asks of Slurm: a component for each pool, as options of sbatch and salloc and as the batch script."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from launchers.slurm.inventory import read_inventory
@@ -36,7 +37,7 @@ def slurm_log(config: Config, job_id: str = "%j") -> Path:
     return config.run.output_dir / "logs" / f"slurm-{job_id}.log"
 
 
-def batch_script(config: Config, job: list[ResourceRequest], command: str) -> str:
+def batch_script(config: Config, job: list[ResourceRequest], command: str, more: Sequence[str] = ()) -> str:
     """Every component states every option, since Slurm carries only some of them over from the first."""
     if re.search(r'[%"\\\x00-\x1f\x7f]', str(config.run.output_dir)):
         problem = f'Slurm gives a meaning to %, ", \\ and line breaks in `output_dir: {str(config.run.output_dir)!r}`'
@@ -47,6 +48,7 @@ def batch_script(config: Config, job: list[ResourceRequest], command: str) -> st
         "--open-mode=append",
         f"--signal=B:USR2@{slurm.signal_lead or _default_lead(job)}",
         "--requeue" if slurm.requeue else "--no-requeue",
+        *more,
     ]
     headers = ["".join(map(_directive, [*options(config, request), *batch])) for request in job]
     # PYTHONSAFEPATH keeps the files of the working folder, which are not frozen, off the module path.

@@ -1,5 +1,7 @@
 """What Slurm says of a queued or running job, without the accounting database."""
 
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from launchers.slurm import cluster
@@ -8,6 +10,7 @@ from suite.config.slurm import seconds
 
 _ENDED = set("COMPLETED FAILED CANCELLED TIMEOUT NODE_FAIL OUT_OF_MEMORY BOOT_FAIL DEADLINE PREEMPTED".split())  # noqa: SIM905
 _FIELDS = "JobID HetJobID HetJobOffset State RestartCnt BatchFlag PreemptTime TimeLeft NodeList Reason".split()  # noqa: SIM905
+_PAUSE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,11 @@ class JobState:
         return self.parts[0].state if self.parts else None
 
     @property
+    def restarts(self) -> int:
+        """Of the first component, as in SLURM_RESTART_COUNT. A preemption with a grace time gives the others more."""
+        return self.parts[0].restarts if self.parts else 0
+
+    @property
     def running(self) -> bool:
         return {part.state for part in self.parts} == {"RUNNING"}
 
@@ -66,24 +74,45 @@ class JobState:
         return ", ".join(dict.fromkeys(shown)) or "no longer known to Slurm"
 
 
+class Pace:
+    """When a loop may ask Slurm again. All of a site's users share slurmctld, so that is once a minute."""
+
+    def __init__(self) -> None:
+        self._asked, self._short_pause = -float("inf"), 1.0
+
+    def is_due(self, hurry: bool = False) -> bool:
+        """With `hurry`, a change is about to come: the pauses start at a second, and grow."""
+        if time.monotonic() - self._asked < (self._short_pause if hurry else _PAUSE_SECONDS):
+            return False
+        self._asked = time.monotonic()
+        self._short_pause = min(_PAUSE_SECONDS, self._short_pause * 1.5) if hurry else 1.0
+        return True
+
+
 def job_state(job_id: str) -> JobState | None:
     """None if Slurm does not answer."""
-    columns = ",".join(f"{field}:|" for field in _FIELDS)
+    return job_states([job_id]).get(job_id)
+
+
+def job_states(job_ids: Sequence[str]) -> dict[str, JobState]:
+    """Empty if Slurm does not answer."""
+    if not job_ids:
+        return {}
+    jobs, columns = ",".join(job_ids), ",".join(f"{field}:|" for field in _FIELDS)
     try:
         listing = cluster.ask(
-            "squeue", "--noheader", "--states=all", f"--jobs={job_id}", f"--Format={columns}", timeout=30
+            "squeue", "--noheader", "--all", "--states=all", f"--jobs={jobs}", f"--Format={columns}", timeout=30
         )
     except RunError as error:
-        return JobState([]) if "Invalid job id" in str(error) else None
-    parts = {}
+        return dict.fromkeys(job_ids, JobState([])) if "Invalid job id" in str(error) else {}
+    found: dict[str, dict[int, ComponentState]] = {job_id: {} for job_id in job_ids}
     for line in listing.splitlines():
         own, leader, offset, state, restarts, batch, preempted, left, nodes, reason = line.split("|")[: len(_FIELDS)]
-        if job_id in (own, leader):  # and not another task of its array
-            part = ComponentState(
+        for job_id in found.keys() & {own, leader}:  # and not another task of its array
+            found[job_id][int(offset) if offset.isdigit() else 0] = ComponentState(
                 state, int(restarts), batch != "0", preempted[:1].isdigit(), _seconds_left(left), nodes, reason
             )
-            parts[int(offset) if offset.isdigit() else 0] = part
-    return JobState([parts[offset] for offset in sorted(parts)])
+    return {job_id: JobState([parts[offset] for offset in sorted(parts)]) for job_id, parts in found.items()}
 
 
 def has_lost_nodes(job: JobState) -> bool:

@@ -74,7 +74,7 @@ class JobControl(Control):
     def _goes_on(self, job: JobState) -> bool:
         """Whether Slurm has requeued the job, or it has a successor."""
         with self._handing_over:
-            if "successor" in self.progress or any(part.restarts > self._requeues for part in job.parts):
+            if "successor" in self.progress or job.restarts > self._requeues:
                 return True
             if self.reason == CANCELLED or not (self._submit_successor and (job.running or job.evicted)):
                 return False

@@ -9,6 +9,7 @@ from launchers.slurm.checks import check_request
 from launchers.slurm.job import batch_script, components, sized_pools
 from launchers.slurm.sizing import ResourceRequest
 from launchers.submit.freeze import method_notices
+from suite.checkpoint.earlier_runs import references
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.config.layouts import stage_layers
@@ -31,6 +32,8 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
     job, layout, notices = components(config, ask_cluster=for_slurm), config.layout, list(config.notices)
     command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(config.run.output_dir / "slurm")])
     notices += method_notices(config)
+    for key, reference in references(config).items():
+        notices.append(f"`{key}: {reference}` is chosen when the run starts.")
     script = None
     try:
         script = batch_script(config, job, command)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from suite.config.config import Config
     from suite.rpc.launcher import Launcher
 
+_LAST_LINES, _LONGEST_LINE = 8, 1000  # of an error, in status.json
+
 
 def run(
     config: "Config", launcher: "Launcher | None" = None, submit_successor: Callable[[], str] | None = None
@@ -23,8 +25,10 @@ def run(
     """Return the last checkpoint."""
     from launchers.start.environment import exported
     from launchers.submit.allocation import JobControl
+    from launchers.submit.chain import check_completed
     from launchers.submit.run_lock import RunLock
     from launchers.submit.status_writer import StatusWriter
+    from suite.checkpoint.earlier_runs import resolved
     from suite.config.placement import shared_variables
     from suite.controller.control import CANCELLED, Control
 
@@ -38,6 +42,8 @@ def run(
             with StatusWriter(config.run.output_dir, occupancy, control):
                 from suite.controller import training
 
+                check_completed(occupancy.awaited)
+                config = resolved(config)
                 checkpoint = training.train(config, launcher or choose_launcher(config), control)
         except BaseException as error:
             message = _log(config, error)
@@ -66,13 +72,14 @@ def _state_after(error: BaseException) -> str:
 
 
 def _log(config: "Config", error: BaseException) -> str:
-    """Return its first line."""
+    """Return it in short. The cause is on its first line, or at the end of a traceback."""
     from suite.telemetry.display import Display
 
     text = _explain(error)
     with contextlib.suppress(OSError):
         Display(config.run.output_dir / "logs" / "controller.log").record(f"{type(error).__name__}: {text}")
-    return text.partition("\n")[0]
+    lines = [line[:_LONGEST_LINE] for line in text.splitlines()]
+    return "\n".join(lines if len(lines) <= _LAST_LINES + 2 else [lines[0], "...", *lines[-_LAST_LINES:]])
 
 
 def _explain(error: BaseException) -> str:

@@ -5,20 +5,21 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from launchers.slurm.job_state import job_state
-from suite.checkpoint.run_folder import FORMAT_VERSION, STATUS, make_folder, read_status
+from launchers.slurm.job_state import JobState, job_state
+from suite.checkpoint.checkpoints import Checkpoints
+from suite.checkpoint.run_folder import ACTIVE, FORMAT_VERSION, STATUS, make_folder, read_status, write_arguments
 from suite.common.errors import ConfigError
 from suite.common.json_log import write_json
 from suite.config.config import Config
 
 Status = dict[str, Any]
-ACTIVE = ("queued", "running", "requeued")
+AskJob = Callable[[str], JobState | None]
 _OWNER = ("job_id", "host", "pid", "process_start", "requeues")
 _HEARTBEAT_SECONDS = 10
 _SILENCE_SECONDS = 120  # after which a run on another machine counts as dead
@@ -29,14 +30,14 @@ def current_job(status: Status) -> str | None:
     return status.get("successor") or status.get("job_id")
 
 
-def is_alive(folder: Path, status: Status) -> bool:
+def is_alive(folder: Path, status: Status, ask: AskJob = job_state) -> bool:
     """Whether the run is going, or waits in the queue."""
     if status.get("state") not in ACTIVE:
         return False
     running, here = status["state"] == "running", status.get("host") == socket.gethostname()
     if running and here and _process_start(status.get("pid", -1)) == status.get("process_start"):
         return True
-    job = job_state(job_id) if (job_id := current_job(status)) else None
+    job = ask(job_id) if (job_id := current_job(status)) else None
     if job and job.parts and (job.ended or job.batch):  # an interactive allocation outlives its runs
         return not job.ended
     if job_id and not job and not running and shutil.which("squeue"):
@@ -56,11 +57,15 @@ def check_free(config: Config) -> None:
         )
 
 
-def record_queued(config: Config, job_id: str) -> None:
+def record_queued(config: Config, job_id: str, after: Mapping[str, str] | None = None) -> None:
+    """`after` has the runs that it waits for, each with its job."""
     with _claim(folder := make_folder(config).parent):
         if read_status(folder).get("job_id") != job_id:  # else it has started already
             check_free(config)
-            write_json(folder / STATUS, {"format_version": FORMAT_VERSION, "state": "queued", "job_id": job_id})
+            status = {"format_version": FORMAT_VERSION, "state": "queued", "job_id": job_id}
+            write_json(folder / STATUS, status | ({"after": after} if after else {}))
+            if not Checkpoints(folder).latest():  # for `status`, and for the jobs that are queued behind it
+                write_arguments(config, config.model.torch_dtype)
 
 
 class RunLock:
@@ -77,6 +82,7 @@ class RunLock:
         with _claim(self._folder):
             before = self._before = read_status(self._folder)
             own_job = job_id is not None and job_id == current_job(before)
+            self.awaited: dict[str, str] = before.get("after", {}) if own_job else {}
             heir = before.get("state") != "running" or "successor" in before or requeues > before.get("requeues", 0)
             if own_job and heir:
                 earlier = [*before.get("earlier_jobs", []), before["job_id"]]

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from suite.batch.order import RowOrder
+from suite.common.secrets import HIDDEN
 from suite.config.data import DataSettings
 from suite.config.layouts import nodes_for
 from suite.config.method import MethodSettings
@@ -42,6 +43,7 @@ class Config(Settings):
     notices: tuple[str, ...]
     pools: tuple[Pool, ...]  # the train pool comes first
     commits: dict[str, str] = {}  # noqa: RUF012 - of the models from the hub, once the run has pinned them
+    stand_ins: dict[str, str] = {}  # noqa: RUF012 - by key, the RUN:best or RUN:last that its model stands in for
 
     algorithm: Algorithm  # told apart by `recipe`
     run: RunSettings
@@ -226,7 +228,9 @@ class Config(Settings):
             values |= section.model_dump(mode="json")
         values["colocate_groups"] = [list(pool.roles) for pool in self.pools if len(pool.roles) > 1]
         for pool in self.pools:
-            values |= {role: pool.model_dump(mode="json", exclude={"roles"}) for role in pool.roles}
+            private = {key: (HIDDEN,) for key in ("setup", "prefix") if getattr(pool.slurm, key)}  # they may hold keys
+            public = pool.model_copy(update={"slurm": pool.slurm.model_copy(update=private)})
+            values |= {role: public.model_dump(mode="json", exclude={"roles"}) for role in pool.roles}
         if self.teacher:
             values["teacher"] |= self.teacher.model_dump(mode="json")
         return values

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_serializer, field_validator
 
-from suite.common.secrets import HIDDEN, holds_secret
+from suite.common.secrets import HIDDEN, holds_secret, remember
 from suite.config.settings import Count, OneOrMore, Settings, absolute
 
 JOB_KEYS = ("time", "requeue", "signal_lead", "pack", "check", "offline", "shell_on_node")  # one value for all pools
@@ -134,6 +134,9 @@ class SlurmSettings(Settings):
     check: bool = True  # Before queueing, checks the request against the cluster and tries the plug-ins.
     offline: bool = True  # Runs the job with `HF_HUB_OFFLINE=1`.
     shell_on_node: bool = False  # `hetsuite shell` opens on the job's first node.
+
+    def model_post_init(self, context: Any) -> None:
+        remember(self.env, [*self.setup, *self.prefix])
 
     @property
     def counts_gpus(self) -> bool:

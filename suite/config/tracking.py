@@ -1,9 +1,9 @@
 """What a run measures about itself, and where it reports."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from suite.config.settings import Count, MayChange, Natural, NonNegative, OneOrMore, Settings
 
@@ -13,6 +13,8 @@ class TrackingSettings(Settings):
     wandb_project: MayChange[str | None] = None  # Unset: `WANDB_PROJECT`, or `hetsuite`.
     wandb_entity: MayChange[str | None] = None  # Unset: `WANDB_ENTITY`, or your default team.
     wandb_exp_name: MayChange[str | None] = None  # Unset: `WANDB_NAME`, or the run folder's name.
+    wandb_group: MayChange[str | None] = None  # Unset: `WANDB_RUN_GROUP`, or in a sweep the name of its folder.
+    wandb_tags: MayChange[OneOrMore[Annotated[str, Field(min_length=1, max_length=64)]]] = ()  # Unset: `WANDB_TAGS`.
     telemetry_seconds: MayChange[NonNegative] = 2  # Between samples of each GPU and machine. 0 takes none.
     profile_steps: MayChange[OneOrMore[Count]] = ()  # The steps to run under torch's profiler.
     profile_ranks: MayChange[OneOrMore[Natural]] = (0,)  # The ranks of each pool that are profiled.

@@ -41,7 +41,7 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
                 raise ConfigError(f"{problem}. Resize its embeddings with transformers first.")
     reward_tokenizer = None
     if "reward" in models:
-        if weights and not has_score_head(models["reward"]):
+        if weights and "reward_model" not in config.stand_ins and not has_score_head(models["reward"]):
             raise ConfigError(
                 f"`reward_model: {config.models['reward']}` has no {SCORE_HEAD}. Train one with `recipe: rm`."
             )

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from suite.checkpoint.earlier_runs import with_stand_ins
 from suite.common.errors import ConfigError
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
@@ -39,7 +40,7 @@ def load_checked(
     document = read_document(path, overrides)
     if profile := find_site(site):
         lay_under(document, profile)
-    config = from_document(document)
+    config = with_stand_ins(from_document(document))
     os.environ.update({name: value for name, value in shared_variables(config.pools).items() if name in _FETCHING})
     try:
         models = _preflight(config)

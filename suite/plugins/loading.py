@@ -52,6 +52,8 @@ def load(key: str, spec: str, prepare: Callable[[Any], Any] = lambda found: foun
         problem = f"`{key}`: cannot load {spec}: {type(error).__name__}{where}: {error}"
         if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "swift":
             problem += ". Remove the imports from swift, the base class and the `orms` lines: none is needed"
+        if isinstance(error, ImportError) and (top := (error.name or "").partition(".")[0]) in ("suite", "launchers"):
+            problem += f". hetsuite has a package named `{top}`, which hides yours: rename yours"
         raise ConfigError(problem) from None
 
 

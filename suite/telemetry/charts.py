@@ -8,7 +8,8 @@ import matplotlib.style
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from suite.telemetry.series import Points
+from suite.telemetry.curves import Chart
+from suite.telemetry.series import thinned
 
 _OWN_STYLE = {
     "font.size": 8,
@@ -27,17 +28,17 @@ _OWN_STYLE = {
 _STYLE: Any = ["default", _OWN_STYLE]  # whatever the user's matplotlibrc says
 
 
-def svg(lines: dict[str, Points], colours: dict[str, str], x_label: str) -> str:
+def svg(chart: Chart, colours: dict[str, str], x_label: str) -> str:
     """The content of an `<svg viewBox="0 0 252 117">`."""
     with matplotlib.style.context(_STYLE), io.StringIO() as file:
-        _draw(lines, colours, x_label, inches=(3.5, 1.625)).savefig(file, format="svg")
+        _draw(chart, colours, x_label, inches=(3.5, 1.625)).savefig(file, format="svg")
         document = file.getvalue()
     return document[document.index("<g ") : document.rindex("</svg>")]
 
 
-def save_png(lines: dict[str, Points], colours: dict[str, str], path: Path) -> None:
+def save_png(chart: Chart, colours: dict[str, str], path: Path) -> None:
     with matplotlib.style.context(_STYLE):
-        figure = _draw(lines, colours, "step", inches=(4.5, 2.4))
+        figure = _draw(chart, colours, "step", inches=(4.5, 2.4))
         figure.axes[0].set_ylabel(path.stem)
         figure.axes[0].legend()
         figure.savefig(path, dpi=150)
@@ -48,14 +49,17 @@ def ticks(end: float) -> list[float]:
     return [tick for tick in MaxNLocator(8, steps=[1, 2, 5, 10]).tick_values(0, end) if 0 <= tick <= end]
 
 
-def _draw(lines: dict[str, Points], colours: dict[str, str], x_label: str, inches: tuple[float, float]) -> Figure:
+def _draw(chart: Chart, colours: dict[str, str], x_label: str, inches: tuple[float, float]) -> Figure:
     figure = Figure(figsize=inches)
     axes = figure.add_axes((0.16, 0.23, 0.81, 0.67))
-    for label, points in lines.items():
-        x, y = zip(*points, strict=True)
+    for label, points in chart.lines.items():
+        x, y = zip(*thinned(points), strict=True)
         marker = "." if len(points) <= 20 else ""
         dashes = "--" if label == "validation" else "-"
         axes.plot(x, y, marker=marker, linestyle=dashes, color=colours[label], label=label)
+        if label in chart.bands:
+            below, above = ([y for _, y in thinned(edge)] for edge in chart.bands[label])
+            axes.fill_between(x, below, above, color=colours[label], alpha=0.15, linewidth=0)
     if x_label != "step":
         axes.set_ylim(0, axes.dataLim.ymax * 1.05 or 1)  # a level of the hardware, whose noise must look small
     axes.set_xlim(left=0)

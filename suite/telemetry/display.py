@@ -1,6 +1,7 @@
 """What the user watches: a progress bar on a terminal, plain lines elsewhere, and the same lines in a log."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -39,6 +40,12 @@ def _plain(text: str, encoding: str = "utf-8") -> str:
     return printable(redact(text)).encode(encoding, "backslashreplace").decode(encoding)
 
 
+def _discard_output() -> None:
+    """The reader has gone, as `head` does. The log still gets every line."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
 def summary(row: LogRow, prefix: str = "") -> str:
     return "  ".join(f"{name} {row[prefix + name]:.4g}" for name in _HEADLINE if row.get(prefix + name) is not None)
 
@@ -56,6 +63,7 @@ class Display:
         # Rich alone would follow FORCE_COLOR, which a batch job inherits.
         terminal = None if sys.stdout and sys.stdout.isatty() else False
         self._console = Console(force_terminal=terminal, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console.on_broken_pipe = _discard_output  # type: ignore[method-assign]  # rich's own would exit
         columns = (TextColumn("step {task.completed}/{task.total}"), BarColumn(20), TextColumn("{task.description}"))
         self._bar = Progress(
             *columns, console=self._console, disable=not self._console.is_terminal, refresh_per_second=1

@@ -1,19 +1,17 @@
 """A run's report: report.html, trace.json and the pictures in images/, all made from the files in its folder."""
 
 import json
-import time
 from pathlib import Path
 
 from suite.common.errors import ConfigError
 from suite.common.json_log import JsonlLog, replace_text
-from suite.telemetry import device_log, series, units
+from suite.telemetry import curves, device_log, pages, series, units
+from suite.telemetry.curves import Chart
 from suite.telemetry.display import printable
 from suite.telemetry.findings import findings
 from suite.telemetry.trace import trace
 from suite.telemetry.usage_record import FILE, PoolUsage, Shown, UsageRecord, read_usage
 
-_PICTURES = ("reward", "loss", "divergence", "accuracy", "mrr", "kl", "completion_length", "grad_norm")
-_CURVES = (*_PICTURES, "entropy", "step_time", "tokens_per_second", "mfu")
 _HARDWARE = {
     "utilisation": "GPU utilisation",
     "memory_gib": "GPU memory, GiB",
@@ -27,17 +25,7 @@ _HARDWARE = {
     "host_memory_gib": "Host memory, GiB",
     "process_memory_gib": "Process memory, GiB",
 }
-_COLOURS = {
-    "generate": "#3b7dd8", "reward": "#2ca67a", "tool": "#8fc93a", "teacher": "#d16ba5", "reference": "#8a6bd1",
-    "train": "#e8833a", "publish": "#ecc63f", "page": "#56c4d8", "save": "#9a6b4f", "validate": "#a9c4e8",
-    "start": "#b4bac3", "controller": "#4a5361", "wait": "#d9dde3",
-}  # fmt: skip
-_LINE_COLOURS = {
-    "training": "#2563b8", "rollout": "#2563b8", "validation": "#c9601a", "train": "#c9601a", "teacher": "#b04a86",
-}  # fmt: skip
 _PROMPTS_SHOWN = 4
-
-Curves = dict[str, dict[str, series.Points]]  # by chart, then by line
 
 
 def write_report(folder: Path, pictures: bool = True, charts: bool = True) -> Path:
@@ -51,14 +39,16 @@ def write_report(folder: Path, pictures: bool = True, charts: bool = True) -> Pa
         record, missing = read_usage(folder), f"this run has no {FILE}"
     except ValueError as error:
         record, missing = None, str(error)
-    curves = series.by_step(JsonlLog(folder / "logging.jsonl"), _CURVES)
+    logged = series.by_name(JsonlLog(folder / "logging.jsonl"))
     samples = list(JsonlLog(folder / device_log.FILE))
     hardware = {title: lines for name, title in _HARDWARE.items() if (lines := series.by_role(samples, name))}
-    page = _render(
+    page = pages.render(
+        "report.html",
         name=printable(folder.resolve().name),
         record=record,
         missing=missing,
-        **_draw(folder, record, curves, hardware, pictures) if charts else {},
+        validation=curves.last_validation(logged),
+        **_draw(folder, record, logged, hardware, pictures) if charts else {},
         **_from_usage(record) if record else {},
     )
     replace_text(folder / "report.html", [page])
@@ -68,28 +58,36 @@ def write_report(folder: Path, pictures: bool = True, charts: bool = True) -> Pa
 
 
 def _draw(
-    folder: Path, record: UsageRecord | None, curves: Curves, hardware: Curves, pictures: bool
+    folder: Path,
+    record: UsageRecord | None,
+    logged: dict[str, series.Points],
+    hardware: dict[str, dict[str, series.Points]],
+    pictures: bool,
 ) -> dict[str, object]:
     from suite.telemetry import charts, lanes
 
-    labels = {label for lines in (curves | hardware).values() for label in lines}
-    colours = {label: _LINE_COLOURS.get(label.split("+")[0], "#7b8494") for label in labels}
+    sections, zeros = curves.of_one_run(logged)
     if pictures:
         (folder / "images").mkdir(exist_ok=True)
-        for name in curves.keys() & _PICTURES:
-            charts.save_png(curves[name], colours, folder / "images" / f"{name}.png")
+        for chart in reversed(sections["Curves"]):  # of charts with one title, the first has the pooled lines
+            if chart.title in curves.MAIN:
+                charts.save_png(chart, pages.line_colours(chart.lines), folder / "images" / f"{chart.title}.png")
 
-    def over_time(lines: dict[str, series.Points]) -> str:
+    def figure(chart: Chart, x_label: str = "step") -> tuple[str, dict[str, str], str]:
+        colours = pages.line_colours(chart.lines)
+        return chart.title, colours, charts.svg(chart, colours, x_label)
+
+    def over_time(title: str, lines: dict[str, series.Points]) -> tuple[str, dict[str, str], str]:
         size, unit = units.time_unit(max(points[-1][0] for points in lines.values()))
         scaled = {label: [(x / size, y) for x, y in points] for label, points in lines.items()}
-        return charts.svg(scaled, colours, unit)
+        return figure(Chart(title, scaled), unit)
 
     timelines = list(lanes.timelines(record)) if record else []
     phases = {box.phase for timeline in timelines for lane in timeline.lanes.values() for box in lane}
     return {
-        "curves": [(name, list(lines), charts.svg(lines, colours, "step")) for name, lines in curves.items()],
-        "hardware": [(title, list(lines), over_time(lines)) for title, lines in hardware.items()],
-        "line_colours": colours,
+        "sections": {name: list(map(figure, members)) for name, members in sections.items()},
+        "zeros": zeros,
+        "hardware": [over_time(title, lines) for title, lines in hardware.items()],
         "timelines": timelines,
         "legend": sorted(phases, key=_order),
     }
@@ -116,24 +114,9 @@ def _seconds_by_phase(pool: PoolUsage) -> list[tuple[str, float]]:
 
 
 def _order(phase: str) -> int:
-    return [*_COLOURS, phase].index(phase)
+    return [*pages.PHASE_COLOURS, phase].index(phase)
 
 
 def _spread(shown: list[Shown]) -> list[Shown]:
     places = {round(index * (len(shown) - 1) / (_PROMPTS_SHOWN - 1)) for index in range(_PROMPTS_SHOWN)}
     return [each for place, each in enumerate(shown) if place in places]
-
-
-def _render(**values: object) -> str:
-    import jinja2
-
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {
-        "duration": units.duration,
-        "number": units.number,
-        "percent": "{:.0%}".format,
-        "at": lambda share: f"{share * 100:.3f}%",
-        "colour": lambda phase: _COLOURS.get(phase, "#7d8a5c"),
-        "date": lambda seconds: time.strftime("%F %T %Z", time.localtime(seconds)),
-    }
-    return environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(values)

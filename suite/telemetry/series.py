@@ -2,8 +2,10 @@
 
 import collections
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from statistics import fmean
+from typing import NamedTuple
 
 from suite.common.json_log import LogRow
 
@@ -11,6 +13,38 @@ Points = list[tuple[float, float]]
 
 _MOST_POINTS = 400
 _SLOTS = 60
+_NO_CURVES = ("step", "best_metric")
+_NO_SETS = ("rewards", "tasks", "method")
+
+
+class Metric(NamedTuple):
+    """The parts of a logged name, such as eval_aime/tasks/algebra/pass@4."""
+
+    name: str
+    split: str  # training, validation, or the name of a validation set
+    task: str | None
+
+
+def by_name(rows: Iterable[LogRow]) -> dict[str, Points]:
+    """Every logged number, over the steps."""
+    found: dict[str, Points] = collections.defaultdict(list)
+    for row in rows:
+        for key, value in row.items():
+            if key not in _NO_CURVES and isinstance(value, int | float):
+                found[key].append((row["step"], value))
+    return dict(found)
+
+
+def parse(key: str, logged: Collection[str]) -> Metric:
+    """A set's metric is told from one with a slash in its name by the pooled one that is logged beside it."""
+    name = key.removeprefix("eval_")
+    split = "training" if name == key else "validation"
+    first, _, rest = name.partition("/")
+    if split == "validation" and first not in _NO_SETS and f"eval_{rest}" in logged:
+        split, name = first, rest
+    if of_task := re.fullmatch(r"tasks/(.+?)/((?:rewards|method)/.+|[^/]+)", name):
+        return Metric(of_task[2], split, task=of_task[1])
+    return Metric(name, split, task=None)
 
 
 def thinned(points: Points) -> Points:
@@ -18,23 +52,6 @@ def thinned(points: Points) -> Points:
     size = math.ceil(len(points) / _MOST_POINTS)
     parts = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(x for x, _ in part), fmean(y for _, y in part)) for part in parts]
-
-
-def by_step(rows: Iterable[LogRow], names: Iterable[str]) -> dict[str, dict[str, Points]]:
-    """For each metric that is ever other than 0, its curve in training and in validation."""
-    keys = {
-        prefix + name: (name, label) for name in names for prefix, label in (("", "training"), ("eval_", "validation"))
-    }
-    found: dict[str, Points] = collections.defaultdict(list)
-    for row in rows:
-        for key in keys.keys() & row.keys():
-            if isinstance(value := row[key], int | float):
-                found[key].append((row["step"], value))
-    curves: dict[str, dict[str, Points]] = {}
-    for key, (name, label) in keys.items():
-        if key in found:
-            curves.setdefault(name, {})[label] = thinned(found[key])
-    return {name: lines for name, lines in curves.items() if any(y for points in lines.values() for _, y in points)}
 
 
 def by_role(samples: list[LogRow], name: str) -> dict[str, Points]:

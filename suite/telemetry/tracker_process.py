@@ -5,8 +5,10 @@ It reads a JSON line `[verb, value]` at a time, and what it prints is shown to t
 
 import collections
 import contextlib
+import importlib
 import json
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -25,18 +27,38 @@ SETUP = "HETSUITE_TRACKERS"
 FINISH_SECONDS = 40
 _CONNECT_SECONDS = 20
 _BUFFER_SECONDS = 60  # after which wandb has stored and sent a row
-_SYNC = "`wandb sync {}/wandb/*run-*` uploads it later."
+_SYNC = "`hetsuite sync {}` uploads it later."
 
 _decided = threading.Lock()  # taken for good by the first thread that knows whether wandb is online
+
+
+class WandbRun(msgspec.Struct):
+    """The arguments of wandb.init that name a run."""
+
+    id: str
+    project: str
+    entity: str | None
+    name: str
+    group: str | None
+    tags: list[str] | None
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any], run_id: str) -> "WandbRun":
+        """From a run's settings, as args.json has them, and wandb's own variables."""
+        return cls(
+            id=os.environ.get("WANDB_RUN_ID") or run_id,
+            project=arguments["wandb_project"] or os.environ.get("WANDB_PROJECT") or "hetsuite",
+            entity=arguments["wandb_entity"] or os.environ.get("WANDB_ENTITY"),
+            name=arguments["wandb_exp_name"] or os.environ.get("WANDB_NAME") or Path(arguments["output_dir"]).name,
+            group=arguments.get("wandb_group") or os.environ.get("WANDB_RUN_GROUP"),
+            tags=arguments.get("wandb_tags") or [*filter(None, os.environ.get("WANDB_TAGS", "").split(","))] or None,
+        )
 
 
 class TrackerConfig(msgspec.Struct):
     folder: str
     wanted: list[str]
-    run_id: str
-    project: str
-    entity: str | None
-    name: str
+    run: WandbRun
     config: dict[str, Any]
 
 
@@ -48,50 +70,45 @@ class Position(msgspec.Struct):
     format_version: int = 1
     rows: int = 0  # wandb's own step, which must never go back: it drops a row if it does
     safe_step: int = -1  # up to which even a kill has lost nothing
+    run: WandbRun | None = None  # for `hetsuite sync`, which lacks the job's variables
+
+
+def read_position(folder: Path) -> Position | None:
+    try:
+        return msgspec.json.decode((folder / "logs" / "trackers.json").read_bytes(), type=Position)
+    except (OSError, msgspec.MsgspecError):
+        return None
 
 
 class Wandb:
-    def __init__(self, setup: TrackerConfig) -> None:
+    def __init__(self, setup: TrackerConfig, init_seconds: float) -> None:
         folder = Path(setup.folder)
-        # A table's files are staged in the run folder, where `wandb sync` on another machine finds them.
+        # A table's files are staged in the run folder, where another machine finds them.
         for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
             os.environ.setdefault(name, str(folder / "wandb"))
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        online = os.environ.get("WANDB_MODE", "online") not in ("offline", "dryrun", "disabled")
-        limit = float(os.environ.get("WANDB_INIT_TIMEOUT", _CONNECT_SECONDS))
-        watchdog = threading.Timer(limit, _go_offline, [f"no answer in {limit:g} s", folder])
-        watchdog.daemon = True
-        if online:
-            watchdog.start()
         # The workers measure the machines, and this process says nothing about the user's code.
         quiet: Any = dict.fromkeys(("x_disable_stats", "x_disable_meta", "disable_git", "disable_code", "silent"), True)
-        try:
-            self._run = run = wandb.init(
-                dir=folder,
-                id=setup.run_id,
-                resume="allow",
-                project=setup.project,
-                entity=setup.entity,
-                name=setup.name,
-                settings=wandb.Settings(console="off", init_timeout=limit if online else 90, **quiet),
-            )
-        except Exception as error:
-            if online:
-                _go_offline(str(error), folder)
-            raise
-        _decided.acquire()
-        watchdog.cancel()
+        settings = wandb.Settings(console="off", init_timeout=init_seconds, **quiet)
+        self._run = run = wandb.init(dir=folder, resume="allow", settings=settings, **msgspec.structs.asdict(setup.run))
         run.config.update(setup.config, allow_val_change=True)
         run.define_metric("step")
         run.define_metric("*", step_metric="step")
-        self._table, self.online = wandb.Table, online and not run.offline
-        if self.online:
-            _say(f"wandb: {run.url}")
+        self._table = wandb.Table
+        self.url = None if run.offline or run.disabled else run.url
+        self._received = {key: run.summary.get(key) for key in ("step", "eval_time")} if run.resumed else {}
+
+    def has(self, row: LogRow) -> bool:
+        """Whether the server got this row earlier. It got them in order, a step's validation after the step."""
+        last = self._received.get("step")
+        if row["step"] == last and "eval_time" in row:
+            return row["eval_time"] == self._received["eval_time"]
+        return last is not None and row["step"] <= last
 
     def log(self, row: LogRow, index: int) -> None:
-        self._run.log(row, step=max(index, self._run.step), commit=True)
+        """Online, wandb numbers the rows on from the server's last. Offline, each job would start again at 0."""
+        self._run.log(row, step=None if self.url else index, commit=True)
 
     def table(self, rows: list[list[Any]], index: int) -> None:
         table = self._table(columns=["step", "prompt", "completion", "reward"], data=rows)
@@ -132,16 +149,15 @@ class Session:
         reached = list(setup.wanted)
         if "wandb" in setup.wanted:
             with self._trying("wandb"):
-                self._sinks["wandb"] = client = Wandb(setup)
-                if client.online:
+                self._sinks["wandb"] = client = _connect(setup)
+                if client.url:
+                    _say(f"wandb: {client.url}")
                     reached.append("wandb's server")
         self._path = self._folder / "logs" / "trackers.json"
-        self._position = Position(setup.run_id, reached)
-        with contextlib.suppress(OSError, msgspec.MsgspecError):
-            stored = msgspec.json.decode(self._path.read_bytes(), type=Position)
-            if stored.run_id == setup.run_id:
-                self._position.rows = stored.rows
-                self._position.safe_step = stored.safe_step if set(reached) <= set(stored.reached) else -1
+        self._position = Position(setup.run.id, reached, run=setup.run)
+        if (stored := read_position(self._folder)) and stored.run_id == setup.run.id:
+            self._position.rows = stored.rows
+            self._position.safe_step = stored.safe_step if set(reached) <= set(stored.reached) else -1
         self._sent = self._position.safe_step
         self._recent: collections.deque[tuple[float, int]] = collections.deque()  # when each later step was sent
 
@@ -158,10 +174,11 @@ class Session:
         missing = range(self._sent + 1, done + 1) if done else ()
         for row in JsonlLog(self._folder / "logging.jsonl"):
             if row["step"] in missing:
-                self.log(row)
+                client = self._sinks.get("wandb")
+                self.log(row, skip="wandb" if isinstance(client, Wandb) and client.has(row) else None)
 
-    def log(self, row: LogRow) -> None:
-        self._each("log", {name: value for name, value in row.items() if isinstance(value, int | float)})
+    def log(self, row: LogRow, skip: str | None = None) -> None:
+        self._each("log", only_numbers(row), skip)
         self._sent = row["step"]
         self._recent.append((time.monotonic(), self._sent))
         while time.monotonic() - self._recent[0][0] > _BUFFER_SECONDS:
@@ -178,14 +195,14 @@ class Session:
             self._position.safe_step = self._sent
         self._save_position()
 
-    def _each(self, verb: str, value: Any) -> None:
+    def _each(self, verb: str, value: Any, skip: str | None = None) -> None:
         self._position.rows += 1
         if len(self._sinks) < len(self._wanted):
             self._position.safe_step = -1
         self._save_position()
-        for name, sink in list(self._sinks.items()):
+        for name in [name for name in self._sinks if name != skip]:
             with self._trying(name):
-                getattr(sink, verb)(value, self._position.rows - 1)
+                getattr(self._sinks[name], verb)(value, self._position.rows - 1)
 
     def _save_position(self) -> None:
         with contextlib.suppress(OSError):
@@ -200,6 +217,28 @@ class Session:
             _say(f"Warning: reporting to {name} has stopped, which does not affect training ({error!r}).")
 
 
+def only_numbers(row: LogRow) -> LogRow:
+    return {name: value for name, value in row.items() if isinstance(value, int | float)}
+
+
+def _connect(setup: TrackerConfig) -> Wandb:
+    """Online if that works in good time, and otherwise offline."""
+    if os.environ.get("WANDB_MODE", "online") in ("offline", "dryrun", "disabled"):
+        return Wandb(setup, init_seconds=90)
+    limit = float(os.environ.get("WANDB_INIT_TIMEOUT", _CONNECT_SECONDS))
+    importlib.import_module("wandb")  # which is slow on a shared file system, and no sign of a silent server
+    watchdog = threading.Timer(limit, _go_offline, [f"no answer in {limit:g} s", setup.folder])
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        client = Wandb(setup, limit)
+    except Exception as error:
+        _go_offline(str(error), setup.folder)
+    _decided.acquire()
+    watchdog.cancel()
+    return client
+
+
 def _say(text: str) -> None:
     with contextlib.suppress(OSError):  # the controller is gone
         os.write(1, f"{' '.join(redact(text).split())}\n".encode(errors="replace"))
@@ -211,17 +250,17 @@ def _end_children() -> None:
             child.kill()
 
 
-def _go_offline(why: str, folder: Path) -> NoReturn:
+def _go_offline(why: str, folder: str) -> NoReturn:
     """As a new program, since the client may be stuck anywhere. No line has been read yet."""
     _decided.acquire()
-    _say(f"Warning: wandb cannot be used online ({why[:300]}), so it logs offline. {_SYNC.format(folder)}")
+    _say(f"Warning: wandb cannot be used online ({why[:300]}), so it logs offline. {_SYNC.format(shlex.quote(folder))}")
     _end_children()
     environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
     os.execve(sys.executable, sys.orig_argv, environment | {"WANDB_MODE": "offline"})
 
 
 def _give_up(folder: str) -> NoReturn:
-    _say(f"Warning: wandb has not finished uploading in {FINISH_SECONDS} s. {_SYNC.format(folder)}")
+    _say(f"Warning: wandb has not finished uploading in {FINISH_SECONDS} s. {_SYNC.format(shlex.quote(folder))}")
     _end_children()
     os._exit(0)
 
@@ -229,6 +268,7 @@ def _give_up(folder: str) -> NoReturn:
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # Slurm's warnings are for the controller
         signal.signal(number, signal.SIG_IGN)
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     setup = msgspec.json.decode(os.environ[SETUP], type=TrackerConfig)
     session, failed = Session(setup), False
     for line in sys.stdin.buffer:

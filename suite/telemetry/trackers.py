@@ -1,6 +1,5 @@
 """Reporting to wandb and TensorBoard, through a process of their own, so that neither can hold up or fail a run."""
 
-import collections
 import contextlib
 import os
 import queue
@@ -19,12 +18,26 @@ from suite.common.json_log import LogRow, redacted
 from suite.common.metrics import Mean, numbers
 from suite.config.config import Config
 from suite.rpc.usage import Sample
-from suite.telemetry.tracker_process import FINISH_SECONDS, SETUP, TrackerConfig
+from suite.telemetry.tracker_process import FINISH_SECONDS, SETUP, TrackerConfig, WandbRun
 from suite.telemetry.usage_record import Shown
 
 _HURRIED_SECONDS = 2
 _TABLE_SECONDS = 600
 _MOST_QUEUED = 20_000
+
+
+def add_sample(means: dict[str, Mean], roles: str, sample: LogRow) -> None:
+    """Amounts are summed over the ranks and the time, and levels averaged."""
+    for name, value in sample.items():
+        number = bool(value) if isinstance(value, list) else value
+        if name in Sample.__struct_fields__ and name != "clock" and isinstance(number, int | float):
+            key = f"{roles}/{'throttled_share' if isinstance(value, list) else name}"
+            total, size = means.get(key, (0, 0))
+            means[key] = Mean(total + number, 1 if name.startswith(("energy", "ecc")) else size + 1)
+
+
+def table_of(shown: list[Shown]) -> list[list[Any]]:
+    return [[each.step, each.prompt, *end] for each in shown for end in each.completions]
 
 
 class Trackers:
@@ -33,7 +46,7 @@ class Trackers:
         self._wanted: list[str] = [name for name in ("wandb", "tensorboard") if name in config.tracking.report_to]
         self._process: subprocess.Popen[bytes] | None = None
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._samples: dict[str, Mean] = collections.defaultdict(lambda: Mean(0, 0))  # since the last step logged
+        self._samples: dict[str, Mean] = {}  # since the last step logged
         self._table_time = -float("inf")
         self._killed = False
 
@@ -43,15 +56,8 @@ class Trackers:
         self._send("begin", done)
 
     def sample(self, roles: str, sample: Sample) -> None:
-        if not self._process:
-            return
-        for name, value in msgspec.structs.asdict(sample).items():
-            number = bool(value) if isinstance(value, list) else value
-            if name != "clock" and isinstance(number, int | float):
-                key = f"{roles}/{'throttled_share' if isinstance(value, list) else name}"
-                total, size = self._samples[key]
-                # Amounts are summed over the ranks and the time, and levels averaged.
-                self._samples[key] = Mean(total + number, 1 if name.startswith(("energy", "ecc")) else size + 1)
+        if self._process:
+            add_sample(self._samples, roles, msgspec.to_builtins(sample))
 
     def log(self, row: LogRow, shown: list[Shown]) -> None:
         if "step_time" in row:
@@ -88,19 +94,16 @@ class Trackers:
 
     def _table(self, shown: list[Shown]) -> None:
         self._table_time = time.monotonic()
-        self._send("table", [[each.step, each.prompt, *end] for each in shown for end in each.completions])
+        self._send("table", table_of(shown))
 
     def _send(self, verb: str, value: Any) -> None:
         if self._process and (self._outbox.qsize() < _MOST_QUEUED or verb != "log"):
             self._outbox.put(msgspec.json.encode([verb, value]) + b"\n")
 
     def _start(self) -> None:
-        folder, settings = self._config.run.output_dir, self._config.tracking
+        folder = self._config.run.output_dir
         values = redacted(self._config.resolved()) | {"slurm_job_id": self._job_id}
-        project = settings.wandb_project or os.environ.get("WANDB_PROJECT") or "hetsuite"
-        name = settings.wandb_exp_name or os.environ.get("WANDB_NAME") or folder.name
-        run_id = os.environ.get("WANDB_RUN_ID") or self._run_id
-        setup = TrackerConfig(str(folder), self._wanted, run_id, project, settings.wandb_entity, name, values)
+        setup = TrackerConfig(str(folder), self._wanted, WandbRun.of(values, self._run_id), values)
         search = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
         with (folder / "logs" / "trackers.log").open("ab") as log:
             self._process = process = subprocess.Popen(

@@ -12,9 +12,11 @@ import matplotlib
 import pytest
 
 from suite.common.errors import ConfigError, RunError
+from suite.common.json_log import JsonlLog
 from suite.common.phases import phase
 from suite.telemetry import charts
 from suite.telemetry.accounting import UsageAccounting
+from suite.telemetry.curves import Chart
 from suite.telemetry.report import write_report
 from suite.telemetry.usage_record import read_usage
 from tests.support.harness import read_lines
@@ -209,7 +211,7 @@ def test_a_stopped_job_draws_its_charts_unless_that_takes_too_long(tmp_path, mon
 
 
 def test_charts_ignore_the_users_style_and_take_names_as_text(tmp_path):
-    lines, colours = {r"$\oops$": [(1, 10.0), (2, 30.0)]}, {r"$\oops$": "#2563b8"}
+    lines, colours = Chart("loss", {r"$\oops$": [(1, 10.0), (2, 30.0)]}), {r"$\oops$": "#2563b8"}
     with matplotlib.rc_context({"text.usetex": True}):
         charts.save_png(lines, colours, tmp_path / "loss.png")
         drawing = charts.svg(lines, colours, "<b>$a$")
@@ -246,7 +248,30 @@ def test_without_a_usable_record_the_report_has_the_curves(tmp_path, stored, rea
     if stored:
         (tmp_path / "usage.json").write_text(stored)
     write_report(tmp_path, pictures=False)
-    assert reason in (text := page_text(tmp_path)) and "Curves loss" in text and "reward" not in text
+    assert (
+        reason in (text := page_text(tmp_path))
+        and "Curves loss" in text
+        and "Always 0: reward." in text
+        and "kl" not in text
+    )
+
+
+def test_every_metric_is_shown_by_task_and_by_validation_set(tmp_path):
+    training = {"loss": 2.0, "method/odd": 3, "rewards/f": 0.5, "tasks/org/sums/rewards/f": 0.25, "time/train": 1.0}
+    pooled = {"reward": 0.5, "rewards/reward": 0.5, "pass@2": 0.75, "pass@2_stderr": 0.125, "tasks/<b>/pass@2": 0.0625}
+    validation = {f"eval_{name}": value for name, value in pooled.items()} | {"eval_time": 9.0}
+    validation |= {f"eval_aime/{name}": value / 2 for name, value in pooled.items()}
+    JsonlLog(tmp_path / "logging.jsonl").append([{"step": 1, **training}, {"step": 1, **validation}])
+    write_report(tmp_path, pictures=False)
+    captions = re.findall(r"<figcaption>(.*?)</figcaption>", (tmp_path / "report.html").read_text(), re.S)
+    assert [" ".join(re.sub("<.*?>", " ", caption).split()) for caption in captions] == [
+        *("reward validation aime", "loss", "method/odd", "pass@2 validation aime", "rewards/f"),
+        "rewards/reward validation aime",
+        *("pass@2, validation &lt;b&gt;", "pass@2, aime &lt;b&gt;", "rewards/f, training org/sums"),
+        *("time validation", "time/* train"),
+    ]
+    table = "Metric all rows aime reward 0.5 0.25 pass@2 0.75 ± 0.12 0.375 ± 0.062 rewards/reward 0.5 0.25"
+    assert f"Validation at step 1 {table} <b>: pass@2 0.0625 0.03125" in page_text(tmp_path)
 
 
 @pytest.mark.slow

@@ -10,10 +10,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from suite.checkpoint.run_folder import write_arguments
 from suite.common.errors import RunError
 from tests.support import commands
 from tests.support.harness import train, write_config
 from tests.support.simulation import configure, simulate
+from tests.support.wandb_server import serve_wandb
 
 pytestmark = pytest.mark.slow
 
@@ -62,12 +64,14 @@ def records(path):
 
 def read_wandb(run):
     """All that `wandb sync` would upload, in its order."""
-    found = SimpleNamespace(ids=set(), rows=[], config={}, axes={}, exits=[])
+    found = SimpleNamespace(ids=set(), labels=set(), rows=[], config={}, axes={}, exits=[])
     for path in sorted(run.glob("wandb/offline-run-*/*.wandb")):
         found.ids.add(path.stem.removeprefix("run-"))
         for record in records(path):
             for item in (*record.run.config.update, *record.config.update):
                 found.config[item.key] = json.loads(item.value_json)
+            if record.HasField("run"):
+                found.labels.add((record.run.run_group, *record.run.tags))
             if items := record.history.item:
                 row = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
                 found.rows.append(row | {"_step": record.history.step.num})
@@ -121,7 +125,8 @@ def test_one_run_has_every_step_across_a_kill_and_a_resume(tmp_path, tiny_model)
 def test_steps_taken_again_are_not_dropped(tmp_path):
     with simulate(configure(tmp_path, rollout={"gpus": 2})) as cluster:  # before tracking is turned on
         cluster.step(1)
-    config = configure(tmp_path, report_to=["wandb", "tensorboard"], rollout={"gpus": 2})
+    labels = dict(wandb_group="rates", wandb_tags=["a", "b"])
+    config = configure(tmp_path, report_to=["wandb", "tensorboard"], rollout={"gpus": 2}, **labels)
     with pytest.raises(KeyboardInterrupt), simulate(config, done=1, job_id="41") as cluster:
         for step in range(2, 6):
             cluster.step(step)
@@ -144,6 +149,7 @@ def test_steps_taken_again_are_not_dropped(tmp_path):
     assert read_tensorboard(config.run.output_dir, "time/train") == [(1, 2), (2, 2), (3, 2), (4, 7)]
     assert (len(wandb.ids), wandb.axes["*"], wandb.exits, wandb.config["slurm_job_id"]) == (1, "step", [0, 1], "42")
     assert [wandb.rows[1][key] for key in ("rollout/utilisation", "rollout/energy_joules")] == [0.9, 6000]
+    assert wandb.labels == {("rates", "a", "b")}
     table = json.loads(next(config.run.output_dir.glob("wandb/*/files/media/table/*.json")).read_text())
     assert table["data"] == [[4, "<b>2+2", "4", 1], [4, "<b>2+2", "5", 0]]
 
@@ -172,6 +178,37 @@ def test_wandb_falls_back_to_offline(tmp_path, server, monkeypatch, fault):
         for step in (1, 2):  # they do not wait for it
             cluster.step(step)
         tracker.resume()
-    assert len(cluster.said) == 1 and "logs offline. `wandb sync" in cluster.said[0], cluster.said
+    assert len(cluster.said) == 1 and "logs offline. `hetsuite sync" in cluster.said[0], cluster.said
     assert [row["loss"] for row in read_wandb(config.run.output_dir).rows] == [1, 0.5]
     assert not commands.alive(set(psutil.Process().children(recursive=True)) - before)
+
+
+def test_sync_delivers_every_step_once_whatever_became_of_the_offline_files(tmp_path, monkeypatch):
+    config = configure(tmp_path, report_to="wandb", wandb_group="rates", rollout={"gpus": 2})
+    run = config.run.output_dir
+    write_arguments(config, "bfloat16")
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_PROJECT", "of-the-job")
+        with simulate(config) as cluster:
+            for step in (1, 2, 3):
+                cluster.step(step)
+            cluster.begin(2)  # a restart
+            cluster.step(3, train=5)
+    (offline,) = run.glob("wandb/offline-run-*/*.wandb")
+    offline.write_bytes(offline.read_bytes()[:100])
+
+    with serve_wandb() as stored:
+        monkeypatch.setenv("WANDB_BASE_URL", stored.address)
+        assert "Sent 3 new rows" in (done := commands.hetsuite("sync", run)).stdout, done.stderr
+        with simulate(configure(tmp_path, rollout={"gpus": 2}), done=3) as cluster:
+            cluster.validate(3)
+            cluster.step(4)
+        assert "Sent 2 new rows" in (done := commands.hetsuite("sync", run)).stdout, done.stderr
+        monkeypatch.setenv("WANDB_MODE", "online")
+        with simulate(config, done=4) as cluster:
+            cluster.step(5)
+    rows = [(row["step"], row.get("time/train", "validation")) for row in stored.history]
+    assert rows == [(1, 2), (2, 2), (3, 5), (3, "validation"), (4, 2), (5, 2)]
+    assert stored.history[1]["rollout/energy_joules"] == 6000
+    assert (stored.names["name"], stored.names["groupName"]) == (offline.stem.removeprefix("run-"), "rates")
+    assert "/of-the-job/" in done.stdout

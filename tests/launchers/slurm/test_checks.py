@@ -12,6 +12,7 @@ from launchers.slurm.job_state import job_state
 from launchers.start.srun import SrunLauncher
 from suite.common.errors import ConfigError
 from suite.config.load import load_config
+from suite.controller.preflight import load_checked
 from tests.support.cluster import assert_queue_empties, slurm
 from tests.support.commands import until
 from tests.support.harness import write_config
@@ -52,7 +53,7 @@ def sbatch(config, script, *options):
 @pytest.fixture(autouse=True)
 def _empty_queue():
     yield
-    slurm("scancel", "--user=root")
+    slurm("scancel", "--user=nobody")
     assert_queue_empties()
 
 
@@ -149,6 +150,24 @@ def test_the_partition_may_come_from_the_environment(load, monkeypatch):
     monkeypatch.setenv("SBATCH_PARTITION", "infer")
     with pytest.raises(ConfigError, match="the partition infer has none"):
         checked_script(load("slurm.gpu_type=h100"))
+
+
+def test_a_users_own_listing_variables_hide_no_job(load, monkeypatch):
+    config = load("slurm.mem=1G")
+    job = sbatch(config, checked_script(config), "--hold")
+    assert slurm("squeue", "--noheader", "--format=%u") == "nobody\n"
+    with monkeypatch.context() as patch:
+        for name, value in dict(PARTITION="infer", USERS="root", ACCOUNT="x", NAMES="x", QOS="x").items():
+            patch.setenv(f"SQUEUE_{name}", value)
+        assert job_states(job) == ["PENDING"]
+
+
+def test_the_slingshot_profile_gives_every_component_and_step_the_jobs_network(tmp_path, tiny_model):
+    path = write_config(tmp_path, tiny_model(), recipe="grpo", rollout={"gpus": 1}, slurm={"mem": "1G"})
+    config, _ = load_checked(path, (), "slingshot")
+    record = slurm("scontrol", "show", "job", sbatch(config, checked_script(config), "--hold"))
+    assert record.count("Network=job_vni,single_node_vni") == 2
+    assert all(pool.slurm.srun_options == ("--network=job_vni,single_node_vni",) for pool in config.pools)
 
 
 def test_nodes_out_of_service_are_noted(load, capsys):

@@ -20,6 +20,7 @@ def job(state="RUNNING", restarts=0, left=60, reason="None"):
         ([job()], {"fruitless": 4}, True, []),
         ([job("COMPLETING", left=0, reason="TimeLimit")], {"saves": 1}, True, ["successor"]),
         ([job("COMPLETING", left=0, reason="TimeLimit")], {}, True, []),
+        ([JobState([*job("COMPLETING").parts, *job(restarts=1).parts])], {"saves": 1}, True, []),  # an old preemption's
         ([job("COMPLETING")], {"saves": 1}, True, []),  # scancel
     ],
 )
