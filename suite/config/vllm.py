@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,19 +11,21 @@ from pydantic import Field, field_validator
 from suite.common.errors import ConfigError
 from suite.config.settings import Count, MayChange, Settings
 from suite.models.architecture import Architecture
+from suite.models.traced import TracedArchitecture
 
 if TYPE_CHECKING:
     from suite.config.config import Config
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
 INSTALL = "Install the extra `hetsuite[vllm]`, or name an environment that has it in `rollout.slurm.python`"
+_ONE_WINDOW = {"Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe"}  # vLLM reads no window per layer for these
 
 # Engine arguments that the weight stream, the rendezvous or the log-probabilities depend on.
 _RESERVED = frozenset(
     """
     config_format data_parallel_size distributed_executor_backend dtype enable_lora enable_sleep_mode generation_config
-    hf_overrides load_format logprobs_mode max_lora_rank model pipeline_parallel_size prefill_context_parallel_size seed
-    skip_tokenizer_init spec_method speculative_config
+    hf_config_path hf_overrides language_model_only load_format logprobs_mode max_lora_rank model
+    pipeline_parallel_size prefill_context_parallel_size seed skip_tokenizer_init spec_method speculative_config
     """.split()  # noqa: SIM905
 )
 
@@ -90,9 +92,7 @@ def check_vllm(config: "Config", model: Architecture) -> None:
     if not config.uses_vllm:
         return
     assert config.vllm and config.sampling
-    odd_heads = model.family == "Qwen2" and model.heads * model.head_dim != model.hidden
-    if odd_heads or len(set(model.windows)) > 1:
-        cause = "ignores a Qwen2 model's `head_dim`" if odd_heads else "gives all its layers the same sliding window"
+    if cause := _model_problem(model):
         raise ConfigError(f"vLLM would not compute this model as the trainer does: it {cause}. Remove `use_vllm`.")
     if problem := _split_problem(config, model, config.replica_size):
         sizes = [size for size in range(1, config.pool("rollout").gpus + 1) if not _split_problem(config, model, size)]
@@ -101,8 +101,25 @@ def check_vllm(config: "Config", model: Architecture) -> None:
     longest = config.vllm.vllm_max_model_len
     if longest and longest > model.max_positions:
         raise ConfigError(f"`vllm_max_model_len: {longest}` is beyond the model's {model.max_positions}. Lower it.")
+    limit = model.verdict.length_limit if isinstance(model, TracedArchitecture) else None
+    if limit and (longest or model.max_positions) > limit:
+        problem = "vLLM would give every sequence the RoPE that the trainer gives only to those"
+        raise ConfigError(f"{problem} beyond {limit} tokens. Set `vllm_max_model_len: {limit}`, or remove `use_vllm`.")
     if config.vllm.vllm_enable_expert_parallel and not model.experts:
         raise ConfigError("`vllm_enable_expert_parallel` needs a mixture-of-experts model. Remove it.")
+
+
+def check_vllm_adapters(config: "Config", targets: Collection[str]) -> None:
+    """`targets` are the last names of the linear layers that have adapters."""
+    if not config.uses_vllm:
+        return
+    for key in ("target_parameters", "modules_to_save"):
+        if getattr(config.lora, key):
+            raise ConfigError(f"vLLM takes only the adapters of linear layers. Remove `{key}`, or `use_vllm`.")
+    if "kv_b_proj" in targets:
+        others = ", ".join(target for target in targets if target != "kv_b_proj") or "o_proj"
+        problem = "vLLM's latent attention decodes without the adapter of kv_b_proj"
+        raise ConfigError(f"{problem}. Set `target_modules: [{others}]`, or remove `use_vllm`.")
 
 
 def vllm_notices(config: "Config") -> Iterator[str]:
@@ -113,6 +130,16 @@ def vllm_notices(config: "Config") -> Iterator[str]:
     needed = (config.data.max_length or 1) + config.sampling.max_completion_length
     if (longest := config.vllm.vllm_max_model_len) and longest < needed:
         yield f"`vllm_max_model_len: {longest}` counts the prompt too, so it can cut completions short or stop the run."
+
+
+def _model_problem(model: Architecture) -> str | None:
+    if model.family == "Qwen2" and model.heads * model.head_dim != model.hidden:
+        return "ignores a Qwen2 model's `head_dim`"
+    if model.family in _ONE_WINDOW and len({layer.window for layer in model.cache_shape.layers}) > 1:
+        return "gives all its layers the same sliding window"
+    if isinstance(model, TracedArchitecture) and "dynamic" in model.rope_types:
+        return "takes dynamic RoPE at its greatest length for every sequence"
+    return None
 
 
 def _split_problem(config: "Config", model: Architecture, size: int) -> str | None:

@@ -1,7 +1,9 @@
 """vLLM inside this process, on the pool's own torch.distributed world: importing and starting it."""
 
+import json
 import os
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,18 +14,23 @@ import torch.distributed as dist
 from suite.common.errors import ConfigError
 from suite.common.notices import notify
 from suite.common.scratch import node_cache
+from suite.config.architectures import config_changes
 from suite.config.config import Config
 from suite.config.vllm import INSTALL, LORA_RANKS
 from suite.device.device import Device
 from suite.device.pager import Pager
 from suite.device.toolchain import compiler_problem
 from suite.models.architecture import Architecture
+from suite.models.families import reading_config
+from suite.models.fields import Fields
+from suite.models.quantization import without_quantization
 from suite.rollout.vllm_routing import collect_on_first_rank_only, routing_arguments
 from suite.rpc.messages import Load
 from suite.weights.adapters import Adapters
 
 _TESTED = "0.32."
 _CPU_CACHE_BYTES = 1 << 30
+_SPARE_STATES = 4  # of recurrent layers: one sequence takes two, and its blocks of keys are as large
 
 
 def import_vllm(address: str) -> None:
@@ -90,12 +97,13 @@ def start_engine(
     assert config.vllm
     _refuse(platform_problem(device))
     dtype = device.dtype(config.model.torch_dtype)
+    fields = _model_fields(config, Path(load.models["policy"]), model, load.vocab)
     arguments: dict[str, Any] = {
         "distributed_executor_backend": "external_launcher",
         "load_format": "dummy",
         "config_format": "hf",
         "generation_config": "vllm",  # not the model's sampling defaults
-        "hf_overrides": {"vocab_size": load.vocab},
+        "language_model_only": "text_config" in fields,
         "skip_tokenizer_init": True,
         "logprobs_mode": "processed_logprobs",
         "dtype": str(dtype).removeprefix("torch."),
@@ -127,12 +135,28 @@ def start_engine(
         torch.cuda.set_stream(torch.cuda.current_stream())
     os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(device.handle.index or 0))
     try:
-        with torch.random.fork_rng([device.handle] if device.gpu else []):  # it seeds the trainer's generators
-            llm = LLM(load.models["policy"], **arguments)
+        generators = [device.handle] if device.gpu else []  # vLLM seeds the trainer's
+        with torch.random.fork_rng(generators), tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(fields))
+            llm = LLM(load.models["policy"], hf_config_path=folder, **arguments)
     except (TypeError, ValueError) as error:  # how vLLM refuses its arguments, and too little memory
         raise ConfigError(f"vLLM did not start: {error}\nIts argument NAME is the key `vllm_NAME`.") from error
     collect_on_first_rank_only(llm.llm_engine)
     return llm
+
+
+def _model_fields(config: Config, folder: Path, model: Architecture, vocab: int) -> Fields:
+    """The config.json of the model that the trainer has: dequantised, with the run's RoPE, and for text alone."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    with reading_config(folder) as stored:
+        fields = without_quantization(stored | config_changes(config, folder))
+    text = fields.get("text_config", fields) | {"vocab_size": vocab}
+    if "text_config" not in fields:
+        return text
+    if text_class := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.get("model_type")):
+        return text | {"architectures": [text_class], "tie_word_embeddings": model.tied}
+    return fields | {"text_config": text}
 
 
 def _communicate_over_gloo() -> None:
@@ -171,4 +195,6 @@ def _cache_bytes(config: Config, model: Architecture, dtype: torch.dtype) -> int
     if not config.sampling.max_cache_tokens:
         return None
     tokens = max(config.sampling.max_cache_tokens, config.vllm.vllm_max_model_len or model.max_positions) + 256
-    return tokens * model.cache_shape.token_bytes(dtype.itemsize) // min(config.replica_size, model.kv_heads)
+    shape = model.cache_shape
+    size = tokens * shape.token_bytes(dtype.itemsize) + _SPARE_STATES * shape.row_bytes(dtype.itemsize)
+    return size // min([config.replica_size, *(layer.kv_heads for layer in shape.layers)])

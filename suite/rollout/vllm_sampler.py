@@ -1,11 +1,8 @@
 """vLLM as the sampler. All ranks of a replica get the same calls, and so schedule alike."""
 
 import itertools
-import json
 import math
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +12,14 @@ from suite.batch.groups import Array
 from suite.common import heartbeat
 from suite.common.errors import ConfigError
 from suite.config.sections import SamplingSettings
-from suite.models.architecture import EMBEDDING, LM_HEAD, Architecture
+from suite.models.architecture import Architecture
+from suite.models.traced import TracedArchitecture
+from suite.rollout import vllm_weights
 from suite.rollout.pending import PendingRequest, PendingRequests
 from suite.rollout.vllm_routing import first_routed_token, take_routing
+from suite.rollout.vllm_weights import NamedWeights
 from suite.rpc.messages import Completion, Generate, Sampled
-from suite.weights.adapters import PEFT_PREFIX, Adapters
-from suite.weights.files import ADAPTER_FILE
+from suite.weights.adapters import Adapters
 
 
 class VllmSampler:
@@ -28,6 +27,7 @@ class VllmSampler:
         self._engine, self._settings, self._stop_tokens, self._seed = engine, settings, list(stop_tokens), seed
         self._pending = PendingRequests(settings.temperature)
         self._adapter: Any = None
+        self._has_loaded = False
         self._finished = self._finished_tokens = 0
 
     @property
@@ -72,40 +72,24 @@ class VllmSampler:
         while self._engine.engine_core.engine_core.batch_queue:
             self._engine.step()
 
-    def load(
-        self, weights: Iterable[tuple[str, Tensor]], model: Architecture, adapters: Adapters | None, base: bool
-    ) -> None:
+    def load(self, weights: NamedWeights, model: Architecture, adapters: Adapters | None, base: bool) -> None:
         """Take whole weights that are vLLM's to keep: the base model's if `base`, and then any adapters'."""
         factors: dict[str, Tensor] = {}
-        if adapters:
-            weights = _setting_aside(weights, factors, adapters.shapes())
+        weights = vllm_weights.setting_aside(weights, factors, r".*\.lora_[AB]\.weight")
+        unproved = base and isinstance(model, TracedArchitecture) and not self._has_loaded
+        if unproved:
+            vllm_weights.mark_unloaded(self._engine)
         if base:
-            # It must be one call: with one for each bucket, layers that span two would be left wrong in silence.
-            stream = _as_vllm_wants(weights, model, self._engine.model_config.get_vocab_size())
-            self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
-            self._engine.apply_model(_repack_experts)
+            vllm_weights.reload_model(self._engine, weights, model)
         for name, _ in weights:
             raise RuntimeError(f"vLLM did not take {name}")
+        if unproved:
+            vllm_weights.check_loaded(self._engine)
+        self._has_loaded = True
         if adapters:
-            self._load_adapter(factors, adapters)
+            self._adapter = vllm_weights.load_adapter(self._engine, factors, adapters, self._adapter)
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept keys and values of the old weights in its prefix cache")
-
-    def _load_adapter(self, factors: dict[str, Tensor], adapters: Adapters) -> None:
-        """vLLM reads adapters only from files. Merging them instead would round small updates away in 16 bits."""
-        from safetensors.torch import save_file
-        from vllm.lora.request import LoRARequest
-
-        number = 1
-        if self._adapter:
-            self._engine.remove_lora(self._adapter.lora_int_id)
-            number += self._adapter.lora_int_id
-        with tempfile.TemporaryDirectory() as folder:
-            save_file({PEFT_PREFIX + name: x.cpu() for name, x in factors.items()}, Path(folder, ADAPTER_FILE))
-            fields = {"r": adapters.rank, "lora_alpha": adapters.scale * adapters.rank}
-            Path(folder, "adapter_config.json").write_text(json.dumps(fields | {"target_modules": adapters.targets}))
-            self._adapter = LoRARequest(f"policy-{number}", number, folder)
-            self._engine.add_lora(self._adapter)
 
     def _submit(self, pending: PendingRequest) -> None:
         """Each sample is a request with its own seed. They share their prompt through the prefix cache."""
@@ -144,31 +128,3 @@ class VllmSampler:
         self._finished += 1
         self._finished_tokens += len(tokens)
         return Completion(tokens, logprobs, int(tokens[-1]) not in self._stop_tokens, experts)
-
-
-def _setting_aside(
-    weights: Iterable[tuple[str, Tensor]], aside: dict[str, Tensor], names: Iterable[str]
-) -> Iterator[tuple[str, Tensor]]:
-    for name, weight in weights:
-        if name in names:
-            aside[name] = weight
-        else:
-            yield name, weight
-
-
-def _as_vllm_wants(
-    weights: Iterable[tuple[str, Tensor]], model: Architecture, vocab: int
-) -> Iterator[tuple[str, Tensor]]:
-    for name, weight in weights:
-        yield name, weight[:vocab] if name in (EMBEDDING, LM_HEAD) else weight
-        if name == EMBEDDING and model.tied:
-            yield LM_HEAD, weight[:vocab]  # vLLM 0.32 on a CPU would keep its packed copy of the old head
-
-
-def _repack_experts(model: Any) -> None:
-    """vLLM 0.32 on a CPU packs experts only when it first loads them, so reloaded ones would be read wrongly."""
-    from vllm.platforms import current_platform
-
-    for layer in model.modules() if current_platform.is_cpu() else ():
-        if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
-            kernel.fused_experts.process_weights_after_loading(layer)
