@@ -21,7 +21,7 @@ from tests.support.vllm_env import VARIABLES, vllm_python
 # The sizes that vLLM's CPU kernels take. Those for DeltaNet and for latent attention need bfloat16.
 SIZES = dict(head_dim=32, num_hidden_layers=2, hidden_size=64, intermediate_size=64, moe_intermediate_size=32)
 DELTA_NET = dict(
-    layer_types=["linear_attention", "full_attention"], linear_key_head_dim=32, linear_value_head_dim=32,
+    layer_types=["linear_attention", "full_attention"], linear_key_head_dim=64, linear_value_head_dim=64,
     shared_expert_intermediate_size=32,
 )  # fmt: skip
 M_ROPE = dict(rope_parameters=hosted.M_ROPE | dict(mrope_section=[4, 2, 2]))
@@ -29,13 +29,15 @@ WINDOWS = dict(layer_types=["sliding_attention", "full_attention"])
 LONG_ROPE = hosted.LONG_ROPE | dict(short_factor=[1.5] * 16, long_factor=[3.0] * 16)
 LATENT = dict(kv_lora_rank=512, qk_rope_head_dim=64, head_dim=64, qk_nope_head_dim=32, v_head_dim=32, q_lora_rank=32)
 BFLOAT16 = dict(torch_dtype="bfloat16")
+# vLLM's backend for CPUs with AMX frees kv_b_proj, and so cannot reload it.
+PLAIN_LATENT = dict(vllm_engine_kwargs=dict(attention_backend="CPU_MLA"))
 LORA = dict(tuner_type="lora", lora_rank=8)
 CASES = {
     "qwen3_5_text": ("qwen3_5_text", DELTA_NET | M_ROPE, BFLOAT16),
     "qwen3_5_text-lora": ("qwen3_5_text", DELTA_NET | M_ROPE, BFLOAT16 | LORA),
     "qwen3_5_moe": ("qwen3_5_moe", DELTA_NET | M_ROPE, BFLOAT16 | dict(max_cache_tokens=256)),
     "qwen3_next": ("qwen3_next", DELTA_NET, BFLOAT16),
-    "deepseek_v3": ("deepseek_v3", LATENT, BFLOAT16),
+    "deepseek_v3": ("deepseek_v3", LATENT, BFLOAT16 | PLAIN_LATENT),
     "glm4_moe": ("glm4_moe", {}, {}),
     "gpt_oss": ("gpt_oss", WINDOWS | dict(rope_parameters=hosted.YARN | dict(beta_fast=32.0, beta_slow=1.0)), {}),
     "gemma3": ("gemma3", WINDOWS, {}),
