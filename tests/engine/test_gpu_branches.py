@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.support import collectives, engine_faults, gpu_branches, nccl_replay, parity
+from tests.support import collectives, engine_faults, gpu_branches, hosted, nccl_replay, parity
 from tests.support.harness import layout, train
 
 pytestmark = pytest.mark.slow
@@ -112,6 +112,18 @@ def test_hosted_gradients_are_near_transformers(tmp_path, run, tiny_model, famil
     assert all(calls.count("chunk_gated_delta_rule") > 1 for calls in workers) == family.startswith("qwen3")
     assert ("_grouped_mm" in ran) == bool(changes)
     assert "colliding 16-bit atomics" not in ran
+    assert not [log for log in (tmp_path / "run" / "logs").glob("*.log") if "recompile_limit" in log.read_text()]
+
+
+@thorough
+@pytest.mark.parametrize("family", hosted.FAMILIES)
+def test_hosted_samples_and_their_gradients_are_near_transformers(tmp_path, run, tiny_model, family):
+    trace = run(tiny_model(family), beta=0, max_tokens_per_microbatch=256)
+    error, (gap,) = gradient_error(trace), trace.column("logprob_gap")
+    print(f"{family}: relative gradient error {error:.4f}, logprob_gap {gap:.4f}")
+    assert error < GRADIENT_BOUND and gap < GAP_BOUND
+    (calls,) = gpu_branches.ran(tmp_path)
+    assert set(calls) >= ATTENTION and "colliding 16-bit atomics" not in calls
     assert not [log for log in (tmp_path / "run" / "logs").glob("*.log") if "recompile_limit" in log.read_text()]
 
 

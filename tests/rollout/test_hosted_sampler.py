@@ -3,15 +3,23 @@
 import numpy as np
 import pytest
 import torch
+import transformers
+from msgspec.structs import replace
 
 from suite.batch.groups import Branch, Group
 from suite.config.sections import LoraSettings, SamplingSettings
 from suite.device.device import Device
+from suite.hosted.build import decoder_layers, read_config
+from suite.hosted.cache_probe import cache_shape
+from suite.hosted.check import random_model, shallow_copy
+from suite.hosted.model_files import open_weights
+from suite.hosted.shrink import shrink
 from suite.models.families import read_architecture
+from suite.models.verdict import Verdict
 from suite.rollout.sampler import Sampler, build_network
 from suite.rpc.messages import Generate, Request
 from suite.weights.adapters import adapter_names, choose_adapters
-from tests.support import hosted, parity, tiny
+from tests.support import families, hosted, parity, tiny
 
 CPU = Device(torch.device("cpu"), gpu=False)
 STOPS = list(range(2, 10))
@@ -32,8 +40,8 @@ def requests(count=7):
 def make_sampler(folder, lora=None, dtype=torch.float32, stops=STOPS, **settings):
     model = read_architecture(folder, traced=True)
     network = build_network(model, lora and choose_adapters(lora, model), dtype, CPU)
-    for name, weight in parity.read_weights(folder).items():
-        network.pieces.write(name, 0, weight.view(len(weight), -1))
+    stored = model.shapes()
+    open_weights(folder, model).load(piece for piece in network.pieces if piece.name in stored)
     return Sampler(network, SamplingSettings(temperature=TEMPERATURE, **settings), stops, seed=0)
 
 
@@ -56,7 +64,7 @@ def assert_logprobs(reference, orders, found, atol=2e-5):
 
 def assert_experts(reference, orders, found):
     chosen = {}
-    layers = reference.get_decoder().layers
+    layers = decoder_layers(reference)
     for number, layer in enumerate(layers):
         for module in layer.modules():
             if hasattr(module, "is_transposed"):
@@ -70,15 +78,12 @@ def assert_experts(reference, orders, found):
                 np.testing.assert_array_equal(np.sort(reported[:, number]), np.sort(want))
 
 
-IN_QUICK = {"qwen3_5_text"}
-IN_CI = {"qwen3_5_text", "deepseek_v3", "gpt_oss", "gemma3_text", "phi3"}
+MARKS = {"qwen3_5_text": [], "deepseek_v3": [pytest.mark.slow], "gpt_oss": [pytest.mark.slow]}
 
 
-def marks(family):
-    return [] if family in IN_QUICK else [pytest.mark.slow] if family in IN_CI else [pytest.mark.slow, thorough]
-
-
-@pytest.mark.parametrize("family", [pytest.param(f, marks=marks(f)) for f in [*hosted.FAMILIES, *tiny.FAMILIES]])
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=MARKS.get(name, thorough)) for name in [*hosted.FAMILIES, *tiny.FAMILIES]]
+)
 def test_log_probabilities_and_experts_are_those_of_transformers(tiny_model, family):
     sampler, orders, reference = make_sampler(tiny_model(family)), requests(), parity.load(tiny_model(family))
     assert sampler.network.model.cache_shape.paged
@@ -180,3 +185,51 @@ def test_routers_stay_float32_in_a_bfloat16_sampler(tiny_model):
     ]
     parity.replay_experts(reference, groups)
     assert_logprobs(reference, orders, found, atol=0.1)
+
+
+def save_shrunken(folder, kind):
+    """Of transformers' default config."""
+    config = shrink(read_config(families.default_fields(kind)))
+    shallow_copy(random_model(config)).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "keeps"),
+    [
+        ("nemotron_h", "own cache"),
+        pytest.param("llama4_text", "own cache", marks=thorough),
+        pytest.param("glm_moe_dsa", "own cache", marks=thorough),
+        pytest.param("bloom", "own cache", marks=thorough),
+        pytest.param("gemma4_text", "pages", marks=thorough),
+        pytest.param("gpt2", "pages", marks=thorough),
+        pytest.param("rwkv", "tokens", marks=thorough),
+    ],
+)
+def test_other_models_sample_with_whatever_cache_is_exact(tmp_path, kind, keeps):
+    folder = save_shrunken(tmp_path, kind)
+    sampler = make_sampler(folder)
+    shape = sampler.network.model.cache_shape
+    assert ("pages" if shape.paged else "tokens" if shape.own_cache_problem else "own cache") == keeps, shape.notice
+    orders = [replace(order, prompt=order.prompt % 50) for order in requests(3)]
+    found = sample_in_turn(sampler, orders)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    assert_logprobs(reference, orders, found)
+    if sampler.network.reports_experts:
+        assert_experts(reference, orders, found)
+    else:
+        assert all(each.experts is None for sampled in found for each in sampled.completions)
+
+
+@pytest.mark.slow
+@thorough
+def test_a_cache_that_changes_the_logits_is_not_used(tmp_path, monkeypatch):
+    update = transformers.DynamicCache.update
+
+    def halving(self, k, v, *more, **keywords):
+        return update(self, k, v / 2, *more, **keywords)
+
+    monkeypatch.setattr(transformers.DynamicCache, "update", halving)
+    config = read_config(families.default_fields("bloom"))
+    assert "changes its logits" in cache_shape(config, Verdict("eager")).notice
