@@ -55,6 +55,8 @@ class HostedLayers(nn.Module):
         split_stage(self.stage, Ranks(mpu.get_tensor_model_parallel_group()), config.sequence_parallel, recomputed)
         for run in runs:
             recompute(run, self.stage.binding)
+        if self.encoder and not self.sp:
+            self.encoder.average_gradients(copies=config.tensor_model_parallel_size)
         allocate(self.stage, device.handle)
         self._transformers_modules = list(self.stage.modules())
 

@@ -49,11 +49,18 @@ class ImageEncoder:
         self._encode = model.base_model.get_image_features
         self._arguments = inspect.signature(self._encode).parameters
         self._device = device
+        self._copies = 1
         for module in self.modules.modules():
             if getattr(module, "_supports_sdpa", False):
                 module.config._attn_implementation_internal = "sdpa"
             if isinstance(module, GradientCheckpointingLayer):
                 module.forward = functools.partial(_recomputed, module.forward)
+
+    def average_gradients(self, copies: int) -> None:
+        """Among the ranks that encode the same images. On a GPU, their copies would otherwise drift apart."""
+        self._copies = copies
+        for parameter in self.modules.parameters():
+            parameter.partial_gradient = copies > 1  # type: ignore[attr-defined]
 
     def features(self, images: RowImages | None, own: range) -> ImageFeatures | None:
         """For the stretch `own` of the row."""
@@ -69,6 +76,9 @@ class ImageEncoder:
         calls = [self._run(batch) for batch in self._batches([images.distinct[number] for number in needed])]
         index = self._device.put(rows[mine])
         embeddings, *deepstack = (copy_rows(torch.cat(level), index) for level in zip(*calls, strict=True))
+        for level in (embeddings, *deepstack):
+            if level.requires_grad and self._copies > 1:
+                level.register_hook(lambda gradient: gradient / self._copies)
         return ImageFeatures(self._device.put(places[mine] - own.start), embeddings, deepstack)
 
     def encode(self, inputs: Inputs) -> list[Tensor]:

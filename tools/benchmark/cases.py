@@ -13,6 +13,7 @@ from suite.batch.groups import Array, Branch, Group
 from suite.batch.microbatch import lay_out
 from suite.device.flops import pass_flops
 from suite.models.families import read_architecture
+from suite.models.hub import model_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GENERATIONS = 8
@@ -41,11 +42,10 @@ STEPS = {
 
 class Inputs:
     def __init__(self, model: str, data: Path, folder: Path) -> None:
-        import huggingface_hub
         import transformers
 
         if not Path(model).is_dir():
-            model = huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+            model = str(model_folder(model))
         self.model, self.folder, self._numbers = str(Path(model).resolve()), folder, itertools.count()
         self._architecture = read_architecture(Path(model))
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
