@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 from itertools import groupby, islice
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
-from suite.batch.groups import Branch, Example
+from suite.batch.groups import Branch, Example, Group
 from suite.data.dataset import Data
 from suite.data.tokenizer import Tokenizer
 
@@ -26,12 +27,14 @@ def show(data: Data, tokenizer: Tokenizer, rows: int) -> None:
         group = example.group
         if len(group.prefix):
             write(("-- shared prefix" if group.branches else "-- prompt", "dim"))
-            write((tokenizer.spell(group.prefix.tolist()), ""))
+            write((_text(group.prefix.tolist(), group, tokenizer), ""))
         for number, branch in enumerate(group.branches, 1):
             if len(group.prefix) or len(group.branches) > 1:
                 write((f"-- sequence {number} of {len(group.branches)}", "dim"))
-            runs = _runs(branch, tokenizer)
+            runs = _runs(branch, group, tokenizer)
             write(*((f"{opening}{text}{closing}", "green") if scored else (text, "") for text, scored in runs))
+        for image in group.images:
+            write((f"-- image: {image.path}, {image.size[0]} x {image.size[1]}", "dim"))
         for name, value in example.columns.items():
             write((f"-- {name}: {value!r}", "dim"))
         write()
@@ -50,13 +53,22 @@ def _heading(example: Example) -> str:
     return f"{example.source}: {tokens:,} tokens" + (f", {trained:,} trained" if trained else "") + labels
 
 
-def _runs(branch: Branch, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
+def _text(tokens: list[int], group: Group, tokenizer: Tokenizer) -> str:
+    images = {image.mark: image for image in group.images}
+    pieces = []
+    for image, run in groupby(tokens, images.get):
+        own = list(run)
+        pieces.append(f"[{len(own)} tokens of {Path(image.path).name}]" if image else tokenizer.spell(own))
+    return "".join(pieces)
+
+
+def _runs(branch: Branch, group: Group, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
     """Each run is decoded after the token before it, since some decoders strip a leading space."""
     tokens, start = branch.tokens.tolist(), 0
     for scored, run in groupby(branch.scored.tolist()):
         end, lead = start + len(list(run)), max(start - 1, 0)
-        before, text = tokenizer.spell(tokens[lead:start]), tokenizer.spell(tokens[lead:end])
-        yield text[len(before) :] if text.startswith(before) else tokenizer.spell(tokens[start:end]), scored
+        before, text = _text(tokens[lead:start], group, tokenizer), _text(tokens[lead:end], group, tokenizer)
+        yield text[len(before) :] if text.startswith(before) else _text(tokens[start:end], group, tokenizer), scored
         start = end
 
 

@@ -1,7 +1,7 @@
 """Playing a batch of episodes to their ends. Without tools or an environment, each has one turn."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -16,10 +16,14 @@ from suite.common.errors import RunError
 from suite.common.metrics import Mean, Metrics
 from suite.common.phases import phase
 from suite.config.sections import SamplingSettings
+from suite.data.image_files import ImageFile
+from suite.data.image_processor import ImageProcessor
+from suite.data.row_images import ShownImages
 from suite.data.row_notices import RowError
 from suite.data.template import shared_length
 from suite.data.tokenizer import Tokenizer
 from suite.environments.dialogue import Dialogue
+from suite.environments.observations import Content, defused
 from suite.environments.toolbox import Observation, Toolbox
 from suite.rpc.messages import Request, Sampled
 
@@ -39,6 +43,8 @@ class RolloutConfig:
     dialogue: Dialogue | None
     toolbox: Toolbox
     check: Callable[[], None]  # raises if the run has failed or ended
+    images: ImageProcessor | str = "`model` takes none"  # or why an episode can show none
+    max_pixels: int | None = None
     temperature: float | None = None  # in place of the settings'; 0 is greedy
 
 
@@ -99,22 +105,40 @@ class EpisodeRunner:
         observations = self._finish(started)
         for first, rollout in zip(itertools.count(0, config.samples), self._rollouts):
             seen = observations[first : first + config.samples]
-            openings = {text: self._opening(rollout.example, text) for text in set(seen)}
+            openings = {content: self._opening(rollout.example, content) for content in set(seen)}
             shared = min(shared_length(openings[seen[0]], opening) for opening in openings.values())
             rollout.prefix = np.array(openings[seen[0]][:shared], np.int32)
-            for index, text in enumerate(seen, first):
-                self._episodes[index].add_observation(openings[text][shared:])
-                self._budgets[index] += min(len(openings[text]), config.max_length) - shared
+            for index, content in enumerate(seen, first):
+                episode = self._episodes[index]
+                episode.add_observation(openings[content][shared:])
+                episode.images = self._shown(content.images).images
+                if content.text and isinstance(rollout.example.prompt, list):
+                    episode.prompt = Dialogue.with_observation(rollout.example.prompt, content.text)
+                self._budgets[index] += min(len(openings[content]), config.max_length) - shared
 
-    def _opening(self, example: Example, observation: str) -> list[int]:
+    def _opening(self, example: Example, observation: Content) -> list[int]:
         assert self._config.dialogue and isinstance(example.prompt, list)
-        if not observation:
+        if not observation.text:
             return example.group.prefix.tolist()
-        tokens = self._config.dialogue.opening(example.prompt, observation)
+        text = defused(observation.text) if example.group.images and not observation.images else observation.text
+        try:
+            tokens = self._config.dialogue.opening(example.prompt, text, self._shown(observation.images, example))
+        except RowError as error:
+            raise RunError(f"the row {example.source} cannot open an episode: {error.reason}. {error.detail}") from None
         if len(tokens) >= (most := self._config.max_length + self._settings.max_completion_length):
             problem = f"the row {example.source} has {len(tokens)} tokens with the environment's first observation"
             raise RunError(f"{problem}, and a whole episode may have {most}. Raise `max_length`.")
         return tokens
+
+    def _shown(self, files: Sequence[ImageFile], row: Example | None = None) -> ShownImages:
+        """What a tool or the environment returned, after the row's own images if that is given."""
+        processor = self._config.images
+        images = [*(row.group.images if row else ()), *(file.within(self._config.max_pixels) for file in files)]
+        if not images:
+            return ShownImages()
+        if isinstance(processor, str):
+            raise RunError(f"a tool or the environment returned an image, but {processor}. Return text.")
+        return ShownImages.through(processor, images)
 
     def _submit_openings(self) -> None:
         """Episodes that start alike stay together, to be prefilled once, unless replicas would be left idle."""
@@ -167,6 +191,7 @@ class EpisodeRunner:
         elif tokens := self._fitting(index, reply):
             episode.add_observation(tokens)
             episode.messages += reply.messages
+            episode.images += self._shown(reply.images).images
             self._submit(index, [(*self._stream, index, episode.turns)])
         else:
             episode.truncated = True
@@ -179,11 +204,11 @@ class EpisodeRunner:
         if sum(len(message["content"]) for message in reply.messages) > room * self._config.tokenizer.longest_token:
             return None  # saves tokenising megabytes
         try:
-            tokens = self._config.dialogue.between(reply.messages)
+            tokens = self._config.dialogue.between(reply.messages, self._shown(reply.images))
         except RowError as error:
             source = self._rollout(index).example.source
             raise RunError(
-                f"the chat template rejects a reply in an episode of the row {source}: {error.detail}"
+                f"the chat template rejects a reply in an episode of the row {source}: {error.detail or error}"
             ) from None
         return tokens if len(tokens) < room else None
 

@@ -24,7 +24,9 @@ class Episode:
     text: str = ""
 
     # With tools or an environment:
+    prompt: list[ChatMessage] | None = None  # the row's, with the environment's first words
     messages: list[ChatMessage] = field(default_factory=list)
+    images: tuple[Image, ...] = ()  # those that it was shown after the row's
     turns: int = 0
     calls: int = 0
     failures: collections.Counter[Outcome] = field(default_factory=collections.Counter)
@@ -60,7 +62,7 @@ class Rollout:
 
     @property
     def images(self) -> tuple[Image, ...]:
-        return self.example.group.images
+        return (*self.example.group.images, *(image for episode in self.episodes for image in episode.images))
 
     def group(self, trained: Iterable[bool] | None = None) -> Group:
         """`trained` can leave episodes out of the loss."""

@@ -16,11 +16,12 @@ def brief_rows(generation: Generation, prompts: slice) -> Iterator[LogRow]:
             row: LogRow = {"prompt": rollout.example.prompt, "completion": episode.text, "reward": _number(reward)}
             if episode.messages:
                 row["messages"] = episode.messages
-            yield row
+            yield row | _images(rollout, episode)
 
 
 def whole_rows(generation: Generation, sampling: Sampling) -> Iterator[LogRow]:
     """What validation and `generate` save. Each is a row for SFT."""
+    dialogue = sampling.config.dialogue
     for index, rollout in enumerate(generation.rollouts):
         for sample, episode in enumerate(rollout.episodes):
             passed = None if generation.passed is None else _number(generation.passed[index, sample])
@@ -34,11 +35,13 @@ def whole_rows(generation: Generation, sampling: Sampling) -> Iterator[LogRow]:
                 "passed": None if passed is None else bool(passed),
                 "messages": _conversation(rollout, episode, sampling),
             }
-            yield row
+            if dialogue and dialogue.tools:
+                row["tools"] = dialogue.tools
+            yield row | _images(rollout, episode)
 
 
 def _conversation(rollout: Rollout, episode: Episode, sampling: Sampling) -> list[ChatMessage]:
-    prompt = rollout.example.prompt or ""
+    prompt = episode.prompt or rollout.example.prompt or ""
     messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
     if sampling.system and messages[0]["role"] != "system":
         messages = [turn("system", sampling.system), *messages]
@@ -47,6 +50,11 @@ def _conversation(rollout: Rollout, episode: Episode, sampling: Sampling) -> lis
     if opening and not first.get("reasoning_content") and not first["content"].lstrip().startswith("<think>"):
         first = first | {"content": opening + first["content"]}
     return [*messages, first, *rest]
+
+
+def _images(rollout: Rollout, episode: Episode) -> LogRow:
+    paths = [image.path for image in (*rollout.example.group.images, *episode.images)]
+    return {"images": paths} if paths else {}
 
 
 def _number(value: float) -> float | None:

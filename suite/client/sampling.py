@@ -63,6 +63,7 @@ class Sampling:
                 example=rollout.example,
                 answer=episode.messages or episode.text,
                 ids=episode.tokens[episode.sampled].tolist(),
+                images=(*rollout.example.group.images, *episode.images),
                 opens_reasoning=bool(self.opened_reasoning(rollout)),
             )
             for rollout in generation.rollouts

@@ -14,6 +14,11 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hetsuite"
 
 
+def in_queued_job() -> bool:
+    """Such a job reads what `submit` has put in the caches, and fetches nothing."""
+    return "HETSUITE_MODULES" in os.environ
+
+
 def node_cache() -> Path:
     """On this node, for compilers' caches: they race on shared file systems.
 

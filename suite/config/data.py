@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Discriminator, Tag, field_validator
+from pydantic import Discriminator, Field, Tag, field_validator
 
 from suite.config.settings import Count, Fraction, Mark, Natural, OneOrMore, Settings, absolute
 
@@ -103,6 +103,10 @@ class DataSettings(Settings):
 
     max_pixels: Annotated[Count | None, Mark.NOT_IN_CACHE_KEY] = None
     """A larger image is scaled down to this many pixels, before the model's processor sizes it."""
+    image_pixel_limit: Annotated[int, Field(ge=1, le=178_000_000), Mark.NOT_IN_CACHE_KEY] = 64_000_000
+    """A row with a larger image is dropped before that is decoded."""
+    fetch_images: Annotated[bool, Mark.MAY_CHANGE, Mark.NOT_IN_CACHE_KEY] = False
+    """Lets `submit`, `run` and `data` download the images that rows give as web addresses."""
     processor_kwargs: Annotated[dict[str, Any], Mark.NOT_IN_CACHE_KEY] = {}  # noqa: RUF012 - pydantic copies defaults
     """Replaces settings of the model's processor, here and in checkpoints, as in `{do_image_splitting: false}`."""
 

@@ -79,7 +79,7 @@ def _open_sampling(
             processor=ImageProcessor(tower) if tower else None,
         )
     vllm_limit = config.vllm.vllm_max_model_len if config.vllm and config.uses_vllm else None
-    with contextlib.closing(Toolbox(config.sampling)) as toolbox:
+    with contextlib.closing(Toolbox(config.sampling, config.run.output_dir / "observations")) as toolbox:
         rollout_config = RolloutConfig(
             settings=config.sampling,
             samples=config.algorithm.samples_per_row,
@@ -90,6 +90,8 @@ def _open_sampling(
             dialogue=inputs.dialogue,
             toolbox=toolbox,
             check=pipeline.check,
+            images=_episode_images(config, inputs),
+            max_pixels=config.data.max_pixels,
         )
         yield Sampling(
             config=rollout_config,
@@ -100,6 +102,18 @@ def _open_sampling(
             validation=config.validation,
             total_steps=total_steps,
         )
+
+
+def _episode_images(config: Config, inputs: Inputs) -> ImageProcessor | str:
+    """The policy's processor, or why tools and environments can show no images."""
+    if "reward" in inputs.models:
+        return "`reward_model` reads only those of the rows"
+    for name, folder in inputs.models.items():
+        if not (model := run_architecture(config, folder)).tower:
+            return f"{config.models[name]} takes none: {model.why_no_images}"
+    tower = run_architecture(config, inputs.models["policy"]).tower
+    assert tower
+    return ImageProcessor(tower)
 
 
 def _costs(config: Config, inputs: Inputs, model: str) -> TokenCosts:

@@ -7,6 +7,7 @@ from suite.batch.groups import RowKind
 from suite.common.errors import ConfigError
 from suite.config.data import BUILT_IN_TEMPLATES, DataSettings, Spec
 from suite.data.columns import Columns
+from suite.data.image_cells import ImageCells
 from suite.data.row_notices import RowError, Tally
 from suite.data.rows import READERS
 from suite.data.selection import held_out
@@ -63,7 +64,7 @@ def _check_first_rows(source: Source, settings: DataSettings, kind: RowKind) -> 
     for place, value in islice(source.rows(settings), _FIRST_ROWS):
         try:
             row = Columns(value, settings.columns)
-            row.take("images")  # they are read once the model's processor is there
+            ImageCells.lift(row)
             READERS[kind](row, settings)
         except RowError as error:
             dropped.add(error.reason, place, error.detail)

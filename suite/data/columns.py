@@ -5,6 +5,7 @@ import json
 import math
 import re
 import warnings
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,6 @@ from suite.data.row_notices import RowError, brief
 from suite.data.unread import is_part_of_question, leaves, matters
 
 # Within each tuple the earlier name wins.
-MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 MESSAGES = ("messages", "conversations", "conversation")
 QUERY = ("query", "prompt", "instruction", "question", "problem", "input")
 RESPONSE = (
@@ -37,6 +37,7 @@ KNOWN = frozenset(
     (*MESSAGES, *QUERY, *RESPONSE, *SYSTEM, *TOOLS, *TEXT, *CHOSEN, *REJECTED, *LABEL, *ANCHOR, *POSITIVE)
 ).union(NEGATIVE)
 
+_MOST_BYTES = 1024  # of a binary cell that rewards get; a larger one is a file, such as a further image
 _ADJACENT_QUOTES = re.compile(r"""['"]\s+['"]""")
 _DECIMAL_COMMA = re.compile(r"(?![+-]?[1-9]\d*,\d{3}$)[+-]?\d+,\d+")  # 1,234 could be either
 _FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
@@ -121,6 +122,9 @@ class Columns:
             self._reported.add(rivals[0])
         return value
 
+    def rewrite(self, aliases: Collection[str], change: Callable[[Any], Any]) -> None:
+        self._cells = {name: change(cell) if canonical(name) in aliases else cell for name, cell in self._cells.items()}
+
     def numbered(self, stem: str) -> list[Any]:
         """The values of `stem_1`, `stem_2`, ..."""
         aliases = [alias for alias in self._names if re.fullmatch(rf"{stem}_?\d+", alias)]
@@ -187,6 +191,8 @@ def _json_safe(value: Any) -> Any:
         return {str(key): _json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_json_safe(item) for item in value]
+    if isinstance(value, bytes) and len(value) > _MOST_BYTES:
+        return None
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, int):

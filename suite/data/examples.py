@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from suite.batch.groups import Branch, Example, Group, RowKind
 from suite.config.data import DataSettings
 from suite.data.columns import Columns
+from suite.data.image_cells import ImageCells
+from suite.data.image_files import ImageFinder
 from suite.data.image_processor import ImageProcessor
 from suite.data.masks import Masker, too_long, unscored
 from suite.data.messages import turn
-from suite.data.row_images import ShownImages
+from suite.data.row_images import RowImages
 from suite.data.row_notices import RowError
 from suite.data.rows import READERS, Chat, Pair, Retrieval
 from suite.data.template import shared_length
@@ -43,16 +46,13 @@ class ExampleMaker:
     loss: str | None = None
     tools: list[dict[str, Any]] | None = None  # where prompts open episodes of several turns; it may then be empty
     images: ImageProcessor | str = "it has no vision tower"  # or why the model takes none
-    folder: Path = Path()  # that of the source, where its images are looked for first
 
-    def __call__(self, value: Any) -> tuple[list[Example], list[str]]:
+    def __call__(self, value: Any, finder: ImageFinder | None = None) -> tuple[list[Example], list[str]]:
         """The row's examples, and what the user should know about them. Raises RowError."""
         row = Columns(value, self.settings.columns)
-        shown = self._shown_images(row)
+        images = self._row_images(ImageCells.lift(row), finder or ImageFinder(self.settings, Path.cwd()))
         record = READERS[self.kind](row, self.settings)
-        if shown:
-            record = shown.in_record(record)
-        makers: dict[RowKind, Callable[[Any, list[str]], Example]] = {
+        makers: dict[RowKind, Callable[[Any, RowImages, list[str]], Example]] = {
             "prompt": self._prompt,
             "chat": self._chat,
             "pair": self._pair,
@@ -60,21 +60,21 @@ class ExampleMaker:
             "verdict": self._verdict,
             "embedding": self._embedding,
         }
-        make = makers.get(self.kind, self._reranker)
-        examples = self._text(record) if self.kind == "text" else [make(record, row.notes)]
-        if shown:
-            examples = list(map(shown.in_example, examples))
+        if self.kind == "text":
+            examples = self._text(record)
+        else:
+            example = makers.get(self.kind, self._reranker)(record, images, row.notes)
+            examples = [replace(example, group=replace(example.group, images=images.shown))]
         row.note_unread(goes_to_rewards=self.kind == "prompt")
         return examples, row.notes
 
-    def _shown_images(self, row: Columns) -> ShownImages | None:
-        if not row.find("images"):
-            return None
-        if isinstance(self.images, str):
-            raise RowError(f"it has `images`, but `model` takes none: {self.images}; remove the column")
-        if self.tools is not None:
-            raise RowError("it has `images`, which an episode with `tools` or an `environment` cannot open with")
-        return ShownImages.read(row.take("images"), self.folder, self.images, self.settings.max_pixels)
+    def _row_images(self, cells: ImageCells, finder: ImageFinder) -> RowImages:
+        processor = None if isinstance(self.images, str) else self.images
+        if cells and not processor:
+            raise RowError(f"it has `images`, but `model` takes none: {self.images}; remove them")
+        if cells and self.kind == "text":
+            raise RowError("it has `images`, which a plain text cannot; use `recipe: sft`")
+        return RowImages(cells, finder, processor)
 
     @cached_property
     def _masker(self) -> Masker:
@@ -83,18 +83,23 @@ class ExampleMaker:
         scale = f"{default}+{scale}" if scale == "ignore_empty_think" else scale
         return Masker(self.tokenizer, self.settings, scale, self.max_length)
 
-    def _prompt(self, row: tuple[Chat, dict[str, Any]], notes: list[str]) -> Example:
+    def _prompt(self, row: tuple[Chat, dict[str, Any]], images: RowImages, notes: list[str]) -> Example:
         chat, columns = row
         if self.tools is not None:
             if chat.tools:
                 notes.append("its own tools are left out, since only the config's `tools` can be called")
             chat = Chat(chat.messages, self.tools or None)
-        (prompt,) = self._fit([unscored(self._masker.prompt(chat, notes))], notes)
-        given = chat.messages if chat.text is None else chat.text
-        return Example("", Group(prompt.tokens, []), prompt=given, columns=columns)
+        chat, shown = images.in_chat(chat)
+        (prompt,) = self._fit([shown.in_branch(unscored(self._masker.prompt(chat, notes)))], notes)
+        messages = [{key: message[key] for key in message if key != "images"} for message in chat.messages]
+        return Example("", Group(prompt.tokens, []), prompt=messages if chat.text is None else chat.text, columns=columns)
 
-    def _chat(self, chat: Chat, notes: list[str]) -> Example:
-        return Example("", Group(_NO_PREFIX, self._fit([self._masker.chat(chat, notes)], notes)))
+    def _chat(self, chat: Chat, images: RowImages, notes: list[str]) -> Example:
+        return Example("", Group(_NO_PREFIX, self._fit([self._answered(chat, images, notes)], notes)))
+
+    def _answered(self, chat: Chat, images: RowImages, notes: list[str], generated: bool = True) -> Branch:
+        chat, shown = images.in_chat(chat)
+        return shown.in_branch(self._masker.chat(chat, notes, generated))
 
     def _text(self, text: str) -> list[Example]:
         """Pieces overlap by one token, since a piece's first token is not scored."""
@@ -104,8 +109,10 @@ class ExampleMaker:
         pieces = (whole[at : at + self.max_length] for at in range(0, len(whole) - 1, self.max_length - 1))
         return [Example("", Group(_NO_PREFIX, [Branch(piece, np.arange(len(piece)) > 0)])) for piece in pieces]
 
-    def _pair(self, pair: Pair, notes: list[str]) -> Example:
+    def _pair(self, pair: Pair, images: RowImages, notes: list[str]) -> Example:
         if isinstance(pair.chosen, str) or isinstance(pair.rejected, str):
+            if images:
+                raise RowError("it has `images` but no prompt to show them in; add `prompt`")
             notes.append("it has no prompt column, so the words that both texts start with are the prompt")
             texts = [str(pair.chosen), str(pair.rejected)]
             shared = texts[0][: shared_length(*texts)]
@@ -114,19 +121,20 @@ class ExampleMaker:
         else:
             # A reward model is given the template's own text once it is trained.
             generated = self.kind != "reward_pair"
-            sides = [self._masker.chat(chat, notes, generated) for chat in (pair.chosen, pair.rejected)]
+            sides = [self._answered(chat, images, notes, generated) for chat in (pair.chosen, pair.rejected)]
         ending = partial(up_to_score, tokenizer=self.tokenizer) if self.kind == "reward_pair" else _to_last_stop
         chosen, rejected = self._fit([ending(side) for side in sides], notes)
         if np.array_equal(chosen.tokens, rejected.tokens):
             raise RowError("its chosen and rejected answers are the same")
         return Example("", share_prefix([chosen, rejected]), [pair.margin])
 
-    def _verdict(self, row: tuple[Chat, bool], notes: list[str]) -> Example:
+    def _verdict(self, row: tuple[Chat, bool], images: RowImages, notes: list[str]) -> Example:
         chat, desirable = row
-        answer = self._fit([_to_last_stop(self._masker.chat(chat, notes))], notes)
+        answer = self._fit([_to_last_stop(self._answered(chat, images, notes))], notes)
         return Example("", share_prefix(answer), [float(desirable)])
 
-    def _embedding(self, row: Retrieval, notes: list[str]) -> Example:
+    def _embedding(self, row: Retrieval, images: RowImages, notes: list[str]) -> Example:
+        row = images.in_retrieval(row)
         _check_label(row.label, self.loss)
         (positive,) = _first(row.positives, 1, "only its first positive is used", notes)
         negatives = row.negatives
@@ -136,10 +144,11 @@ class ExampleMaker:
                 notes.append("it has fewer negatives than `infonce_hard_negatives`, so any it has are repeated")
             negatives = list(islice(cycle(negatives), wanted))
         texts = [(row.instruction or "") + row.query, positive, *negatives]
-        branches = self._fit([self._framed(text) for text in texts], notes, len(self.tokenizer.closing))
+        branches = self._fit([self._read(self._framed, text, images) for text in texts], notes, len(self.tokenizer.closing))
         return Example("", Group(_NO_PREFIX, branches), [] if row.label is None else [row.label])
 
-    def _reranker(self, row: Retrieval, notes: list[str]) -> Example:
+    def _reranker(self, row: Retrieval, images: RowImages, notes: list[str]) -> Example:
+        row = images.in_retrieval(row)
         most, most_negatives = self.settings.max_positive_samples, self.settings.max_negative_samples
         positives = _first(row.positives, most, "positives beyond `max_positive_samples` are not used", notes)
         negatives = _first(row.negatives, most_negatives, "negatives beyond `max_negative_samples` are not used", notes)
@@ -155,15 +164,19 @@ class ExampleMaker:
             for document in positives + negatives
         ]
         if self.kind == "reranker":
-            branches = [up_to_score(self._framed(text), self.tokenizer) for text in texts]
+            branches = [up_to_score(self._read(self._framed, text, images), self.tokenizer) for text in texts]
             ending = len(self.tokenizer.closing)
         else:
-            branches = [self._question(text) for text in texts]
+            branches = [self._read(self._question, text, images) for text in texts]
             ending = self._question_ending
         fitted = self._fit(branches, notes, ending)
         if len(fitted) > 1 and len({branch.tokens.tobytes() for branch in fitted}) == 1:
             raise too_long(self.max_length, "nothing is left to tell its documents apart")
         return Example("", share_prefix(fitted), [label] * len(positives) + [0.0] * len(negatives))
+
+    def _read(self, tokenise: Callable[[str], Branch], text: str, images: RowImages) -> Branch:
+        text, shown = images.in_text(text, self.tokenizer.template)
+        return shown.in_branch(tokenise(text))
 
     def _framed(self, text: str) -> Branch:
         self._masker.refuse_huge(text)
@@ -198,6 +211,9 @@ class ExampleMaker:
             cut = [_without(branch, opening, opening + excess) for branch in branches]
         else:
             cut = [_without(b, self.max_length - ending, len(b.tokens) - ending) for b in branches]
+        if any(_image_tokens(new) != _image_tokens(old) for old, new in zip(branches, cut, strict=True)):
+            reason = f"cutting it to max_length {self.max_length} would cut an image; raise that, or set `max_pixels`"
+            raise RowError(reason, f"{longest:,} tokens")
         if any(old.scored.any() and not new.scored.any() for old, new in zip(branches, cut, strict=True)):
             reason = f"cutting it to max_length {self.max_length} leaves no answer to train on; raise that"
             raise RowError(reason, f"{longest:,} tokens")
@@ -218,6 +234,12 @@ def _first(texts: list[str], count: int, note: str, notes: list[str]) -> list[st
     if len(texts) > count:
         notes.append(note)
     return texts[:count]
+
+
+def _image_tokens(branch: Branch) -> int:
+    """With those on either side, which open and close an image."""
+    is_image = np.pad(branch.tokens < 0, 1)
+    return int((is_image[:-2] | is_image[1:-1] | is_image[2:]).sum())
 
 
 def _without(branch: Branch, start: int, end: int) -> Branch:

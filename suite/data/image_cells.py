@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from suite.data.columns import KNOWN, NEGATIVE, POSITIVE, Columns, canonical, is_blank, structured
+from suite.data.columns import KNOWN, NEGATIVE, POSITIVE, Columns, is_blank, structured
 from suite.data.image_text import MARK
+from suite.data.messages import as_turns
 from suite.data.row_notices import RowError, brief
 
 ImageSource = str | bytes  # a path, an address or a data URL; or a file's content
@@ -23,6 +24,10 @@ _PART_IN_TEXT = re.compile(r"""["']type["']\s*:\s*["'](input_)?(image|video|audi
 class ImageCells:
     sources: list[ImageSource] = field(default_factory=list)  # by number
     listed: list[int] = field(default_factory=list)  # those of the `images` column, which the row's marks stand for
+    has_parts: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.sources) or self.has_parts
 
     @classmethod
     def lift(cls, row: Columns) -> "ImageCells":
@@ -30,14 +35,14 @@ class ImageCells:
         if media := row.find("videos", "video", "audios", "audio"):
             raise RowError(f"it has `{media[0]}`, and video and audio are not supported; remove the column")
         cells = cls()
-        names = row.find("images", "image", "image_url", "image_path")
-        cells.listed = cells._add_all(row.take(*names)) if names else []
-        for name in names[1:]:
-            row.take(name)
+        if row.find("images", "image"):
+            cells.listed = cells._add_all(row.take(*row.find("images", "image")))
         for aliases, name in ((POSITIVE, "positive_images"), (NEGATIVE, "negative_images")):
             if row.find(name):
                 cells._number_marks(row, aliases, cells._add_all(row.take(name)))
         row.rewrite(KNOWN, cells._without_images)
+        if cells.sources:  # no pixels may reach the token cache
+            row.rewrite(("images", "image", "positive_images", "negative_images"), lambda _: None)
         return cells
 
     def _add(self, item: Any) -> int:
@@ -72,26 +77,34 @@ class ImageCells:
         if waiting:
             raise miscounted(len(numbers) - len(waiting), len(numbers))
 
-    def _without_images(self, value: Any) -> Any:
-        """A content part becomes one of text, and a cell that is itself an image becomes a mark."""
-        if isinstance(value, str):
-            parsed = structured(value) if _PART_IN_TEXT.search(value) else value
-            return value if isinstance(parsed, str) else self._without_images(parsed)
-        if isinstance(value, list):
-            return list(map(self._without_images, value))
-        if not isinstance(value, dict):
-            return value
-        kind = canonical(str(value.get("type")))
-        if _OTHER_MEDIA.fullmatch(kind):
+    def _without_images(self, cell: Any) -> Any:
+        """The images in a chat's messages become marks, and so does a document that is itself an image."""
+        if isinstance(cell, str) and _PART_IN_TEXT.search(cell):
+            cell = as_turns(cell) or cell
+        if isinstance(cell, list):
+            return list(map(self._without_images, cell))
+        if not isinstance(cell, dict):
+            return cell
+        if cell.keys() == {"bytes", "path"}:
+            return numbered_mark(self._add(cell))
+        parts = cell.get("content")
+        if "role" not in cell or not isinstance(parts, list):
+            return cell
+        is_data = cell["role"] == "tool" and not all(_kind(part) in ("text", *_IMAGE_PARTS) for part in parts)
+        return cell if is_data else cell | {"content": list(map(self._as_text_part, parts))}
+
+    def _as_text_part(self, part: Any) -> Any:
+        if _OTHER_MEDIA.fullmatch(kind := _kind(part)):
             raise RowError(f"a message has a part of type `{kind}`, and video and audio are not supported; remove it")
-        has_source = not all(is_blank(value.get(key)) for key in _SOURCE_KEYS)
-        if kind in _IMAGE_PARTS:
-            return {"type": "text", "text": numbered_mark(self._add(value)) if has_source else MARK}
-        if value.keys() == {"bytes", "path"} and has_source:
-            return numbered_mark(self._add(value))
-        if value.keys() & {"role", "from"}:
-            return {key: self._without_images(item) if key in ("content", "value") else item for key, item in value.items()}
-        return value
+        if kind not in _IMAGE_PARTS:
+            return part
+        self.has_parts = True
+        has_source = not all(is_blank(part.get(key)) for key in _SOURCE_KEYS)
+        return {"type": "text", "text": numbered_mark(self._add(part)) if has_source else MARK}
+
+
+def _kind(part: Any) -> str:
+    return str(part.get("type")).lower() if isinstance(part, dict) else ""
 
 
 def numbered_mark(number: int) -> str:

@@ -127,6 +127,8 @@ def decode(content: bytes) -> "PIL.Image.Image":
     import PIL.ImageOps
 
     picture: Any = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(content)))
+    if picture.mode.startswith("I;16"):  # Pillow would clip it to 8 bits
+        picture = picture.convert("I").point(lambda value: value / 257).convert("L")
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")

@@ -130,7 +130,7 @@ def _content(content: Any) -> str:
         return as_text(content, "message content")
     for part in content:
         if not isinstance(_part_text(part), str):
-            raise RowError("a message has a part that is not text; only text is supported", brief(part))
+            raise RowError("a message has a part that is neither text nor an image; remove it", brief(part))
     return "".join(map(_part_text, content))
 
 

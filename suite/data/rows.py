@@ -48,8 +48,6 @@ class Retrieval:
 
 def _context(row: Columns, settings: DataSettings) -> Chat:
     """The turns that the row gives before any separate answer column. There may be none."""
-    if media := row.find(*names.MEDIA):
-        raise RowError(f"it has `{media[0]}`, and only text is supported; remove the column to train on the text alone")
     system = row.take(*names.SYSTEM)
     tools = read_tools(row.take(*names.TOOLS))
     completes = row.find(*names.QUERY)[:1] == ["prompt"]

@@ -5,8 +5,8 @@ import json
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from suite.config.settings import Mark
 from suite.data import token_cache
 from suite.data.check import refuse_dropped, refuse_empty
 from suite.data.examples import ExampleMaker
+from suite.data.image_files import ImageFinder
 from suite.data.process_map import ordered_map
 from suite.data.row_notices import RowError
 from suite.data.selection import choose
@@ -35,12 +36,12 @@ class Digests(NamedTuple):
 
 
 def tokenise(source: Source, maker: ExampleMaker, seed: int | None) -> tuple[TokenCache, Digests]:
-    maker = replace(maker, folder=source.files[0].parent)
     key = _key(source, maker, seed)
     path = token_cache.cache_folder() / f"{key}.v{token_cache.FORMAT}"
     try:
         cache = TokenCache(path, source.names)
-    except (OSError, ValueError):  # it is missing, or was cut short
+        cache.check_images()
+    except (OSError, ValueError):  # it is missing, was cut short, or is stale
         counted = source.spec.sample or sys.stderr.isatty()
         available = source.count(maker.settings) if counted else None
         with closing(_tokenised(source, maker, available, seed)) as chunks:
@@ -77,7 +78,8 @@ def _key(source: Source, maker: ExampleMaker, seed: int | None) -> str:
     parts = [files, sample, settings, raw, maker.kind, maker.loss, maker.max_length, maker.tokenizer.fingerprint]
     tools = [] if maker.tools is None else [maker.tools]
     if not isinstance(maker.images, str):
-        parts += [maker.images.fingerprint, maker.settings.max_pixels, maker.folder]
+        reading = maker.settings.model_dump(include={"max_pixels", "image_pixel_limit", "fetch_images"})
+        parts += [maker.images.fingerprint, reading, _folders(source), Path.cwd()]
     return hashlib.sha256(json.dumps([*parts, *tools], default=str).encode()).hexdigest()[:40]
 
 
@@ -87,7 +89,7 @@ def _tokenised(
     rows, total = source.rows(maker.settings), available
     if available and source.spec.sample and source.spec.sample < available:
         rows, total = _sampled(rows, source.spec.sample, available, seed), source.spec.sample
-    chunks = ordered_map(partial(_tokenise_rows, maker), _batched(rows), maker.settings.dataset_num_proc)
+    chunks = ordered_map(partial(_tokenise_rows, maker, _folders(source)), _batched(rows), maker.settings.dataset_num_proc)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     progress = Progress(*columns, console=Console(stderr=True), transient=True)
     task = progress.add_task("Tokenising", total=total)
@@ -117,15 +119,19 @@ def _batched(rows: Iterator[SourceRow]) -> Iterator[list[SourceRow]]:
         yield batch
 
 
-def _tokenise_rows(maker: ExampleMaker, rows: list[SourceRow]) -> Chunk:
+def _folders(source: Source) -> list[Path]:
+    return [path.parent for path in source.files]
+
+
+def _tokenise_rows(maker: ExampleMaker, folders: list[Path], rows: list[SourceRow]) -> Chunk:
     chunk = Chunk(len(rows))
     for place, value in rows:
         try:
-            examples, notes = maker(value)
+            examples, notes = maker(value, ImageFinder(maker.settings, folders[place[0]], chunk.consulted))
         except RowError as error:
             chunk.dropped.add(error.reason, place, error.detail)
             continue
-        chunk.records += [(place, token_cache.to_record(example)) for example in examples]
+        chunk.records += [(place, token_cache.to_record(example), token_cache.image_paths(example)) for example in examples]
         chunk.columns.update(name for example in examples for name in example.columns)
         chunk.classes.update(bool(label) for example in examples for label in example.labels)
         chunk.has_images |= any(example.group.images for example in examples)

@@ -2,10 +2,14 @@
 
 import re
 
+import numpy as np
+
 from suite.common.errors import ConfigError
 from suite.data import dialect
+from suite.data.image_text import MARK
 from suite.data.messages import ChatMessage, turn
 from suite.data.rendering import NO_END, Rendering
+from suite.data.row_images import ShownImages
 from suite.data.row_notices import RowError
 from suite.data.rows import Chat
 from suite.data.tokenizer import Tokenizer
@@ -13,6 +17,7 @@ from suite.environments.calls import Format, Schema, ToolCall, formats, hermes
 
 # Letters and digits pass through every template filter unchanged.
 _MARK, _QUOTE = "hetsuitemark7f3a", "hetsuitequote7f3a"
+_NO_IMAGES = ShownImages()
 
 
 class Dialogue:
@@ -43,9 +48,10 @@ class Dialogue:
             return [*earlier, last | {"content": f"{last['content']}\n\n{observation}"}]
         return [*messages, turn("user", observation)]
 
-    def opening(self, messages: list[ChatMessage], observation: str) -> list[int]:
-        messages = self.with_observation(messages, self._quoted(observation))
-        return self._encode(self._render(Chat(messages, self.tools or None)))
+    def opening(self, messages: list[ChatMessage], observation: str, shown: ShownImages = _NO_IMAGES) -> list[int]:
+        """`shown` has the images of both."""
+        messages = shown.in_messages(self.with_observation(messages, self._quoted(observation, shown)))
+        return self._marked(self._encode(self._render(Chat(messages, self.tools or None))), shown)
 
     def read(self, tokens: list[int], first_call: int) -> tuple[ChatMessage, list[ToolCall]]:
         """A turn as rewards see it, and its calls. Those that it only considers in its reasoning do not count."""
@@ -61,7 +67,7 @@ class Dialogue:
         listed = [_listed(call, number) for number, call in enumerate(calls, first_call)]
         return turn("assistant", (reasoning + closing + said).strip()) | {"tool_calls": listed}, calls
 
-    def between(self, replies: list[ChatMessage]) -> list[int]:
+    def between(self, replies: list[ChatMessage], shown: ShownImages = _NO_IMAGES) -> list[int]:
         """The tokens from after a turn's stop token to the start of the next turn.
 
         They are cut from a stand-in conversation. The real one is never rendered: that would tokenise the model's
@@ -74,12 +80,15 @@ class Dialogue:
                 _listed(call, 0) | {"id": reply["tool_call_id"]} for call, reply in zip(calls, replies, strict=True)
             ]
             answer = turn("assistant", "") | {"tool_calls": listed}
-        quoted = [reply | {"content": self._quoted(reply["content"])} for reply in replies]
-        text = self._render(Chat([turn("user", "?"), answer, *quoted]))
+        quoted = [reply | {"content": self._quoted(reply["content"], shown)} for reply in replies]
+        if replies[0]["role"] == "tool":  # few templates take images there, so they are written in afterwards
+            text = shown.in_text(self._render(Chat([turn("user", "?"), answer, *quoted])), self._template)
+        else:
+            text = self._render(Chat([turn("user", "?"), answer, *shown.in_messages(quoted)]))
         if not (stop := self._template.marks.end.search(text, text.find(_MARK))):
             raise RowError(NO_END)
         # Encoded after the stop token, since SentencePiece would start a text of its own with a space.
-        return self._encode(text[stop.start() :])[len(self._encode(stop[0])) :]
+        return self._marked(self._encode(text[stop.start() :])[len(self._encode(stop[0])) :], shown)
 
     def _find_formats(self) -> list[Format]:
         """Those that read a call back as the template writes it."""
@@ -103,9 +112,17 @@ class Dialogue:
     def _render(self, chat: Chat) -> str:
         return self._template.render(self._template.dialect.adapt(chat, []), generation_prompt=True)
 
-    def _quoted(self, text: str) -> str:
+    def _quoted(self, text: str, shown: ShownImages) -> str:
         """With stand-ins for what looks like a special token, so that a tool's text cannot end its own turn."""
-        return self._special.sub(lambda match: f"{_QUOTE}{self._specials.index(match[0])}q", text)
+
+        def stand_in(match: re.Match[str]) -> str:
+            return MARK if shown.images and match[0] == MARK else f"{_QUOTE}{self._specials.index(match[0])}q"
+
+        return self._special.sub(stand_in, text)
+
+    @staticmethod
+    def _marked(tokens: list[int], shown: ShownImages) -> list[int]:
+        return shown.marked(np.array(tokens, np.int32)).tolist() if shown.images else tokens
 
     def _encode(self, text: str) -> list[int]:
         first, *rest = re.split(rf"{_QUOTE}(\d+)q", text)

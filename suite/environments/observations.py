@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ class Content(NamedTuple):
     images: tuple[ImageFile, ...] = ()
 
     @classmethod
-    def received(cls, fields: list[Any]) -> "Content":
+    def received(cls, fields: Sequence[Any]) -> "Content":
         """From JSON."""
         text, images = fields
         return cls(text, tuple(ImageFile(path, digest, tuple(size)) for path, digest, size in images))

@@ -2,15 +2,16 @@
 
 import functools
 import inspect
-import json
 import re
 import traceback
+from pathlib import Path
 from typing import Any, Literal, cast
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from suite.common.errors import ConfigError, RunError
 from suite.environments.calls import Schema
+from suite.environments.observations import Content, content_of
 from suite.plugins.loading import awaited, call_by_keyword, is_finite_number, load
 
 _tools: dict[str, "Tool"] = {}  # by name
@@ -42,12 +43,13 @@ class Tool:
                 "Give it named arguments of types that JSON has."
             ) from None
 
-    def __call__(self, arguments: dict[str, Any]) -> tuple[Literal["ok", "malformed"], str]:
+    def __call__(self, arguments: dict[str, Any], folder: str) -> tuple[Literal["ok", "malformed"], Content]:
         try:
             checked = self._binder.validate_python(arguments)
         except ValidationError as error:
-            return "malformed", "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        return "ok", _text(awaited(self._function(**checked)))
+            faults = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+            return "malformed", Content("; ".join(faults))
+        return "ok", content_of(awaited(self._function(**checked)), Path(folder))
 
     def _describe(self, parameters: dict[str, Any]) -> Schema:
         """From a docstring in Google's style, of which any part may be missing or free text.
@@ -74,8 +76,9 @@ def tool_schemas() -> list[Schema]:
     return [tool.schema for tool in _tools.values()]
 
 
-def call_tool(name: str, arguments: dict[str, Any]) -> tuple[Literal["ok", "malformed"], str]:
-    return _tools[name](arguments)
+def call_tool(name: str, arguments: dict[str, Any], folder: str) -> tuple[Literal["ok", "malformed"], Content]:
+    """`folder`, here and below, takes the images that the user's code returns."""
+    return _tools[name](arguments, folder)
 
 
 def load_environment(spec: str) -> None:
@@ -84,23 +87,23 @@ def load_environment(spec: str) -> None:
         raise ConfigError(f"`environment`: {spec} is not a class with the methods `reset` and `step`.")
 
 
-def reset_environment(spec: str, number: int, row: dict[str, Any]) -> str:
+def reset_environment(spec: str, number: int, row: dict[str, Any], folder: str) -> Content:
     try:
         environment = _environments[number] = load("environment", spec)()
         observation = call_by_keyword(environment.reset, row)
     except Exception as error:
         raise RunError("".join(traceback.format_exception(error)).rstrip()) from None
-    return "" if observation is None else _text(observation)
+    return _observed(observation, folder)
 
 
-def step_environment(number: int, action: str) -> tuple[str, float, bool] | None:
+def step_environment(number: int, action: str, folder: str) -> tuple[Content, float, bool] | None:
     """None if the episode was lost with an earlier process."""
     if number not in _environments:
         return None
     result = awaited(_environments[number].step(action))
     match result:
         case (observation, reward, done) if reward is None or is_finite_number(reward):
-            return "" if observation is None else _text(observation), float(reward or 0), bool(done)
+            return _observed(observation, folder), float(reward or 0), bool(done)
     raise RunError(f"`step` returned {result!r:.200}. Return (observation, a finite reward, done).")
 
 
@@ -110,5 +113,5 @@ def close_environment(number: int) -> None:
         awaited(environment.close())
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+def _observed(observation: Any, folder: str) -> Content:
+    return Content("") if observation is None else content_of(observation, Path(folder))

@@ -7,14 +7,19 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import msgspec
+
+from suite.batch.groups import Image
 from suite.common.errors import ConfigError, RunError
-from suite.plugins.loading import call_by_keyword, check_spec, is_finite_number, load
+from suite.data.image_processor import read_image
+from suite.plugins.loading import call_by_keyword, check_spec, declared, is_finite_number, load
 from suite.rewards import foreign
 from suite.rewards.builtin import BUILT_IN, Options
 
 Keywords = dict[str, list[Any]]  # one entry per completion
 
-_ALWAYS_OFFERED = ("prompts", "completions", "completion_ids", "log_metric", "trainer_state")
+_ALWAYS_OFFERED = ("prompts", "completions", "completion_ids", "log_metric", "trainer_state", "images")
+SHOWN = "shown images"  # the references that become `images`, under a name that no function takes
 
 
 class RewardResult(NamedTuple):
@@ -68,6 +73,12 @@ def call_reward(
     def log_metric(name: str, value: float) -> None:
         logged[str(name)] = float(value)
 
+    keywords = dict(keywords)
+    shown = keywords.pop(SHOWN, None)
+    if shown and spec not in BUILT_IN and declared(function, {"images": None, "image": None}):
+        keywords |= _pictures(shown)
+    elif "images" in inspect.signature(function).parameters:
+        keywords.setdefault("images", [[] for _ in sources])
     offered = keywords | {"log_metric": log_metric, "trainer_state": SimpleNamespace(**state)}
     try:
         returned = call_by_keyword(function, offered)
@@ -79,6 +90,14 @@ def call_reward(
         problem = f"the reward {spec} returned {found} for {len(sources)} completions, from {sources[0]} on"
         raise RunError(f"{problem}. Return a list with one number, or None, per completion.")
     return RewardResult([_number(value, spec, source) for value, source in zip(values, sources, strict=True)], logged)
+
+
+def _pictures(shown: list[Any]) -> Keywords:
+    """Each completion's images, as the model saw them. One that several show is read once."""
+    references = msgspec.convert(shown, list[tuple[Image, ...]])
+    read = functools.cache(read_image)
+    images = [list(map(read, own)) for own in references]
+    return {"images": images, "image": [own[0] if own else None for own in images]}
 
 
 def _number(value: Any, spec: str, source: str) -> float | None:

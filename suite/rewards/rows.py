@@ -24,6 +24,7 @@ class RewardRows:
     columns: frozenset[str] = frozenset()  # of the whole data set
     task_column: str | None = None
     notices: tuple[str, ...] = ()
+    has_images: bool = False
 
     @classmethod
     def of(cls, settings: RewardSettings, data: Data) -> Self:
@@ -36,7 +37,8 @@ class RewardRows:
         ]
         rows = cls(columns, _task_column(settings, columns, sample))
         graded = [each for each in sample if set(NEED_ANSWERS) & set(rows.rewards_of(each, settings))]
-        return cls(columns, rows.task_column, tuple(_check_answers(graded, columns)))
+        has_images = any(example.group.images for example in sample)
+        return cls(columns, rows.task_column, tuple(_check_answers(graded, columns)), has_images)
 
     def task(self, columns: Mapping[str, Any]) -> str | None:
         value = columns.get(self.task_column) if self.task_column else None

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
-from suite.batch.groups import Array, Example
+from suite.batch.groups import Array, Example, Image
 from suite.common.metrics import Mean, Metrics, combine
 from suite.config.sections import RewardSettings
 from suite.data.messages import ChatMessage, turn
 from suite.rewards.builtin import BUILT_IN, SHAPING, whole_reply
 from suite.rewards.calls import RewardCall, RewardCaller
-from suite.rewards.functions import Keywords
+from suite.rewards.functions import SHOWN, Keywords
 from suite.rewards.rows import RewardRows
 
 
@@ -26,6 +27,7 @@ class Attempt:
     answer: str | list[ChatMessage]
     ids: list[int]
     opens_reasoning: bool = False  # the prompt ends in <think>
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Rewards:
 
     def expect(self, rows: RewardRows) -> None:
         """Call once the data is read."""
-        self._caller.check_keywords(rows.columns)
+        self._caller.check_keywords({*rows.columns, "image"} if rows.has_images else rows.columns)
         self._rows = rows
 
     def score(
@@ -97,7 +99,7 @@ class Rewards:
     ) -> tuple[dict[str, Array], Metrics]:
         """Each function's rewards, and what it logged."""
         settings = self._settings
-        keywords = _keywords(self._rows.columns, attempts)
+        keywords = _keywords(self._rows, attempts)
         replies = [whole_reply(attempt.answer, attempt.opens_reasoning) for attempt in attempts]
         sources = [attempt.example.source for attempt in attempts]
         calls, places = [], []
@@ -137,10 +139,13 @@ def _passed(by_name: dict[str, Array]) -> Array:
     return np.where(np.isnan(verdicts), np.nan, verdicts > 0)
 
 
-def _keywords(columns: frozenset[str], attempts: Sequence[Attempt]) -> Keywords:
+def _keywords(rows: RewardRows, attempts: Sequence[Attempt]) -> Keywords:
     examples = [attempt.example for attempt in attempts]
-    names = sorted(columns.union(*(example.columns for example in examples)))
-    return {name: [example.columns.get(name) for example in examples] for name in names} | {
+    names = sorted(rows.columns.union(*(example.columns for example in examples)))
+    keywords: Keywords = {name: [example.columns.get(name) for example in examples] for name in names}
+    if rows.has_images or any(attempt.images for attempt in attempts):
+        keywords[SHOWN] = [msgspec.to_builtins(attempt.images) for attempt in attempts]
+    return keywords | {
         "prompts": [example.prompt for example in examples],
         "completions": list(map(_completion, attempts)),
         "completion_ids": [attempt.ids for attempt in attempts],

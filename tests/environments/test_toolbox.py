@@ -19,7 +19,7 @@ CALCULATOR = ROOT / "configs" / "calculator" / "tools.py"
 
 def toolbox(**keys):
     tools = [f"{WORLD}:{name}" for name in ("add", "act", "meet")]
-    return contextlib.closing(Toolbox(SamplingSettings(tools=tools, environment=f"{WORLD}:Counting", **keys)))
+    return contextlib.closing(Toolbox(SamplingSettings(tools=tools, environment=f"{WORLD}:Counting", **keys), Path("unused")))
 
 
 def texts(reply):

@@ -106,7 +106,7 @@ def test_a_reward_may_use_multiprocessing(plugin, workers, method):
 
 def test_a_tool_may_use_multiprocessing(plugin):
     calls = [ToolCall("squares", {"method": method}) for method in ("fork", "spawn")]
-    with contextlib.closing(Toolbox(SamplingSettings(tools=f"{plugin}:squares"))) as box:
+    with contextlib.closing(Toolbox(SamplingSettings(tools=f"{plugin}:squares"), plugin.parent)) as box:
         assert [message["content"] for message in box.call(calls, 0).result().messages] == ["14", "14"]
 
 
