@@ -92,7 +92,9 @@ class ExampleMaker:
         chat, shown = images.in_chat(chat)
         (prompt,) = self._fit([shown.in_branch(unscored(self._masker.prompt(chat, notes)))], notes)
         messages = [{key: message[key] for key in message if key != "images"} for message in chat.messages]
-        return Example("", Group(prompt.tokens, []), prompt=messages if chat.text is None else chat.text, columns=columns)
+        return Example(
+            "", Group(prompt.tokens, []), prompt=messages if chat.text is None else chat.text, columns=columns
+        )
 
     def _chat(self, chat: Chat, images: RowImages, notes: list[str]) -> Example:
         return Example("", Group(_NO_PREFIX, self._fit([self._answered(chat, images, notes)], notes)))
@@ -144,7 +146,9 @@ class ExampleMaker:
                 notes.append("it has fewer negatives than `infonce_hard_negatives`, so any it has are repeated")
             negatives = list(islice(cycle(negatives), wanted))
         texts = [(row.instruction or "") + row.query, positive, *negatives]
-        branches = self._fit([self._read(self._framed, text, images) for text in texts], notes, len(self.tokenizer.closing))
+        branches = self._fit(
+            [self._read(self._framed, text, images) for text in texts], notes, len(self.tokenizer.closing)
+        )
         return Example("", Group(_NO_PREFIX, branches), [] if row.label is None else [row.label])
 
     def _reranker(self, row: Retrieval, images: RowImages, notes: list[str]) -> Example:

@@ -7,7 +7,6 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
-from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
@@ -89,7 +88,9 @@ def _tokenised(
     rows, total = source.rows(maker.settings), available
     if available and source.spec.sample and source.spec.sample < available:
         rows, total = _sampled(rows, source.spec.sample, available, seed), source.spec.sample
-    chunks = ordered_map(partial(_tokenise_rows, maker, _folders(source)), _batched(rows), maker.settings.dataset_num_proc)
+    chunks = ordered_map(
+        partial(_tokenise_rows, maker, _folders(source)), _batched(rows), maker.settings.dataset_num_proc
+    )
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     progress = Progress(*columns, console=Console(stderr=True), transient=True)
     task = progress.add_task("Tokenising", total=total)
@@ -131,7 +132,9 @@ def _tokenise_rows(maker: ExampleMaker, folders: list[Path], rows: list[SourceRo
         except RowError as error:
             chunk.dropped.add(error.reason, place, error.detail)
             continue
-        chunk.records += [(place, token_cache.to_record(example), token_cache.image_paths(example)) for example in examples]
+        chunk.records += [
+            (place, token_cache.to_record(example), token_cache.image_paths(example)) for example in examples
+        ]
         chunk.columns.update(name for example in examples for name in example.columns)
         chunk.classes.update(bool(label) for example in examples for label in example.labels)
         chunk.has_images |= any(example.group.images for example in examples)

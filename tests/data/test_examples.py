@@ -73,7 +73,7 @@ def test_rival_columns_are_reported_and_columns_chooses(model, load):
         ({"messages": [user(""), assistant("two")]}, "prompt is empty"),
         ({"messages": [user("one"), assistant("")]}, "assistant turn is empty"),
         ({"messages": [{"role": "robot", "content": "one"}]}, "'robot'"),
-        ({"messages": [user([{"type": "image_url"}]), assistant("two")]}, "not text"),
+        ({"messages": [user([{"type": "image_url"}]), assistant("two")]}, "takes none"),
         ({"messages": [user("one"), assistant("two") | {"loss_scale": 2}]}, "`loss_scale` is not"),
         ({"messages": "one"}, "not a list"),
         ({"query": "one", "response": {"a": 1}}, "answer is not text"),

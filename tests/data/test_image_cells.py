@@ -72,7 +72,10 @@ def test_every_form_of_row_gives_the_same_tokens(tmp_path, capsys):
         chat(parts({"type": "image", "image": f"file://{tmp_path}/a.png"})),
         chat(parts({"type": "image_url", "image_url": {"url": DATA_URL}})),
         {"messages": json.dumps(chat(parts({"type": "image", "path": "a.png"}))["messages"])},
-        {"conversations": [{"from": "human", "value": "<image>what?"}, {"from": "gpt", "value": "ok"}], "image": "a.png"},
+        {
+            "conversations": [{"from": "human", "value": "<image>what?"}, {"from": "gpt", "value": "ok"}],
+            "image": "a.png",
+        },
         {"question": "what?", "answer": "ok", "image": "a.png"},
     ]
     inputs = load(tmp_path, rows)
@@ -114,7 +117,10 @@ def test_a_faulty_row_is_dropped_with_its_line(tmp_path):
         (chat([{"type": "input_audio", "input_audio": {}}]), "`input_audio`, and video and audio are not supported"),
         (chat("<image>" + "x" * 30, images=["a.png"]), "would cut an image"),
     ]
-    rows = [row for row, _ in faults] + [chat("x" * 30 + "<image>", images=["a.png"]), chat("<image>", image="text.png")]
+    rows = [row for row, _ in faults] + [
+        chat("x" * 30 + "<image>", images=["a.png"]),
+        chat("<image>", image="text.png"),
+    ]
     data = load(tmp_path, rows, image_pixel_limit=1000, max_length=30, truncation_strategy="left").data
     assert len(data.train) == 1 and data.dropped == len(faults) + 1
     for line, (_, reason) in enumerate(faults, 1):

@@ -1,6 +1,7 @@
 import contextlib
 import runpy
 from concurrent import futures
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,7 +20,9 @@ CALCULATOR = ROOT / "configs" / "calculator" / "tools.py"
 
 def toolbox(**keys):
     tools = [f"{WORLD}:{name}" for name in ("add", "act", "meet")]
-    return contextlib.closing(Toolbox(SamplingSettings(tools=tools, environment=f"{WORLD}:Counting", **keys), Path("unused")))
+    return contextlib.closing(
+        Toolbox(SamplingSettings(tools=tools, environment=f"{WORLD}:Counting", **keys), Path("unused"))
+    )
 
 
 def texts(reply):
@@ -113,7 +116,7 @@ def test_episodes_call_at_the_same_time_and_closing_ends_what_is_under_way(tmp_p
 def test_environments_keep_their_own_state_through_failures():
     with toolbox(tool_workers=1, tool_timeout=4) as box:
         (one, opening), (other, _) = (box.reset({"answer": "go", "seed": seed, "x": 0}, "a:1") for seed in (1, 0))
-        assert opening.result().startswith("go")
+        assert opening.result().text.startswith("go")
         replies = [box.step(one, action, "a:1").result() for action in ("abc", "raise", "hang", "a")]
         assert [(*texts(r), r.reward) for r in replies[::3]] == [("2 left", 0.3), ("1 left", 0.1)]
         assert [r.failures.total() for r in replies] == [0, 1, 1, 0] and not any(r.done for r in replies)
