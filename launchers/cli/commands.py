@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,6 +31,11 @@ Overrides = Annotated[
 Site = Annotated[str | None, typer.Option(help="A site profile: its name, or a YAML file.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's output_dir.")]
 RunFolders = Annotated[list[Path], typer.Argument(metavar="RUN...", help="The output_dir of runs, or of a sweep.")]
+Submit = Annotated[bool, typer.Option("--submit", help="Queue it with Slurm, and print the job's id.")]
+After = Annotated[
+    list[Path] | None, typer.Option(metavar="RUN", help="Start when this run has completed. May be repeated.")
+]
+Restart = Annotated[bool, typer.Option("--restart", help="Start afresh. An earlier run is moved aside, not deleted.")]
 ShellCommand = Annotated[str | None, typer.Option("--command", "-c", help="Run this instead of a shell.")]
 
 
@@ -39,6 +45,13 @@ def checked(
     from suite.controller.preflight import load_checked
 
     return load_checked(path, overrides or [], site)
+
+
+def _clear(config: "Config") -> None:
+    from launchers.submit.restart import clear_folder
+
+    if aside := clear_folder(config):
+        print(f"The earlier run is now in {aside}.", file=sys.stderr)
 
 
 @app.command()
@@ -85,12 +98,15 @@ def data(
 
 
 @app.command()
-def run(config: ConfigFile, overrides: Overrides = None, site: Site = None) -> None:
+def run(config: ConfigFile, overrides: Overrides = None, site: Site = None, restart: Restart = False) -> None:
     """Train or resume, in the current Slurm allocation or on this machine."""
     from launchers.submit import run
 
     outlast_readers()
-    run.run(checked(config, overrides, site)[0])
+    settings, _ = checked(config, overrides, site)
+    if restart:
+        _clear(settings)
+    run.run(settings)
 
 
 @app.command()
@@ -101,12 +117,11 @@ def submit(
     wait: Annotated[
         bool, typer.Option("--wait", help="Follow the job and return its status. Ctrl-C cancels it.")
     ] = False,
-    after: Annotated[
-        list[Path] | None, typer.Option(metavar="RUN", help="Start when this run has completed. May be repeated.")
-    ] = None,
+    after: After = None,
     sweep: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE,...", help="A run for each value. May be repeated.")
     ] = None,
+    restart: Restart = False,
 ) -> None:
     """Queue the run with Slurm, and print the job's id."""
     from launchers.submit.sweep import sweep_configs
@@ -116,6 +131,8 @@ def submit(
     from launchers.submit import executor
 
     earlier = find_runs(after or [])
+    for settings in configs if restart else ():
+        _clear(settings)
     jobs = []
     for settings in [executor.prepared(each, earlier) for each in configs]:  # all are checked before any is queued
         jobs.append((settings, job_id := executor.queue(settings, earlier)))
@@ -124,6 +141,40 @@ def submit(
         from launchers.cli.follow import follow
 
         raise typer.Exit(follow(jobs))
+
+
+@app.command("eval")
+def evaluate(
+    config: ConfigFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for metrics.json and samples.jsonl.")],
+    overrides: Overrides = None,
+    site: Site = None,
+    submit: Submit = False,
+    after: After = None,
+) -> None:
+    """Validate `model` as a run would, without training. Run it again to resume."""
+    from launchers.cli.inference import run_or_submit
+    from suite.config.inference import Inference
+
+    run_or_submit(Inference(command="eval", output=output), config, overrides or [], site, submit, after or [])
+
+
+@app.command()
+def generate(
+    config: ConfigFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .jsonl file, with a line per completion.")],
+    overrides: Overrides = None,
+    min_reward: Annotated[float | None, typer.Option(help="Keep only completions with this reward or more.")] = None,
+    site: Site = None,
+    submit: Submit = False,
+    after: After = None,
+) -> None:
+    """Sample for the rows of `dataset`, into a file that is ready for SFT. Run it again to resume."""
+    from launchers.cli.inference import run_or_submit
+    from suite.config.inference import Inference
+
+    inference = Inference(command="generate", output=output, min_reward=min_reward)
+    run_or_submit(inference, config, overrides or [], site, submit, after or [])
 
 
 @app.command()

@@ -56,7 +56,7 @@ def size_request(config: Config, pools: list[Pool], inventory: Inventory) -> Res
     gpus, tenants = _pack(config, pools, sizes)
 
     fitting = [machine for machine in machines.values() if not slurm.counts_gpus or machine.gpus(slurm) >= gpus]
-    reserved = CONTROLLER_CPUS if pools[0].name == "train" else 0
+    reserved = CONTROLLER_CPUS if pools[0].name == config.pools[0].name else 0
     cpus = {pool.name: pool.slurm.cpus_per_gpu or _cpus_per_gpu(slurm, fitting, gpus, reserved) for pool in pools}
     working = max(sum(cpus[pool.name] * share[pool.name] for pool in node) for node in tenants)
     # On full nodes the controller shares the workers' CPUs.

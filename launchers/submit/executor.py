@@ -48,6 +48,7 @@ def submit(config: Config, after: Sequence[Path] = ()) -> str:
 
 def prepared(config: Config, after: Sequence[Path] = ()) -> Config:
     """Refuse what cannot work, fill the caches, and settle each pool's nodes."""
+    from suite.controller.inference import check_inference
     from suite.controller.training import check_inputs
 
     if not shutil.which("sbatch"):
@@ -58,8 +59,9 @@ def prepared(config: Config, after: Sequence[Path] = ()) -> Config:
     config = config.model_copy(update={"pools": tuple(pool for pool, _ in sized_pools(config, job))})
     chain.awaited_jobs(config, after)
     check_free(config)
-    check_inputs(with_future_template(config))
-    return config
+    trial = with_future_template(config)
+    pinned = check_inference(trial, config.inference) if config.inference else check_inputs(trial)
+    return config.model_copy(update={"commits": pinned.commits})
 
 
 def queue(config: Config, after: Sequence[Path] = ()) -> str:

@@ -14,6 +14,7 @@ from suite.common.errors import FULL_DISK, ConfigError, RunError, Stopped
 
 if TYPE_CHECKING:
     from suite.config.config import Config
+    from suite.controller.control import Control
     from suite.rpc.launcher import Launcher
 
 _LAST_LINES, _LONGEST_LINE = 8, 1000  # of an error, in status.json
@@ -22,13 +23,13 @@ _LAST_LINES, _LONGEST_LINE = 8, 1000  # of an error, in status.json
 def run(
     config: "Config", launcher: "Launcher | None" = None, submit_successor: Callable[[], str] | None = None
 ) -> Path:
-    """Return the last checkpoint."""
+    """Return the last checkpoint, or the output of `eval` or `generate`."""
     from launchers.start.environment import exported
     from launchers.submit.allocation import JobControl
     from launchers.submit.chain import check_completed
+    from launchers.submit.folder_watch import FolderWatch
     from launchers.submit.run_lock import RunLock
     from launchers.submit.status_writer import StatusWriter
-    from suite.checkpoint.earlier_runs import resolved
     from suite.config.placement import shared_variables
     from suite.controller.control import CANCELLED, Control
 
@@ -38,23 +39,32 @@ def run(
     with interruptible(), handling(warnings, control.signalled), exported(shared_variables(config.pools)):
         occupancy = RunLock(config, job_id)
         control.progress["fruitless"] = occupancy.fruitless
-        try:
-            with StatusWriter(config.run.output_dir, occupancy, control):
-                from suite.controller import training
+        with FolderWatch(config.run.output_dir, control):
+            try:
+                with StatusWriter(config.run.output_dir, occupancy, control):
+                    check_completed(occupancy.awaited)
+                    result = _control(config, launcher, control)
+            except BaseException as error:
+                message = _log(config, error)
+                state = "cancelled" if control.reason == CANCELLED else _state_after(error)
+                if state == "stopped" and control.carry_on(lambda: occupancy.end("requeued", message)):
+                    state = "requeued"
+                occupancy.update(control.progress)
+                occupancy.end(state, message)
+                raise
+            occupancy.end("completed", "")
+    return result
 
-                check_completed(occupancy.awaited)
-                config = resolved(config)
-                checkpoint = training.train(config, launcher or choose_launcher(config), control)
-        except BaseException as error:
-            message = _log(config, error)
-            state = "cancelled" if control.reason == CANCELLED else _state_after(error)
-            if state == "stopped" and control.carry_on(lambda: occupancy.end("requeued", message)):
-                state = "requeued"
-            occupancy.update(control.progress)
-            occupancy.end(state, message)
-            raise
-        occupancy.end("completed", "")
-    return checkpoint
+
+def _control(config: "Config", launcher: "Launcher | None", control: "Control") -> Path:
+    from suite.checkpoint.earlier_runs import resolved
+    from suite.controller import inference, training
+
+    config = resolved(config)
+    launcher = launcher or choose_launcher(config)
+    if config.inference:
+        return inference.infer(config, config.inference, launcher, control)
+    return training.train(config, launcher, control)
 
 
 def choose_launcher(config: "Config") -> "Launcher":

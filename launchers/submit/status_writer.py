@@ -45,6 +45,7 @@ class StatusWriter:
     def _attend(self) -> None:
         written, successor = 0.0, None
         while not self._ended.wait(_POLL_SECONDS):
+            self._control.follow_folder()
             with contextlib.suppress(OSError):
                 self._answer({path.name for path in self._requests.iterdir()})
             self._control.watch()

@@ -106,11 +106,11 @@ class CheckpointWriter:
         tokenizer.save(draft, chat_template=description.head != "embedding", pad_token_id=description.pad_token)
         make_tokenizer_portable(draft)
         self._describe(draft, config.models["policy"], source, description)
-        if name := config.models.get("critic"):
-            critic = config_folder(name)
+        if critic_source := config.models.get("critic"):
+            critic = config_folder(critic_source)
             changes = config_changes(config, critic)
             scoring = replace(description, head="score", pad_token=tokenizer.classifier_pad_token_id)
-            self._describe(draft / CRITIC, name, critic, replace(scoring, config_changes=changes))
+            self._describe(draft / CRITIC, critic_source, critic, replace(scoring, config_changes=changes))
         workers.wait(calls, "save", *self._limit)
         record = Record(FORMAT_VERSION, progress, config.higher_is_better, description, **self._origin._asdict())
         record.metric = config.best_metric

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from suite.batch.groups import Example
+from suite.batch.groups import Example, Image
 from suite.client.replicas import Replicas
 from suite.client.rollouts import Episode, Rollout, episodes
 from suite.common.errors import RunError
@@ -133,7 +133,8 @@ class EpisodeRunner:
     def _shown(self, files: Sequence[ImageFile], row: Example | None = None) -> ShownImages:
         """What a tool or the environment returned, after the row's own images if that is given."""
         processor = self._config.images
-        images = [*(row.group.images if row else ()), *(file.within(self._config.max_pixels) for file in files)]
+        images: list[Image | ImageFile] = list(row.group.images) if row else []
+        images += [file.within(self._config.max_pixels) for file in files]
         if not images:
             return ShownImages()
         if isinstance(processor, str):

@@ -235,7 +235,7 @@ class Feed:
             self.samples_before += len(samples)
             return
         first_round = [list(brief_rows(generation, prompts)) for prompts in self._steps(len(generation.rollouts))]
-        later_rounds: list[list[LogRow]] = [[]] * len(first_round) * (self.schedule.rounds - 1)
+        later_rounds: list[list[LogRow]] = [[] for _ in first_round * (self.schedule.rounds - 1)]
         steps = enumerate(first_round + later_rounds, batch.step)
         self._hand_over([(generation.metrics | {"lag": step - 1 - batch.version}, rows) for step, rows in steps])
 

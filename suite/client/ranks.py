@@ -21,7 +21,7 @@ class ModelRanks:
         self._role = role
         self._layout = config.layout_of(role)
         self._width = self._layout.tp * self._layout.cp
-        self._gpus = config.pool(role).gpus
+        self._gpus = len(workers.of(role))
         self._timeout = config.runtime.stall_timeout
         self._inference_budget = config.inference_budget(role)
         self._limits = PackingLimits(

@@ -9,6 +9,7 @@ from pydantic import Field
 from suite.batch.order import RowOrder
 from suite.common.secrets import HIDDEN
 from suite.config.data import DataSettings
+from suite.config.inference import Inference
 from suite.config.layouts import nodes_for
 from suite.config.method import MethodSettings
 from suite.config.online import Algorithm
@@ -42,6 +43,7 @@ class Config(Settings):
     name: str  # the file, for messages
     notices: tuple[str, ...]
     pools: tuple[Pool, ...]  # the train pool comes first
+    inference: Inference | None = None  # for `eval` and `generate`, which may have no train pool
     commits: dict[str, str] = {}  # noqa: RUF012 - of the models from the hub, once the run has pinned them
     stand_ins: dict[str, str] = {}  # noqa: RUF012 - by key, the RUN:best or RUN:last that its model stands in for
 
@@ -65,6 +67,10 @@ class Config(Settings):
 
     def pool(self, role: str) -> Pool:
         return next(pool for pool in self.pools if role in pool.roles)
+
+    @property
+    def has_trainer(self) -> bool:
+        return "train" in self.pools[0].roles
 
     def layout_of(self, role: str) -> Layout:
         """Megatron's groups are global, so a teacher in the train pool has the trainer's layout."""
@@ -131,11 +137,11 @@ class Config(Settings):
 
     @property
     def dp(self) -> int:
-        return self.layout.dp(self.pool("train").gpus)
+        return self.layout.dp(self.pool("train").gpus) if self.has_trainer else 1
 
     @property
     def rows_per_step(self) -> int:
-        return self.batch.global_batch_size // self.algorithm.samples_per_row
+        return max(1, self.batch.global_batch_size // self.algorithm.samples_per_row)
 
     @property
     def validation_samples(self) -> int:
@@ -153,7 +159,7 @@ class Config(Settings):
     @property
     def reference_model(self) -> str | None:
         """The frozen reference to load. Unless one is named, a policy that can switch its adapters off needs none."""
-        if not self.algorithm.uses_reference:
+        if not (self.algorithm.uses_reference and self.has_trainer):
             return None
         return self.algorithm.named_reference or (None if self.lora.keeps_base else self.model.source)
 
@@ -166,7 +172,7 @@ class Config(Settings):
     def model_sources(self) -> dict[str, str]:
         """The same, as the config names them."""
         models = {"policy": self.model.source} | self.algorithm.teachers
-        if critic := self.algorithm.critic:
+        if self.has_trainer and (critic := self.algorithm.critic):
             models["critic"] = critic.model or self.model.source
         if self.reference_model:
             models["reference"] = self.reference_model
@@ -208,7 +214,8 @@ class Config(Settings):
     @property
     def sections(self) -> dict[str, Settings]:
         """The groups of top-level keys that this run has, by their field."""
-        return {name: value for name, value in self if isinstance(value, Settings) and name != "teacher"}
+        groups = {name: value for name, value in self if isinstance(value, Settings)}
+        return {name: group for name, group in groups.items() if name not in ("teacher", "inference")}
 
     @property
     def plugins(self) -> list[tuple[str, str]]:

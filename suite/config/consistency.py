@@ -10,25 +10,33 @@ from suite.config.placement import ROLES
 
 def check_together(document: Document, config: Config, keys: Mapping[str, Key]) -> Config:
     """Return the config with its notices. `keys` says where each name was written."""
-    _check_batch(document, config, keys.get("global_batch_size", ()))
+    if not config.inference:
+        _check_training(document, config, keys)
     _check_teacher_layout(document, config)
     notices = list(config.notices)
     if config.algorithm.rewarded:
         _check_rewards(document, config, keys)
-        notices += _check_truncation(document, config, keys)
+        notices += [] if config.inference else _check_truncation(document, config, keys)
     if (k := config.pass_ks[-1]) > config.validation_samples:
         key = keys.get("eval_pass_k") or keys["metric_for_best_model"]
         problem = f"pass@{k} needs {k} completions of each validation prompt, and there are {config.validation_samples}"
         raise document.error(key, f"{problem}. Raise `eval_num_generations`.")
-    if config.max_lag:
-        _check_lag(document, config, keys["max_lag"])
     _check_turns(document, config, keys)
-    if config.algorithm.reference_sync:
-        _check_reference_sync(document, config, keys["sync_ref_model"])
-    if conflict := config.algorithm.conflict(config.data, config.sampling, config.reward_count):
+    conflict = config.algorithm.conflict(config.data, config.sampling, config.reward_count)
+    if conflict and config.has_trainer:
         raise document.error(keys[conflict.key], conflict.message)
     notices += config.algorithm.notices(blocks=document.values.keys() & set(ROLES))
     return config.model_copy(update={"notices": tuple(notices)})
+
+
+def _check_training(document: Document, config: Config, keys: Mapping[str, Key]) -> None:
+    if not config.data.dataset:
+        raise document.error(keys["dataset"], "`dataset` is empty. Name at least one file, folder or hub data set.")
+    _check_batch(document, config, keys.get("global_batch_size", ()))
+    if config.max_lag:
+        _check_lag(document, config, keys["max_lag"])
+    if config.algorithm.reference_sync:
+        _check_reference_sync(document, config, keys["sync_ref_model"])
 
 
 def _check_batch(document: Document, config: Config, key: Key) -> None:
@@ -123,7 +131,7 @@ def _check_teacher_layout(document: Document, config: Config) -> None:
 
 def _check_rewards(document: Document, config: Config, keys: Mapping[str, Key]) -> None:
     assert config.rewards and config.sampling
-    if not config.reward_count and not config.algorithm.teachers:
+    if not (config.reward_count or config.algorithm.teachers or config.inference):
         problem = f"recipe {config.algorithm.recipe} has no reward"
         raise document.error((), f"{problem}. Set `reward_funcs`, or a `reward_model`.")
     weights = config.rewards.reward_weights

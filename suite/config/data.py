@@ -134,13 +134,6 @@ class DataSettings(Settings):
                 raise ValueError(f"the set {name} has no source")
         return {name: cls._absolute_sources(sources) for name, sources in texts.items()}
 
-    @field_validator("dataset")
-    @classmethod
-    def _some_source(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
-        if not texts:
-            raise ValueError("it must name at least one file, folder or hub data set")
-        return texts
-
     @field_validator("columns")
     @classmethod
     def _distinct_names(cls, columns: dict[str, str]) -> dict[str, str]:

@@ -10,10 +10,11 @@ from suite.config.placement import ROLES, Pool
 from suite.config.settings import Location, Settings
 from suite.config.validation import ValidationSettings
 
-_TRAINING_KEYS = ("output_dir", "tuner_type", "max_lag")
+_TRAINING_KEYS = ("output_dir", "tuner_type", "max_lag", "sync_ref_model")
 _VALIDATION_KEYS = (
     *("val_dataset", "split_dataset_ratio", "eval_iters", "metric_for_best_model", "loss_scale"),
     *ValidationSettings.model_fields,
+    "custom_recipe",
 )
 _GENERATED_AT_ONCE = 256  # completions
 

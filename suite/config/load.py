@@ -12,6 +12,7 @@ from suite.config.data import DataSettings
 from suite.config.document import Document, read_document
 from suite.config.entries import Entries, Entry, build, read_entries, show, suggest
 from suite.config.faults import Faults
+from suite.config.inference import Inference, without_trainer
 from suite.config.method import MethodSettings
 from suite.config.online import RECIPES
 from suite.config.placement import ROLES, Hardware, build_slurm, place
@@ -47,7 +48,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     return from_document(read_document(path, overrides))
 
 
-def from_document(document: Document) -> Config:
+def from_document(document: Document, inference: Inference | None = None) -> Config:
     top = read_entries(document, (), document.values)
     blocks = {role: read_entries(document, (role,), top.pop(role).value) for role in ROLES if role in top}
     top.pop("colocate_groups", None)
@@ -57,6 +58,9 @@ def from_document(document: Document) -> Config:
     if "model" in teacher:
         teacher[RECIPES[recipe].teacher_block_model] = teacher.pop("model")
     faults = Faults()
+    if inference:
+        recipe = inference.adapt(recipe, top, blocks)
+        teacher = blocks.get("teacher", {})
     notices = translate(document, top, blocks, recipe, faults)
     if ignored := _check_names(document, top, blocks, recipe, faults):
         notices.append(f"These keys tune ms-swift and have no effect here: {', '.join(ignored)}.")
@@ -67,7 +71,7 @@ def from_document(document: Document) -> Config:
     for name, kind in sections_of(RECIPES[recipe]).items():
         with faults.gathered():
             built[name] = build(document, kind, entries)
-    for block in ({"train": {}} | blocks).values():
+    for block in (train, *(block for role, block in blocks.items() if role != "train")):
         with faults.gathered():
             build(document, Hardware, top | block)
         with faults.gathered():
@@ -83,10 +87,14 @@ def from_document(document: Document) -> Config:
     if "teacher" in blocks and "teacher" not in roles:
         raise document.error(("teacher",), "the teacher block names no model. Add `model` to it, or remove it.")
     hardware = {role: build(document, Hardware, top | blocks.get(role, {})) for role in roles}
+    pools = place(document, hardware, {role: _slurm(document, top, blocks.get(role, {})) for role in roles})
+    if inference and algorithm.rewarded and not built["method"].custom_recipe:  # its validation only samples
+        pools = without_trainer(pools)
     config = Config(
         name=document.name,
         notices=tuple(notices),
-        pools=place(document, hardware, {role: _slurm(document, top, blocks.get(role, {})) for role in roles}),
+        pools=pools,
+        inference=inference,
         teacher=build(document, sections.TeacherSettings, top | teacher) if algorithm.teachers else None,
         **built,
     )

@@ -16,7 +16,7 @@ def both_whole(config: Config) -> bool:
 def shares_weights(config: Config) -> bool:
     """The sampler has no weights of its own. A `sleep_level` that is set above 0 asks for a copy that can sleep."""
     together = any({"train", "rollout"} <= set(pool.roles) for pool in config.pools)
-    return together and both_whole(config) and not config.paging.sleep_level
+    return together and both_whole(config) and not (config.paging.sleep_level or config.inference)
 
 
 def packed_shapes(shapes: Shapes, width: int, bucket_bytes: int) -> Shapes:

@@ -19,6 +19,7 @@ from suite.controller.inference_results import InferenceResults
 from suite.controller.inputs import Inputs, has_score_head, read_inputs
 from suite.controller.loading import Loading
 from suite.controller.restarts import Restarts
+from suite.controller.resuming import pin_models
 from suite.controller.save_policy import SavePolicy
 from suite.data.dataset import Dataset
 from suite.methods.method import Method
@@ -38,18 +39,19 @@ if TYPE_CHECKING:
 _PROGRESS_SECONDS = 10
 
 
-def check_inference(config: Config, inference: Inference) -> None:
-    """Before a job queues: refuse what it would refuse, and fill the caches that it will read offline."""
-    config = _with_its_runs_reference(config)
+def check_inference(config: Config, inference: Inference) -> Config:
+    """As `check_inputs` is for a training run."""
+    config = pin_models(_with_its_runs_reference(config))
     inputs = read_inputs(config)
     identity = _identity(config, inputs, _sets(config, inference, inputs))
     if not config.stand_ins:
         InferenceResults(inference).check(identity)
+    return config
 
 
 def infer(config: Config, inference: Inference, launcher: Launcher, control: Control) -> Path:
     """Run or resume to the last row, starting the workers again after a fault. Return the output."""
-    config = _with_its_runs_reference(config)
+    config = pin_models(_with_its_runs_reference(config))
     restarts = Restarts(config.runtime.max_restarts)
     results = InferenceResults(inference)
     with Display(make_folder(config) / "controller.log") as display:

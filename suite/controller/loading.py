@@ -17,7 +17,8 @@ class Loading:
         """Return at once, so that the controller can import torch meanwhile."""
         self._config, self._workers = config, workers
         models = {name: str(folder) for name, folder in inputs.models.items()}
-        command = Load(models, inputs.vocab, checkpoint and str(checkpoint), steps, inputs.tokenizer.stop_tokens)
+        resumed = str(checkpoint) if checkpoint else None
+        command = Load(models, inputs.vocab, resumed, steps, inputs.tokenizer.stop_tokens)
         self._calls = []
         for worker in workers.all:
             names = [f"{role}-{worker.rank}" for role in worker.pool.roles]

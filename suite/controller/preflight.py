@@ -12,6 +12,7 @@ from suite.common.errors import ConfigError
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.config.document import read_document
+from suite.config.inference import Inference
 from suite.config.layouts import check_layout, nodes_for
 from suite.config.load import from_document
 from suite.config.placement import Pool, shared_variables
@@ -35,12 +36,12 @@ _FETCHING = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_ENDPOINT", "HF_
 
 
 def load_checked(
-    path: Path, overrides: Sequence[str], site: str | None = None
+    path: Path, overrides: Sequence[str], site: str | None = None, inference: Inference | None = None
 ) -> tuple[Config, dict[str, Architecture]]:
     document = read_document(path, overrides)
     if profile := find_site(site):
         lay_under(document, profile)
-    config = with_stand_ins(from_document(document))
+    config = with_stand_ins(from_document(document, inference))
     os.environ.update({name: value for name, value in shared_variables(config.pools).items() if name in _FETCHING})
     try:
         models = _preflight(config)
@@ -80,7 +81,8 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     folders = {name: config_folder(source) for name, source in config.models.items()}
     models = {name: run_architecture(config, folder) for name, folder in folders.items()}
     for name, model in models.items():
-        _check_model(config, name, model)
+        if config.has_trainer or name != "policy":
+            _check_model(config, name, model)
         if name in ("teacher", "reference") and model.classifier:
             problem = f"`{_KEYS[name]}: {config.models[name]}` is a classifier, not a language model"
             raise ConfigError(f"{problem}. If it is a reward model, name it in `reward_model`.")
@@ -123,7 +125,7 @@ def _check_vocabularies(config: Config, models: dict[str, Architecture]) -> None
         vocabs["teacher"] = models["teacher"].vocab
     shared = min(vocabs.values())
     for role, vocab in vocabs.items():
-        tp = config.layout_of(role).tp
+        tp = config.layout_of(role).tp if role != "train" or config.has_trainer else 1
         last_rank_start = math.ceil(vocab / tp) * (tp - 1)
         if last_rank_start >= shared:
             problem = f"a {role} rank would hold none of the {shared} tokens"

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from suite.batch.order import RowOrder
 from suite.checkpoint.checkpoints import Checkpoint, Checkpoints
 from suite.checkpoint.damage import Damaged, Verification
@@ -20,6 +18,7 @@ from suite.config.architectures import config_changes, run_architecture
 from suite.config.config import Config
 from suite.controller.control import Control
 from suite.controller.inputs import Inputs, has_score_head, read_inputs
+from suite.controller.loading import Loading
 from suite.controller.restarts import Restarts
 from suite.controller.resuming import Resumption, pin_models
 from suite.controller.run_log import RunLog
@@ -29,9 +28,8 @@ from suite.methods.rows import Rows
 from suite.models.architecture import SCORE_HEAD
 from suite.rewards.scoring import Rewards
 from suite.rpc.launcher import Launcher
-from suite.rpc.messages import Load, SendHead
 from suite.rpc.startup import Startup
-from suite.rpc.workers import Call, Workers
+from suite.rpc.workers import Workers
 from suite.telemetry.display import Display
 from suite.telemetry.recorder import Recorder
 from suite.weights.folder import OPTIMIZER, Description
@@ -160,14 +158,12 @@ def open_run(
         model = SavedModel(inputs.models["policy"], inputs.tokenizer, _describe(config, inputs, dtype))
         writer = CheckpointWriter(config, workers, model, resumption.origin, verification, saved, control.follow_folder)
         recorder.begin(run_architecture(config, model.source), dtype, done, order.steps)
-        loading = _start_loading(config, workers, inputs, order.steps, resumed)
+        loading = Loading(config, workers, inputs, order.steps, resumed.path if resumed else None)
 
         from suite.controller.assembly import assemble  # these import torch, while the workers load
         from suite.controller.loop import LoadedRun
 
-        workers.wait(loading, "start", config.runtime.startup_timeout, "startup_timeout")
-        if config.algorithm.needs_teacher_states:
-            workers.call(workers.of("train", "teacher"), SendHead(), config.runtime.startup_timeout, "startup_timeout")
+        loading.wait()
         run = stack.enter_context(assemble(config, workers, inputs, rewards, method, done, order.steps))
         yield LoadedRun(run, workers, inputs, order, writer, method)
 
@@ -212,18 +208,6 @@ def _describe(config: Config, inputs: Inputs, dtype: str) -> Description:
     return Description(
         head, dtype, list(tokenizer.stop_tokens), pad_token, inputs.max_length, changes, config.data.processor_kwargs
     )
-
-
-def _start_loading(
-    config: Config, workers: Workers, inputs: Inputs, steps: int, resumed: Checkpoint | None
-) -> list[Call]:
-    models = {name: str(folder) for name, folder in inputs.models.items()}
-    command = Load(models, inputs.vocab, str(resumed.path) if resumed else None, steps, inputs.tokenizer.stop_tokens)
-    replies = []
-    for worker in workers.all:
-        names = [f"{role}-{worker.rank}" for role in worker.pool.roles]
-        replies.append(workers.send(worker, replace(command, debug=config.runtime.debug_worker in names)))
-    return replies
 
 
 def _order(config: Config, rows: int, resumed: Checkpoint | None) -> RowOrder:

@@ -93,7 +93,7 @@ class Validation:
                 tally = tallies.setdefault(name, _Tally())
                 tally.metrics = combine([tally.metrics, result.metrics])
                 tally.outcomes += outcomes
-        values = {}
+        values: Metrics = {}
         for name, tally in tallies.items():
             values |= _prefixed(name, tally.metrics | self._estimates(tally.outcomes))
             for task in dict.fromkeys(each.task for each in tally.outcomes if each.task is not None):

@@ -91,8 +91,9 @@ def _message(fields: dict[str, Any]) -> ChatMessage:
         raise RowError("a message has no `content`; add it", brief(fields))
     if role in ("tool", "call") and isinstance(content, dict | list) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    thoughts = [part for part in content if _is_thought(part)] if isinstance(content, list) else []
-    content = [part for part in content if not _is_thought(part)] if thoughts else content
+    parts = content if isinstance(content, list) else []
+    if thoughts := [part for part in parts if _is_thought(part)]:
+        content = [part for part in parts if not _is_thought(part)]
     message = turn(role, "" if content is None else _content(content))
     message |= {key: as_text(fields[key], f"`{key}`") for key in _PASSED_ON if key in fields}
     if thoughts:

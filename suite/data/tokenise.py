@@ -74,7 +74,8 @@ def _key(source: Source, maker: ExampleMaker, seed: int | None) -> str:
     settings = maker.settings.model_dump(exclude=maker.settings.keys_marked(Mark.NOT_IN_CACHE_KEY))
     sample = source.spec.sample and (source.spec.sample, seed)
     raw = maker.settings.chat_template == "none"
-    parts = [files, sample, settings, raw, maker.kind, maker.loss, maker.max_length, maker.tokenizer.fingerprint]
+    parts: list[object] = [files, sample, settings, raw]
+    parts += [maker.kind, maker.loss, maker.max_length, maker.tokenizer.fingerprint]
     tools = [] if maker.tools is None else [maker.tools]
     if not isinstance(maker.images, str):
         reading = maker.settings.model_dump(include={"max_pixels", "image_pixel_limit", "fetch_images"})

@@ -19,13 +19,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int) -> Tensor:
 class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, half: int) -> Tensor:
-        ctx.cosines = cos[..., :half], cos[..., -half:]
-        ctx.sines = sin[..., :half], sin[..., -half:]
-        return _turned(x, *ctx.cosines, *ctx.sines, 1)
+        ctx.tables = tables = cos[..., :half], cos[..., -half:], sin[..., :half], sin[..., -half:]
+        return _turned(x, *tables, 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _turned(gradient, *ctx.cosines, *ctx.sines[::-1], -1), None, None, None
+        first_cos, second_cos, first_sin, second_sin = ctx.tables
+        return _turned(gradient, first_cos, second_cos, second_sin, first_sin, -1), None, None, None
 
 
 @compiled

@@ -33,7 +33,7 @@ class FrozenModel:
         pager.need()  # makes room for the next model
 
     def forward(self, command: Forward[Any], teacher_outputs: TeacherOutputs | None = None) -> Forwarded:
-        self._pager.need(self.weights)
+        self._pager.need(self.weights, *(teacher_outputs.parts if teacher_outputs else []))
         return run_pass(self.model, command, teacher_outputs)
 
     @torch.no_grad()

@@ -61,10 +61,10 @@ class TrainRole(_Role):
             self._models["reference"] = self._frozen("reference", config.layout, paging.offload_model)
         self._writes: Writes | None = None
         self._learners: dict[str, Learner] = {}  # by their folder in a checkpoint
-        if critic := config.algorithm.critic:
-            self._learner("critic", "score", config.optimizer.scaled_to(critic.lr), CRITIC)
-        self.policy = self._learner("policy", config.algorithm.head, config.optimizer, "")
-        self._models.setdefault("reference", self.policy)  # with its adapters off
+        if config.inference:
+            self._load_for_evaluation()
+        else:
+            self._load_for_training()
         self.teacher_outputs = TeacherOutputs()
         if config.algorithm.needs_teacher_states:
             self._make_room_for_teacher_head()
@@ -99,6 +99,20 @@ class TrainRole(_Role):
         writes.finish()
         return Committed(done=True, files=writes.files)
 
+    def _load_for_training(self) -> None:
+        config = self._config
+        if critic := config.algorithm.critic:
+            self._learner("critic", "score", config.optimizer.scaled_to(critic.lr), CRITIC)
+        self.policy = self._learner("policy", config.algorithm.head, config.optimizer, "")
+        self._models.setdefault("reference", self.policy)  # with its adapters off
+
+    def _load_for_evaluation(self) -> None:
+        heads: dict[str, Head] = {"policy": self._config.algorithm.head, "critic": "score"}
+        for name in sorted(heads.keys() & self._load.models.keys()):
+            model = self._build(name, heads[name], self._config.layout, trained=False)
+            model.load(Path(self._load.models[name]), zeroed=(SCORE_HEAD,))
+            self._models[name] = FrozenModel(name, model, self._pager, bool(self._paging.offload_model))
+
     def _load_moving_reference(self) -> FrozenModel:
         model = self._build("reference", "lm", self._config.layout, trained=False)
         saved = Path(self._load.checkpoint, REFERENCE) if self._load.checkpoint else None
@@ -121,10 +135,10 @@ class TrainRole(_Role):
 
     def _make_room_for_teacher_head(self) -> None:
         """The last stage holds the rows of the teacher's head that match its own."""
-        if not self.policy.model.chunks[-1].post_process:
+        student = self._models["policy"].model
+        if not student.chunks[-1].post_process:
             return
         teacher = run_architecture(self._config, self._load.models["teacher"])
-        student = self.policy.model
         share = -(-student.architecture.vocab // student.layout.tp)
         first = share * mpu.get_tensor_model_parallel_rank()
         rows = range(first, min(first + share, self._load.vocab))

@@ -44,7 +44,7 @@ def _unwrapped(part: Any) -> Any:
 
 def _is_image(value: Any) -> bool:
     pillow = sys.modules.get("PIL.Image")  # whoever made an image has imported it
-    return bool(pillow) and isinstance(value, pillow.Image)
+    return pillow is not None and isinstance(value, pillow.Image)
 
 
 def _stored(picture: Any, folder: Path) -> ImageFile:

@@ -85,7 +85,7 @@ def _configured_attention(layer: nn.Module, text: Any) -> list[Any]:
     if not any("Attention" in type(module).__name__ for module in layer.modules()):
         return []
     heads = stated_heads(text)
-    return [CachedLayer(heads.count, heads.kv_count, heads.dim, heads.dim)]
+    return [CachedLayer(heads.queries, heads.keys, heads.dim, heads.dim)]
 
 
 def _roughly(layer: nn.Module, hidden: int, top_k: int) -> dict[str, Any]:

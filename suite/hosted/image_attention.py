@@ -35,6 +35,6 @@ class TwoWayImages:
                 columns = torch.arange(len(keys), device=q.device)
                 mask = columns[-len(queries) :, None] - columns < spec.window
             seen = (x.index_select(0, keys).repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-            by_head = [x.transpose(0, 1)[None] for x in (queries, *seen)]
-            outs.append(F.scaled_dot_product_attention(*by_head, mask, scale=spec.scale)[0].transpose(0, 1))
+            query, key, value = (x.transpose(0, 1)[None] for x in (queries, *seen))
+            outs.append(F.scaled_dot_product_attention(query, key, value, mask, scale=spec.scale)[0].transpose(0, 1))
         return causal.index_copy(0, self._places, torch.cat(outs))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from suite.batch.groups import Image
@@ -51,7 +52,7 @@ class ImageEncoder:
         self._device = device
         self._copies = 1
         for module in self.modules.modules():
-            if getattr(module, "_supports_sdpa", False):
+            if isinstance(module, PreTrainedModel) and module._supports_sdpa:
                 module.config._attn_implementation_internal = "sdpa"
             if isinstance(module, GradientCheckpointingLayer):
                 module.forward = functools.partial(_recomputed, module.forward)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 
 class Heads(NamedTuple):
-    count: int
-    kv_count: int
+    queries: int
+    keys: int
     dim: int
 
 
@@ -19,6 +19,6 @@ def stated_size(text: Any, *names: str) -> int:
 
 
 def stated_heads(text: Any) -> Heads:
-    count = stated_size(text, "num_attention_heads") or 1
-    kv_count = stated_size(text, "num_key_value_heads") or count
-    return Heads(count, kv_count, stated_size(text, "head_dim") or text.hidden_size // count)
+    queries = stated_size(text, "num_attention_heads") or 1
+    keys = stated_size(text, "num_key_value_heads") or queries
+    return Heads(queries, keys, stated_size(text, "head_dim") or text.hidden_size // queries)

@@ -48,7 +48,7 @@ def _groups(config: Config, models: Models, pool: Pool) -> Iterator[tuple[str, i
 
 def links(config: Config, pool: Pool) -> Iterator[tuple[str, int]]:
     """The links that the pool takes part in, each with its number of ranks."""
-    if config.algorithm.samples and ("train" in pool.roles) != ("rollout" in pool.roles):
+    if config.algorithm.samples and not config.inference and ("train" in pool.roles) != ("rollout" in pool.roles):
         yield "weights", 1 + config.pool("rollout").gpus
     if config.algorithm.needs_teacher_states and pool.roles != ("rollout",):
         yield "teacher", sum(each.gpus for each in config.pools if each.roles != ("rollout",))
@@ -58,7 +58,7 @@ def _megatron_groups(config: Config, models: Models, pool: Pool, layout: Layout)
     """Of the twenty that Megatron forms, those that the run uses. engine/warm_up.py knows them by these names."""
     teachers = config.algorithm.teachers
     held = {name for name in config.models if ("teacher" if name in teachers else "train") in pool.roles}
-    trained = held & {"policy", "critic"}
+    trained = set() if config.inference else held & {"policy", "critic"}
     streamed = trained | (held & {"teacher"}) if config.algorithm.needs_teacher_states else trained
     sparse = {name for name in held if (models[name].experts if name in models else layout.ep > 1)}
     heads = {"policy": config.algorithm.head, "critic": "score", "reward": "score"}

@@ -44,7 +44,7 @@ def _node_needs(config: Config, pool: Pool, workers: list[RankEstimate], first: 
         yield "pinning", max(0, rounding) + len(workers) * _staging(config, pool)
     yield "saving", sum(worker.staged for worker in workers) + first * workers[0].gathered
     yield "teacher states", sum(worker.states for worker in workers)
-    if first and pool.name == "train":
+    if first and pool.name == config.pools[0].name:
         yield "controller", _CONTROLLER[gpu] * GIB
         yield "rewards", (config.rewards.processes if config.rewards else 0) * _REWARD[gpu] * GIB
         if sampling := config.sampling:

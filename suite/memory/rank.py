@@ -55,7 +55,7 @@ class RankEstimate:
             self._sampler("teacher sampler", "teacher", bool(self._paging.offload_teacher_model), kept=True)
         if "rollout" in pool.roles:
             self._sampler("sampler", "policy", bool(self._paging.sleep_level), kept=self._paging.sleep_level == 1)
-        if config.algorithm.samples and {"train", "rollout"} & set(pool.roles):
+        if config.algorithm.samples and not config.inference and {"train", "rollout"} & set(pool.roles):
             self._publish()
 
     @property
@@ -160,6 +160,11 @@ class RankEstimate:
     def _learner(self, name: str, head: Head, reading: str) -> Footprint:
         config, paging, width = self._config, self._paging, self.width
         model = self._footprint(name, "train", head, trained=True)
+        if config.inference:
+            self._load({name: PartEstimate(width * model.parameters, bool(paging.offload_model))})
+            tokens, _ = self._work.microbatches(config, "train", training=False)
+            self._needs.append(("validate", (name,), model.inference(tokens, reading)))
+            return model
         gradients, optimizer = f"{name} gradients", f"{name} optimizer"
         state = (8 if width == 4 else 12) * model.optimized(self._pool.gpus)
         moments = 8 * model.optimized(self._pool.gpus)

@@ -14,8 +14,8 @@ def rope_changes(fields: Fields, scaling: Fields, length: int | None) -> Fields:
     if text := fields.get("text_config"):
         return {"text_config": text | rope_changes(text, scaling, length)}
     key = "rope_parameters" if fields.get("rope_parameters") and not fields.get("rope_scaling") else "rope_scaling"
-    stored = fields.get(key) or {}
-    own = stored.get("full_attention", stored)  # layers with a window see no farther than before
+    stored: Fields = fields.get(key) or {}
+    own: Fields = stored.get("full_attention", stored)  # layers with a window see no farther than before
     original = scaling.get("original_max_position_embeddings") or _unscaled_length(fields, own)
     factor = float(scaling.get("factor") or math.ceil((length or original) / original))
     reach = int(original * factor)

@@ -15,7 +15,7 @@ def code_digests(specs: Iterable[str]) -> dict[str, str]:
     Their names start at that folder, so they are the same in a project that has moved and in a job's frozen copy.
     """
     working = Path(os.environ.get("HETSUITE_MODULES") or Path.cwd())
-    digests = {}
+    digests: dict[str, str] = {}
     for spec in specs:
         place = spec.rpartition(":")[0]
         if place.endswith(".py"):

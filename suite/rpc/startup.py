@@ -50,7 +50,7 @@ class Startup:
 
     def _compare_versions(self, found: list[Probed]) -> None:
         for worker, probed in zip(self._workers.all, found, strict=True):
-            staged = self._config.runtime.transport == "gloo" and worker.pool.name != "train"
+            staged = self._config.runtime.transport == "gloo" and worker.pool != self._config.pools[0]
             if probed.versions.get("nccl") != found[0].versions.get("nccl") and not staged:
                 raise ConfigError(
                     f"{worker} has {probed.versions}, but {self._workers.all[0]} has {found[0].versions}. "

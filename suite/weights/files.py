@@ -128,7 +128,7 @@ def write_weights(folder: Path, weights: Weights) -> None:
         total += weight.nbytes
     write_shard()
 
-    files = {}
+    files: dict[str, str] = {}
     for index, names in enumerate(shards):  # only now is their number known
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         (folder / f"shard-{index}").rename(folder / file)

@@ -90,7 +90,7 @@ class _Mxfp4(StoredTensor):
 
 def stored_tensors(paths: Sequence[Path]) -> dict[str, StoredTensor]:
     """By their names in the files, less PEFT's prefix. A quantised weight and its scales count as one tensor."""
-    plain = {}
+    plain: dict[str, _Plain] = {}
     for path in paths:
         try:
             file = safe_open(path, framework="pt", device="cpu")

@@ -112,7 +112,8 @@ class RoleHost:
 
         if self._layout or self._hosts_vllm:
             rendezvous.join_pool(store, self._pool_name, rank, self._pool.gpus, self._device, self._timeout)
-        if config.algorithm.samples and (samplers := config.pool("rollout")).name != "train":
+        publishes = config.algorithm.samples and not config.inference
+        if publishes and (samplers := config.pool("rollout")).name != "train":
             if "rollout" in roles:
                 link("weights", 1 + rank, 1 + samplers.gpus)
             elif "train" in roles and rank == 0:
@@ -175,6 +176,8 @@ class RoleHost:
         rollout, everything, size = self.rollout, command.everything, self._config.runtime.weight_bucket_bytes
         if rollout and rollout.sampler.busy:
             raise RuntimeError("asked to replace the weights of a sampler that has unfinished requests")
+        if self._config.inference:
+            return rollout.read_files(command.version) if rollout else None
         receiver = None if isinstance(rollout, SharingRole) else rollout
         source = self.train.policy.weights(everything) if self.train else []
         self.pager.need(*source, overwrite=receiver.weights(everything) if receiver else [])

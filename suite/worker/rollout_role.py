@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
+from suite.common import heartbeat
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.config.sections import PagingSettings
@@ -20,6 +21,7 @@ from suite.rollout.vllm_sampler import VllmSampler
 from suite.rollout.vllm_sleep import SleepingCache, SleepingWeights
 from suite.rpc.messages import Generate, Generated, Load
 from suite.weights.adapters import choose_adapters
+from suite.weights.pieces import matrix_shape
 from suite.weights.stream import Bucket, Rows, buckets, whole_weights
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ class RolloutRole:
         self._adapters = choose_adapters(config.lora, model)
         self._trained_shapes = self._adapters.shapes() if self._adapters else model.shapes()
         self._shapes = model.shapes() | self._trained_shapes
+        self._folder = Path(load.models["policy"])
         self._cache: list[PagedPart] = []
         self.version: int | None = None  # of the weights; there are none before the first publish
 
@@ -46,6 +49,20 @@ class RolloutRole:
     def take(self, stream: Iterable[Rows], everything: bool) -> None:
         """Replace the weights that training changes, or all of them."""
         raise NotImplementedError
+
+    def read_files(self, version: int) -> None:
+        """Take the model's own weights, where no trainer publishes any."""
+        files = open_weights(self._folder, self._model)
+        files.check(self._shapes)
+
+        def stream() -> Iterator[Rows]:
+            for name, shape in self._shapes.items():
+                heartbeat.beat()
+                yield name, 0, files.read(name).reshape(matrix_shape(shape)).to(self._device.handle)
+
+        self._pager.need(overwrite=self.weights())
+        self.take(stream(), everything=True)
+        self.version = version
 
     def shapes(self, everything: bool) -> Shapes:
         return self._shapes if everything else self._trained_shapes

@@ -15,6 +15,8 @@ from suite.rpc.store import Answer, Request
 class StoreClient(dist.Store):
     """Keep a reference to it for as long as its groups live: torch holds only the C++ half."""
 
+    timeout: timedelta  # which torch's stubs leave out
+
     def __init__(self, access: StoreAccess, timeout: timedelta) -> None:
         super().__init__()
         self.set_timeout(timeout)

@@ -14,8 +14,8 @@ from suite.common.errors import ConfigError, RunError
 from suite.config.load import load_config
 from suite.controller.run_log import RunLog
 from tests.support import parity, published, tiny
-from tests.support.chaos import outcome
-from tests.support.harness import train
+from tests.support.chaos import finish, outcome
+from tests.support.harness import launch, read_lines, train, write_config
 
 pytestmark = pytest.mark.slow
 QUICK = dict(tensors=False, global_batch_size=4)
@@ -184,3 +184,31 @@ def test_rows_that_a_full_disk_held_back_are_written_at_the_end(tmp_path, tiny_m
     monkeypatch.setattr(RunLog, "step", on_a_full_disk)
     trace = train(tmp_path, tiny_model(), recipe="grpo", **QUICK)
     assert [row["step"] for row in trace.completions] == [1] * 4 + [2] * 4
+
+
+def test_a_run_whose_folder_is_renamed_saves_there_and_stops(tmp_path, tiny_model):
+    (tmp_path / "mover.py").write_text(
+        "import pathlib\nhere = pathlib.Path(__file__).parent\n"
+        "def move(completion_ids):\n"
+        "    if (here / 'run/checkpoint-1').exists() and not (here / 'moved').exists():\n"
+        "        (here / 'run').rename(here / 'moved')\n"
+        "    return [ids[0] % 2 for ids in completion_ids]\n"
+    )
+    settings = dict(recipe="grpo", reward_funcs=[f"{tmp_path}/mover.py:move"], save_steps=1, async_save=False)
+    path, moved = write_config(tmp_path, tiny_model(), train_iters=3, **settings), tmp_path / "moved"
+    assert f"Saved step 2 and stopped, since its folder was moved to {moved}" in finish(launch(path), tmp_path, 1)
+    assert not (tmp_path / "run").is_symlink() and not (tmp_path / "run").exists()
+    assert hetsuite.status(moved)["state"] == "stopped"
+    finish(launch(path, f"output_dir={moved}"), tmp_path)
+    assert [row["step"] for row in read_lines(moved / "logging.jsonl")] == [1, 2, 3]
+    assert {row["step"] for row in read_lines(moved / "completions.jsonl")} == {1, 2, 3}
+
+
+def test_restart_starts_afresh_and_keeps_the_earlier_run(tmp_path, tiny_model):
+    path, run = write_config(tmp_path, tiny_model(), train_iters=1), tmp_path / "run"
+    finish(launch(path), tmp_path)
+    assert "--restart" in finish(launch(path, "seed=7"), tmp_path, 2)
+    assert "The earlier run is now in" in finish(launch(path, "seed=7", "--restart"), tmp_path)
+    (earlier,) = run.glob("before-*")
+    seeds = [json.loads((folder / "args.json").read_text())["seed"] for folder in (earlier, run)]
+    assert seeds[0] != seeds[1] == 7 and (earlier / "checkpoint-1").exists()
