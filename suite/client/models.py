@@ -92,7 +92,7 @@ class FrozenModel:
         """For each data-parallel rank: the worker that has its results, its microbatches, and the reply."""
         dropout_step = self._dropout_step(head_spec)
         packed = self._ranks.pack(self._slices(groups), training=bool(dropout_step))
-        command: Forward[None] = Forward(self.name, [], head_spec, dropout_step=dropout_step, batch=batch)
+        command: Forward[Any] = Forward(self.name, [], head_spec, dropout_step=dropout_step, batch=batch)
         replies = self._ranks.forward(packed, command, {})
         for dp_rank, microbatches in enumerate(packed):
             rank = self._ranks.last_stage(dp_rank)[0]
