@@ -39,6 +39,7 @@ from suite.weights.folder import (
     describe_adapter,
     describe_generation,
     describe_model,
+    describe_processor,
     make_tokenizer_portable,
 )
 
@@ -121,6 +122,7 @@ class CheckpointWriter:
         if adapters := choose_adapters(self._config.lora, run_architecture(self._config, source)):
             describe_adapter(folder, name, adapters, description.head)
             describe_generation(folder, source, description)
+            describe_processor(folder, source, description.processor_kwargs)
         else:
             describe_model(folder, source, description)
 

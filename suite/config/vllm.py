@@ -87,8 +87,8 @@ def check_vllm_settings(config: "Config") -> None:
         raise ConfigError(f"vLLM takes adapters up to rank {LORA_RANKS[-1]}, not `lora_rank: {rank}`. Lower it.")
 
 
-def check_vllm(config: "Config", model: Architecture) -> None:
-    """Refuse what vLLM would refuse only after the job has queued."""
+def check_vllm(config: "Config", model: Architecture, adapted: Collection[str]) -> None:
+    """Refuse what vLLM would refuse only after the job has queued. `adapted` are the linear layers with LoRA."""
     if not config.uses_vllm:
         return
     assert config.vllm and config.sampling
@@ -107,15 +107,18 @@ def check_vllm(config: "Config", model: Architecture) -> None:
         raise ConfigError(f"{problem} beyond {limit} tokens. Set `vllm_max_model_len: {limit}`, or remove `use_vllm`.")
     if config.vllm.vllm_enable_expert_parallel and not model.experts:
         raise ConfigError("`vllm_enable_expert_parallel` needs a mixture-of-experts model. Remove it.")
+    if config.lora.enabled:
+        _check_adapters(config, model, adapted)
 
 
-def check_vllm_adapters(config: "Config", targets: Collection[str]) -> None:
-    """`targets` are the last names of the linear layers that have adapters."""
-    if not config.uses_vllm:
-        return
+def _check_adapters(config: "Config", model: Architecture, adapted: Collection[str]) -> None:
     for key in ("target_parameters", "modules_to_save"):
         if getattr(config.lora, key):
             raise ConfigError(f"vLLM takes only the adapters of linear layers. Remove `{key}`, or `use_vllm`.")
+    if model.tower and any(model.tower.part_of(name) != "llm" for name in adapted):
+        problem = "vLLM takes no adapters for the tower or the projector"
+        raise ConfigError(f"{problem}. Set `freeze_vit` and `freeze_aligner` to true, or remove `use_vllm`.")
+    targets = sorted({name.rpartition(".")[2] for name in adapted})
     if "kv_b_proj" in targets:
         others = ", ".join(target for target in targets if target != "kv_b_proj") or "o_proj"
         problem = "vLLM's latent attention decodes without the adapter of kv_b_proj"

@@ -66,7 +66,7 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
         images=ImageProcessor(policy.tower) if policy.tower else policy.why_no_images,
     )
     _check_recipe(config, tokenizer, data)
-    if data.train.has_images or data.validation.has_images:
+    if data.has_images:
         check_images(config, {name: run_architecture(config, folder) for name, folder in models.items()})
     reward_rows = RewardRows.of(config.rewards, data) if config.rewards else RewardRows()
     vocab = min(run_architecture(config, models[name]).vocab for name in ("policy", "teacher") if name in models)

@@ -18,7 +18,8 @@ class Loading:
         self._config, self._workers = config, workers
         models = {name: str(folder) for name, folder in inputs.models.items()}
         resumed = str(checkpoint) if checkpoint else None
-        command = Load(models, inputs.vocab, resumed, steps, inputs.tokenizer.stop_tokens)
+        images = inputs.data.has_images or inputs.dialogue is not None  # a tool may return one
+        command = Load(models, inputs.vocab, resumed, steps, inputs.tokenizer.stop_tokens, images=images)
         self._calls = []
         for worker in workers.all:
             names = [f"{role}-{worker.rank}" for role in worker.pool.roles]

@@ -90,7 +90,8 @@ def _preflight(config: Config) -> dict[str, Architecture]:
             check_same_tokenizer(folders["policy"], folders[name], name)
     _check_frozen_parts(config, models["policy"])
     check_saved_class(models["policy"], config.algorithm.head)
-    check_vllm(config, models["policy"])
+    adapters = choose_adapters(config.lora, models["policy"])
+    check_vllm(config, models["policy"], adapters.linears if adapters else ())
     check_routers(config, models["policy"])
     _check_vocabularies(config, models)
     if config.algorithm.reference_sync and models["reference"].shapes("lm") != models["policy"].shapes("lm"):
@@ -100,8 +101,6 @@ def _preflight(config: Config) -> dict[str, Architecture]:
 
 def check_images(config: Config, models: dict[str, Architecture]) -> None:
     """For a run that shows its models images."""
-    if config.uses_vllm:
-        raise ConfigError(f"{config.name}: the rows have images, which vLLM is not given. Remove `use_vllm`.")
     for name, model in models.items():
         if not model.tower:
             problem = f"the rows have images, but `{_KEYS[name]}: {config.models[name]}` takes none"
@@ -137,7 +136,7 @@ def _check_model(config: Config, name: str, model: Architecture) -> None:
     pool = config.pool(role)
     layout = config.layout_of(role)
     per_node = _gpus_per_node(pool)
-    if name in ("policy", "critic"):
+    if name == "critic":
         choose_adapters(config.lora, model)
     if name == "policy":
         return check_layout(layout, model, pool.gpus, per_node)

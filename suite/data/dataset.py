@@ -75,6 +75,10 @@ class Data:
     notices: list[str]
     dropped: int = 0  # rows
 
+    @property
+    def has_images(self) -> bool:
+        return self.train.has_images or self.validation.has_images
+
 
 def load_data(
     settings: DataSettings,

@@ -97,7 +97,7 @@ def start_engine(
     assert config.vllm
     _refuse(platform_problem(device))
     dtype = device.dtype(config.model.torch_dtype)
-    fields = _model_fields(config, Path(load.models["policy"]), model, load.vocab)
+    fields = _model_fields(config, load, model)
     arguments: dict[str, Any] = {
         "distributed_executor_backend": "external_launcher",
         "load_format": "dummy",
@@ -110,6 +110,14 @@ def start_engine(
         "seed": config.run.seed,
         "max_model_len": model.max_positions,
     }
+    if model.tower and load.images:
+        arguments |= {
+            "language_model_only": False,
+            "skip_tokenizer_init": False,  # its processor tells it how large an image can be
+            "mm_processor_kwargs": model.tower.processor_kwargs,
+            "mm_processor_cache_gb": 0,
+            "limit_mm_per_prompt": {"video": 0},
+        }
     if adapters:
         if device.gpu and dtype == torch.float32:
             raise ConfigError("vLLM's LoRA kernels take 16 bits only. Use `torch_dtype: bfloat16`.")
@@ -145,16 +153,18 @@ def start_engine(
     return llm
 
 
-def _model_fields(config: Config, folder: Path, model: Architecture, vocab: int) -> Fields:
-    """The config.json of the model that the trainer has: dequantised, with the run's RoPE, and for text alone."""
+def _model_fields(config: Config, load: Load, model: Architecture) -> Fields:
+    """The config.json of the model that the trainer has: dequantised, with the run's RoPE, and no unused tower."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+    folder = Path(load.models["policy"])
     with reading_config(folder) as stored:
         fields = without_quantization(stored | config_changes(config, folder))
-    text = fields.get("text_config", fields) | {"vocab_size": vocab}
+    text = fields.get("text_config", fields) | {"vocab_size": load.vocab}
     if "text_config" not in fields:
         return text
-    if text_class := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.get("model_type")):
+    text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.get("model_type"))
+    if text_class and not (model.tower and load.images):
         return text | {"architectures": [text_class], "tie_word_embeddings": model.tied}
     return fields | {"text_config": text}
 

@@ -16,6 +16,8 @@ from suite.models.architecture import Architecture
 from suite.models.traced import TracedArchitecture
 from suite.rollout import vllm_weights
 from suite.rollout.pending import PendingRequest, PendingRequests
+from suite.rollout.prompts import shown_images
+from suite.rollout.vllm_images import ImagePrompts
 from suite.rollout.vllm_routing import first_routed_token, take_routing
 from suite.rollout.vllm_weights import NamedWeights
 from suite.rpc.messages import Completion, Generate, Sampled
@@ -23,9 +25,17 @@ from suite.weights.adapters import Adapters
 
 
 class VllmSampler:
-    def __init__(self, engine: Any, settings: SamplingSettings, stop_tokens: Sequence[int], seed: int) -> None:
+    def __init__(
+        self,
+        engine: Any,
+        settings: SamplingSettings,
+        stop_tokens: Sequence[int],
+        seed: int,
+        images: ImagePrompts | None,
+    ) -> None:
         self._engine, self._settings, self._stop_tokens, self._seed = engine, settings, list(stop_tokens), seed
         self._pending = PendingRequests(settings.temperature)
+        self._images = images
         self._adapter: Any = None
         self._has_loaded = False
         self._finished = self._finished_tokens = 0
@@ -49,6 +59,8 @@ class VllmSampler:
 
     def generate(self, command: Generate) -> list[Sampled]:
         """The requests that end during this call."""
+        if self._images:
+            self._images.loader.expect(shown_images(command.requests))
         for request in command.requests:
             self._submit(self._pending.add(request))
         for _ in itertools.count() if command.steps is None else range(command.steps):
@@ -76,6 +88,8 @@ class VllmSampler:
         """Take whole weights that are vLLM's to keep: the base model's if `base`, and then any adapters'."""
         factors: dict[str, Tensor] = {}
         weights = vllm_weights.setting_aside(weights, factors, r".*\.lora_[AB]\.weight")
+        if (tower := model.tower) and not self._images:
+            weights = ((name, weight) for name, weight in weights if tower.part_of(name) == "llm")
         unproved = base and isinstance(model, TracedArchitecture) and not self._has_loaded
         if unproved:
             vllm_weights.mark_unloaded(self._engine)
@@ -88,6 +102,8 @@ class VllmSampler:
         self._has_loaded = True
         if adapters:
             self._adapter = vllm_weights.load_adapter(self._engine, factors, adapters, self._adapter)
+        if self._images:
+            self._engine.reset_encoder_cache()
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept keys and values of the old weights in its prefix cache")
 
@@ -100,6 +116,8 @@ class VllmSampler:
             problem = f"a prompt of {len(request.prompt)} tokens leaves no room in the {limit} that vLLM takes"
             raise ConfigError(f"{problem}. Raise `vllm_max_model_len`, or lower `max_length`.")
         prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
+        if self._images and any(shown_images([request])):
+            prompt = self._images.prompt(request)
         for sample, seed in enumerate(request.seeds):
             (mixed,) = np.random.SeedSequence([self._seed, len(seed), *seed]).generate_state(1, np.uint64)
             parameters = SamplingParams(

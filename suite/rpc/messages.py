@@ -101,6 +101,7 @@ class Load(Message):
     steps: int
     stop_tokens: tuple[int, ...]
     debug: bool = False  # stop in the debugger first
+    images: bool = False  # prompts may have some
 
 
 class Publish(Message):

@@ -6,6 +6,7 @@ from pathlib import Path
 from suite.common.errors import ConfigError
 from suite.common.json_log import JsonlLog, replace_text
 from suite.telemetry import curves, device_log, pages, series, units
+from suite.telemetry.completions import thumbnail_addresses
 from suite.telemetry.curves import Chart
 from suite.telemetry.display import printable
 from suite.telemetry.findings import findings
@@ -103,7 +104,7 @@ def _from_usage(record: UsageRecord) -> dict[str, object]:
         "busy": sum(sum(pool.seconds.values()) for pool in pools),
         "joules": sum(sum(pool.joules.values()) for pool in pools),
         "on_gpus": any(pool.device for pool in pools),
-        "shown": _spread(record.shown),
+        "shown": [(each, list(thumbnail_addresses(each.images))) for each in _spread(record.shown)],
     }
 
 

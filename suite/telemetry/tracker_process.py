@@ -22,6 +22,7 @@ import psutil
 
 from suite.common.json_log import JsonlLog, LogRow, write_json
 from suite.common.secrets import redact
+from suite.telemetry.completions import thumbnails
 
 SETUP = "HETSUITE_TRACKERS"
 FINISH_SECONDS = 40
@@ -95,7 +96,7 @@ class Wandb:
         run.config.update(setup.config, allow_val_change=True)
         run.define_metric("step")
         run.define_metric("*", step_metric="step")
-        self._table = wandb.Table
+        self._table, self._image = wandb.Table, wandb.Image
         self.url = None if run.offline or run.disabled else run.url
         self._received = {key: run.summary.get(key) for key in ("step", "eval_time")} if run.resumed else {}
 
@@ -111,7 +112,9 @@ class Wandb:
         self._run.log(row, step=None if self.url else index, commit=True)
 
     def table(self, rows: list[list[Any]], index: int) -> None:
-        table = self._table(columns=["step", "prompt", "completion", "reward"], data=rows)
+        table = self._table(columns=["step", "prompt", "completion", "reward"], data=[row[:-1] for row in rows])
+        if any(row[-1] for row in rows):
+            table.add_column("images", [list(map(self._image, thumbnails(row[-1]))) for row in rows])
         self.log({"step": rows[-1][0], "completions": table}, index)
 
     def finish(self, failed: bool) -> None:
@@ -134,7 +137,7 @@ class TensorBoard:
 
     def table(self, rows: list[list[Any]], index: int) -> None:
         step, prompt = rows[-1][:2]
-        parts = [prompt, *(f"[reward {reward}] {text}" for own, _, text, reward in rows if own == step)]
+        parts = [prompt, *(f"[reward {reward}] {text}" for own, _, text, reward, _ in rows if own == step)]
         lines = "\n\n".join(parts).splitlines()
         self._writer.add_text("completions", "\n".join(f"    {line}" for line in lines), step)  # a Markdown code block
 

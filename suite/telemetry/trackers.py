@@ -37,7 +37,7 @@ def add_sample(means: dict[str, Mean], roles: str, sample: LogRow) -> None:
 
 
 def table_of(shown: list[Shown]) -> list[list[Any]]:
-    return [[each.step, each.prompt, *end] for each in shown for end in each.completions]
+    return [[each.step, each.prompt, *end, each.images] for each in shown for end in each.completions]
 
 
 class Trackers:

@@ -94,6 +94,7 @@ class Shown(Struct):
     step: int
     prompt: str
     completions: list[tuple[str, float | None]]
+    images: list[str] = []  # the paths of the first few that the model saw
 
 
 class UsageRecord(Struct, kw_only=True):

@@ -17,6 +17,7 @@ from suite.hosted.model_files import open_weights
 from suite.models.architecture import Shapes
 from suite.rollout.sampler import Sampler, build_network
 from suite.rollout.vllm_engine import start_engine
+from suite.rollout.vllm_images import ImagePrompts
 from suite.rollout.vllm_sampler import VllmSampler
 from suite.rollout.vllm_sleep import SleepingCache, SleepingWeights
 from suite.rpc.messages import Generate, Generated, Load
@@ -128,7 +129,8 @@ class VllmRole(RolloutRole):
         self._answers = dist.get_rank() % config.replica_size == 0  # for its whole replica
         self._llm = start_engine(config, load, self._model, self._adapters, device, pager, level)
         engine = self._llm.llm_engine
-        self.sampler = VllmSampler(engine, config.sampling, load.stop_tokens, config.run.seed)
+        images = ImagePrompts(self._model.tower, self._dtype) if self._model.tower and load.images else None
+        self.sampler = VllmSampler(engine, config.sampling, load.stop_tokens, config.run.seed, images)
         self._weights = SleepingWeights(engine, level, device)
         self._cache = [SleepingCache(self._weights)]
         pager.parts += [self._weights, *self._cache]

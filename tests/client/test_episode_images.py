@@ -44,6 +44,7 @@ def test_an_environments_images_reach_the_sampler_the_trainer_and_the_rewards(tm
     )  # fmt: skip
     assert trace.column("turns")[0] > 2 and trace.column("logprob_gap")[0] < 1e-4
     assert max(len(row["images"]) for row in trace.completions) >= 4
+    assert 'src="data:image/png;base64,' in (trace.config.run.output_dir / "report.html").read_text()
     ((groups, _),) = trace.steps
     assert any((branch.tokens < 0).any() for group in groups for branch in group.branches)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 
 import numpy as np
@@ -10,11 +11,12 @@ import torch
 
 from suite.batch.groups import Branch, Group
 from suite.common.errors import ConfigError
+from suite.controller.inputs import read_inputs
 from suite.controller.preflight import load_checked
 from suite.hosted.model_files import open_weights
 from suite.weights.adapters import adapter_names, choose_adapters
 from suite.weights.pieces import Piece, Pieces, matrix_shape
-from tests.support import hosted, parity, published
+from tests.support import hosted, parity, published, vision
 from tests.support.harness import ROOT, write_config
 from tests.support.vllm_env import VARIABLES, vllm_python
 
@@ -32,6 +34,8 @@ BFLOAT16 = dict(torch_dtype="bfloat16")
 # vLLM's backend for CPUs with AMX frees kv_b_proj, and so cannot reload it.
 PLAIN_LATENT = dict(vllm_engine_kwargs=dict(attention_backend="CPU_MLA"))
 LORA = dict(tuner_type="lora", lora_rank=8)
+WHOLE_M_ROPE = dict(rope_parameters=hosted.ROPE | dict(mrope_section=[8, 4, 4]))
+TEXTS = [Group(np.random.RandomState(size).randint(51, 101, size).astype(np.int32), []) for size in (40, 2, 14)]
 CASES = {
     "qwen3_5_text": ("qwen3_5_text", DELTA_NET | M_ROPE, BFLOAT16),
     "qwen3_5_text-lora": ("qwen3_5_text", DELTA_NET | M_ROPE, BFLOAT16 | LORA),
@@ -46,15 +50,27 @@ CASES = {
     "olmo3": ("olmo3", WINDOWS, {}),
     "smollm3": ("smollm3", dict(head_dim=32), {}),
     "phi3-lora": ("phi3", dict(hidden_size=128, rope_parameters=LONG_ROPE), LORA | dict(vllm_max_model_len=256)),
+    "gemma3-unused-tower": ("gemma3", WINDOWS, {}),
+    "gemma3-images": ("gemma3", WINDOWS, {}),
+    "idefics3-images": ("idefics3", {}, {}),
+    "idefics3-lora-images": ("idefics3", {}, LORA),
+    "qwen2_5_vl-images": ("qwen2_5_vl", WHOLE_M_ROPE, {}),
+    "qwen3_vl-images": ("qwen3_vl", WHOLE_M_ROPE, {}),
+    "qwen3_5-images": ("qwen3_5", DELTA_NET | M_ROPE, BFLOAT16),
 }
 
 
-def prepare(folder, family, sizes, settings):
+def prepare(folder, case):
     """Write a config, and the weights that a trainer would send. Return transformers' model of them."""
+    family, sizes, settings = CASES[case]
     save = published.save_wrapped if family in published.TOWERS else hosted.save_model
+    if case.endswith(("images", "tower")):
+        save, settings = vision.save_model, settings | dict(dataset=vision.write_rows(folder, "grpo", count=4))
     source = save(folder / "model", family, **SIZES | sizes)
     settings = dict(recipe="grpo", use_vllm=True, device="cpu", moe_routing_replay=False) | settings
     config, models = load_checked(write_config(folder, source, **settings), ())
+    prompts = [row.group for row in read_inputs(config).data.train] if case.endswith("images") else TEXTS
+    (folder / "prompts.pickle").write_bytes(pickle.dumps(prompts))
     model = models["policy"]
     weights = {name: torch.empty(shape) for name, shape in model.shapes().items()}
     pieces = Pieces(Piece(name, *map(range, matrix_shape(x.shape)), x) for name, x in weights.items())
@@ -62,7 +78,11 @@ def prepare(folder, family, sizes, settings):
 
     (source / "config.json").rename(folder / "published.json")
     (source / "config.json").write_text(model.config)  # with the run's RoPE
-    reference = parity.transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    reference = (
+        parity.load(source)
+        if model.tower
+        else parity.transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    )
     (folder / "published.json").replace(source / "config.json")
     if adapters := choose_adapters(config.lora, model):
         weights |= {name: 0.03 * torch.randn(shape) for name, shape in adapters.shapes().items()}
@@ -70,22 +90,22 @@ def prepare(folder, family, sizes, settings):
             down, up = (weights[name] for name in adapter_names(target))
             reference.get_submodule(target).weight.data += adapters.scale * up @ down
     torch.save(weights, folder / "weights.pt")
-    return reference
+    return reference, prompts
 
 
 @pytest.fixture(scope="module")
 def engines(request, tmp_path_factory):
-    """For each selected case, its folder and its reference. One process runs them all."""
+    """For each selected case, its folder, reference and prompts. One process runs them all."""
     python = vllm_python()
     names = [item.callspec.params["case"] for item in request.session.items if "engines" in item.fixturenames]
     folders = {name: tmp_path_factory.mktemp(name) for name in names}
-    references = {name: prepare(folder, *CASES[name]) for name, folder in folders.items()}
+    references = {name: prepare(folder, name) for name, folder in folders.items()}
     command = [python, "-m", "tests.support.vllm_families", *(folder / "config.yaml" for folder in folders.values())]
     options = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=1500)
     log = subprocess.run(command, cwd=ROOT, env=os.environ | VARIABLES, **options).stdout
     for folder in folders.values():
         (folder / "engine.log").write_text(log.partition(f"--- {folder}")[2].partition("\n--- /")[0] or log)
-    return {name: (folders[name], references[name]) for name in names}
+    return {name: (folders[name], *references[name]) for name in names}
 
 
 @pytest.mark.slow
@@ -95,12 +115,12 @@ def engines(request, tmp_path_factory):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("case", CASES)
 def test_vllm_samples_from_the_new_weights(engines, case):
-    folder, reference = engines[case]
+    folder, reference, prompts = engines[case]
     assert (folder / "samples.json").exists(), (folder / "engine.log").read_text()[-1500:]
-    prompts, completions, logprobs = zip(*json.loads((folder / "samples.json").read_text()), strict=True)
+    keys, completions, logprobs = zip(*json.loads((folder / "samples.json").read_text()), strict=True)
     groups = [
-        Group(np.array(prompt), [Branch(np.array(tokens), np.ones(len(tokens), bool))])
-        for prompt, tokens in zip(prompts, completions, strict=True)
+        Group(prompts[key].prefix, [Branch(np.array(tokens), np.ones(len(tokens), bool))], images=prompts[key].images)
+        for key, tokens in zip(keys, completions, strict=True)
     ]
     with torch.no_grad():
         gaps = np.abs(np.concatenate(logprobs) - torch.cat(parity.logprobs(reference, groups, 0.7)).numpy())
@@ -143,3 +163,10 @@ def test_what_vllm_would_compute_differently_is_refused_with_a_fix(tmp_path, tin
         load_checked(write_config(tmp_path, tiny_model(family), **settings), ())
     assert (f"Set `{key}: {value}`".replace("'", "") if value else f"Remove `{key}`") in str(refusal.value)
     load_checked(write_config(tmp_path, tiny_model(family), **settings | fix), ())
+
+
+@pytest.mark.slow
+def test_adapters_on_a_tower_are_refused(tmp_path):
+    path = write_config(tmp_path, vision.saved("idefics3"), recipe="grpo", use_vllm=True, freeze_vit=False, **LORA)
+    with pytest.raises(ConfigError, match="no adapters for the tower"):
+        load_checked(path, ())

@@ -91,6 +91,7 @@ def tokenizer(placeholder, **named):
 def save_model(folder, family, seed=0, **overrides):
     text_family, changes, tower, fields = FAMILIES[family]
     text = hosted.config(text_family, vocab_size=VOCAB, **changes | overrides)
+    tower = tower | ({"out_hidden_size": text.hidden_size} if "out_hidden_size" in tower else {})
     config = transformers.CONFIG_MAPPING[family](
         text_config=text.to_dict(), vision_config=tower | dict(initializer_range=0.1), **fields
     )

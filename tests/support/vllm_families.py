@@ -6,12 +6,11 @@ Beside each config, samples.json gets what the engine then samples. Each runs in
 import importlib
 import json
 import multiprocessing
+import pickle
 import sys
 from datetime import timedelta
 from pathlib import Path
-from unittest import mock
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -24,25 +23,26 @@ from suite.rpc.messages import Generate, Load, Request
 from suite.weights.pieces import matrix_shape
 from suite.worker.rollout_role import VllmRole
 
-PROMPTS = [np.random.RandomState(size).randint(51, 101, size).astype(np.int32) for size in (40, 2, 14)]
-
 
 def sample(path):
     config, models = load_checked(path, ())
     device = Device(torch.device("cpu"), gpu=False)
     rendezvous.join_pool(dist.HashStore(), "rollout", 0, 1, device, timedelta(seconds=60))
-    load = Load({"policy": config.model.model}, models["policy"].vocab, None, 2, ())
+    prompts = pickle.loads(path.with_name("prompts.pickle").read_bytes())
+    images = any(prompt.images for prompt in prompts)
+    stop_tokens = (models["policy"].tower.image_token,) if images else ()
+    load = Load({"policy": config.model.model}, models["policy"].vocab, None, 2, stop_tokens, images=images)
     role = VllmRole(config, load, device, Pager(device, 1 << 20), config.paging.resolve(colocated=False, gpu=False))
     dtype, own_dtypes = device.dtype(config.model.torch_dtype), models["policy"].own_dtypes
     weights = torch.load(path.with_name("weights.pt"))
-    requests = [Request(key, prompt, [(key, 0), (key, 1)], 8) for key, prompt in enumerate(PROMPTS)]
+    requests = [Request(key, each.prefix, [(key, 0), (key, 1)], 8, each.images) for key, each in enumerate(prompts)]
     for scale in (0.5, 1):
         shapes = role.shapes(everything=True)
         rows = [(name, 0, scale * weights[name].view(matrix_shape(shape))) for name, shape in shapes.items()]
         role.take(((name, 0, x if name in own_dtypes else x.to(dtype)) for name, _, x in rows), everything=True)
         results = role.sampler.generate(Generate(0, requests))
     samples = [
-        [PROMPTS[sampled.key].tolist(), each.tokens.tolist(), each.logprobs.tolist()]
+        [sampled.key, each.tokens.tolist(), each.logprobs.tolist()]
         for sampled in results
         for each in sampled.completions
     ]
@@ -50,9 +50,6 @@ def sample(path):
 
 
 def import_models():
-    # vLLM's Qwen3.5 imports these for images, and they need torchvision, of which PyPI has no build for a CPU's torch.
-    for module in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
-        sys.modules[f"transformers.models.{module}"] = mock.MagicMock()
     for module in ("vllm.v1.worker.cpu_worker", "vllm.model_executor.models.qwen3_5", "suite.hosted.trace"):
         importlib.import_module(module)
     # A new process would look at each class of model, which takes as long as all these imports.
