@@ -24,8 +24,9 @@ _ONE_WINDOW = {"Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe"}  # vLLM reads
 _RESERVED = frozenset(
     """
     config_format data_parallel_size distributed_executor_backend dtype enable_lora enable_sleep_mode generation_config
-    hf_config_path hf_overrides language_model_only load_format logprobs_mode max_lora_rank model
-    pipeline_parallel_size prefill_context_parallel_size seed skip_tokenizer_init spec_method speculative_config
+    hf_config_path hf_overrides language_model_only load_format logprobs_mode max_lora_rank
+    mm_device_do_normalize model pipeline_parallel_size prefill_context_parallel_size seed skip_tokenizer_init
+    spec_method speculative_config
     """.split()  # noqa: SIM905
 )
 

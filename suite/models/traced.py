@@ -54,6 +54,12 @@ class TracedArchitecture(Architecture):
     def frozen_weights(self) -> set[str]:
         return {weight for name, tensor in self.held.items() if self.is_frozen(name) for weight in tensor.stored}
 
+    @property
+    def tower_weights(self) -> set[str]:
+        """With the aligner's, by their names in the files."""
+        held = [tensor for name, tensor in self.held.items() if self.tower and self.tower.part_of(name) != "llm"]
+        return {weight for tensor in held for weight in tensor.stored}
+
     def shapes(self, head: Head = "lm") -> Shapes:
         shapes = dict(self.weights)
         if head != "lm" or self.tied:

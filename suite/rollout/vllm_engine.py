@@ -115,6 +115,7 @@ def start_engine(
             "language_model_only": False,
             "skip_tokenizer_init": False,  # its processor tells it how large an image can be
             "mm_processor_kwargs": model.tower.processor_kwargs,
+            "mm_device_do_normalize": False,  # the pixels come normalised
             "mm_processor_cache_gb": 0,
             "limit_mm_per_prompt": {"video": 0},
         }

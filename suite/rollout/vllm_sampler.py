@@ -88,8 +88,9 @@ class VllmSampler:
         """Take whole weights that are vLLM's to keep: the base model's if `base`, and then any adapters'."""
         factors: dict[str, Tensor] = {}
         weights = vllm_weights.setting_aside(weights, factors, r".*\.lora_[AB]\.weight")
-        if (tower := model.tower) and not self._images:
-            weights = ((name, weight) for name, weight in weights if tower.part_of(name) == "llm")
+        if isinstance(model, TracedArchitecture) and not self._images:
+            unused = model.tower_weights
+            weights = ((name, weight) for name, weight in weights if name not in unused)
         unproved = base and isinstance(model, TracedArchitecture) and not self._has_loaded
         if unproved:
             vllm_weights.mark_unloaded(self._engine)

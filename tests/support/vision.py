@@ -107,7 +107,10 @@ def save_model(folder, family, seed=0, **overrides):
 
     placeholder, kind, pixels, settings = PROCESSORS["qwen" if family.startswith("qwen") else family]
     named = dict(boi_token="<start_of_image>", image_token="<image_soft_token>", eoi_token="<end_of_image>")
-    tokenizer(placeholder, **named if family == "gemma3" else {}).save_pretrained(folder)
+    made = tokenizer(placeholder, **named if family == "gemma3" else {})
+    if family == "gemma3":
+        made.add_tokens(["\n\n", "\n\n\n", "\n\n\n\n"])  # those around an image merge with the text's
+    made.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": kind} | _NORMALISED | pixels))
     if settings:
         (folder / "processor_config.json").write_text(json.dumps(settings))
