@@ -14,6 +14,7 @@ from suite.controller.inputs import read_inputs
 from suite.controller.preflight import load_checked
 from tests.support import tiny
 from tests.support.harness import forking_launcher, layout, read_lines, train, write_config
+from tests.support.vllm_env import launcher_for
 
 
 def configured(path, command, output, *overrides, **options):
@@ -50,6 +51,20 @@ def test_greedy_generation_gives_transformers_tokens_and_rows_for_sft(tmp_path, 
     data = read_inputs(sft).data
     assert len(data.train) == sum(bool(line["completion"].strip()) for line in lines) > 12
     assert [notice for notice in data.notices if not notice.startswith("Dropped")] == []
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+def test_greedy_generation_with_vllm_gives_transformers_tokens(tmp_path, tiny_model):
+    model = tiny_model("mistral", head_dim=32, num_hidden_layers=2)
+    path = write_config(tmp_path, model, device="cpu")
+    overrides = "use_vllm=true", "temperature=0", "max_completion_length=12", "max_cache_tokens=4096"
+    config, _ = configured(path, "generate", tmp_path / "out.jsonl", *overrides)
+    with launcher_for(config, tmp_path) as launcher:
+        lines = read_lines(run.run(config, launcher))
+    prompts = [row["messages"][:-1] for row in read_lines(tmp_path / "rows.jsonl")]
+    assert [line["completion_ids"] for line in lines] == list(greedy_tokens(model, prompts, 12))
+    assert "V1 LLM engine" in (tmp_path / ".out.jsonl.run/logs/rollout-0.log").read_text()
 
 
 @pytest.mark.slow
