@@ -59,6 +59,8 @@ def thaw(text: str) -> Config:
             problem = "the values of `slurm.env` travel in the job's environment, and this job has lost them"
             raise ConfigError(f"{fields['name']}: {problem}. Queue it with `hetsuite submit`.")
         pool["slurm"]["env"] = values
+    if fields["sampling"]:
+        fields.setdefault("validation", {})  # the first release had no such keys
     os.environ["HETSUITE_MODULES"] = stored["modules"]
     os.environ.pop("PYTHONSAFEPATH", None)  # it was for this process, not for the programs that a reward starts
     return Config.model_validate_json(json.dumps(fields))

@@ -14,7 +14,6 @@ from suite.client.run import Run
 from suite.client.sampling import Sampling
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
-from suite.config.validation import ValidationSettings
 from suite.controller.inputs import Inputs
 from suite.data.image_processor import ImageProcessor
 from suite.environments.toolbox import Toolbox
@@ -62,7 +61,7 @@ def assemble(
 def _open_sampling(
     config: Config, workers: Workers, inputs: Inputs, rewards: Rewards | None, pipeline: Pipeline, total_steps: int
 ) -> Iterator[Sampling | None]:
-    if not config.sampling:
+    if not (config.sampling and config.validation):
         yield None
         return
     replicas = {"policy": Replicas(config, workers)} if config.algorithm.samples else {}
@@ -100,7 +99,7 @@ def _open_sampling(
             reward_functions=rewards,
             reward_model=reward_model,
             system=config.data.system,
-            validation=config.validation or ValidationSettings(),  # a job from an older release has none
+            validation=config.validation,
             total_steps=total_steps,
         )
 

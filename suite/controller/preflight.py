@@ -75,6 +75,7 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     check_vllm_settings(config)
     for pool in config.pools:
         if layout := config.pool_layout(pool):
+            layout = layout if pool.name == "train" else layout.for_another(has_experts=False)  # as far as is known
             check_layout(layout, None, pool.gpus, _gpus_per_node(pool))
     for key, spec in config.method_code.items():
         check_spec(key, spec, "class" if key == "curriculum" else "function")

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from suite.common.errors import ConfigError
 from suite.hosted.build import decoder_layers, language_model, meta_model, read_config
@@ -50,7 +49,6 @@ def check(fields: dict[str, Any]) -> Verdict:
             narrow = random_model(shrink(config))
             _require_causal(narrow)
         _require_plain_ends(real)
-        _require_stored_names(narrow)
         if missing := _parts(real) - _parts(narrow):
             raise Refusal(f"its shrunken copy has no {min(missing)}")
 
@@ -169,13 +167,6 @@ def _require_plain_ends(model: Any) -> None:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name not in once and parameter is not table.weight:
             raise Refusal(f"{name} is tied to another weight")
-
-
-def _require_stored_names(model: Any) -> None:
-    in_files = revert_weight_conversion(model, model.state_dict())
-    for name, weights in stored_weights(model).items():
-        if any(weight.name not in in_files for weight in weights):
-            raise Refusal(f"its files hold {name} in a form that hetsuite cannot read")
 
 
 def _parts(model: Any) -> set[str]:

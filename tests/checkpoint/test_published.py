@@ -31,7 +31,7 @@ def assert_read_as_transformers_does(folder, model):
     architecture = read_architecture(folder)
     files = open_weights(folder, architecture)
     files.check(architecture.shapes())
-    config = read_config(json.loads((folder / "config.json").read_text()))
+    config = read_config(json.loads(read_architecture(folder, traced=True).config))
     wanted = model.state_dict()
     for name, stored in stored_weights(meta_model(config, torch.float32)).items():
         whole = wanted[name]
@@ -82,7 +82,8 @@ def test_each_form_is_read_as_transformers_reads_it_and_written_back_as_it_was(t
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks the family")
     folder = save(tmp_path, family)
-    assert_read_as_transformers_does(folder, reference(folder))
+    wrapped = {"kind": transformers.AutoModelForImageTextToText} if save is published.save_wrapped else {}
+    assert_read_as_transformers_does(folder, reference(folder, **wrapped))
     assert_same(written_back(folder), read_files(folder))
 
 

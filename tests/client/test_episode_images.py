@@ -40,7 +40,7 @@ def test_an_environments_images_reach_the_sampler_the_trainer_and_the_rewards(tm
     trace = train(
         tmp_path, vision.saved("qwen3_vl"), recipe="grpo", dataset=vision.write_rows(tmp_path, "grpo", count=4),
         environment=f"{tmp_path}/world.py:Screens", reward_funcs=f"{tmp_path}/world.py:seen", reward_workers=1,
-        max_turns=3, max_completion_length=60, train_iters=1, beta=0, tool_workers=1, reward_retries=0,
+        max_turns=3, max_completion_length=60, train_iters=1, beta=0, tool_workers=1, reward_retries=0, report=True,
     )  # fmt: skip
     assert trace.column("turns")[0] > 2 and trace.column("logprob_gap")[0] < 1e-4
     assert max(len(row["images"]) for row in trace.completions) >= 4

@@ -49,7 +49,7 @@ def test_greedy_generation_gives_transformers_tokens_and_rows_for_sft(tmp_path, 
 
     sft, _ = load_checked(write_config(tmp_path / "sft", tiny_model(), dataset=output), ())
     data = read_inputs(sft).data
-    assert len(data.train) == sum(bool(line["completion"].strip()) for line in lines) > 12
+    assert len(data.train) == sum(bool(line["completion"].strip()) for line in lines) > len(lines) / 2
     assert [notice for notice in data.notices if not notice.startswith("Dropped")] == []
 
 

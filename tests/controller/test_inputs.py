@@ -36,7 +36,7 @@ def read(tmp_path, tiny_model):
             None,
             {"query": "q", "response": "r"},
             {"query": "q", "response": "r", "images": ["a.png"]},
-            "only text",
+            "no vision tower",
         ),
     ],
 )

@@ -13,7 +13,7 @@ from suite.checkpoint import damage
 from suite.common.errors import ConfigError, RunError
 from suite.config.load import load_config
 from suite.controller.run_log import RunLog
-from tests.support import parity, published, tiny
+from tests.support import commands, parity, published, tiny
 from tests.support.chaos import finish, outcome
 from tests.support.harness import launch, read_lines, train, write_config
 
@@ -208,7 +208,8 @@ def test_restart_starts_afresh_and_keeps_the_earlier_run(tmp_path, tiny_model):
     path, run = write_config(tmp_path, tiny_model(), train_iters=1), tmp_path / "run"
     finish(launch(path), tmp_path)
     assert "--restart" in finish(launch(path, "seed=7"), tmp_path, 2)
-    assert "The earlier run is now in" in finish(launch(path, "seed=7", "--restart"), tmp_path)
+    restarted = commands.hetsuite("run", path, "seed=7", "--restart")
+    assert restarted.returncode == 0 and "The earlier run is now in" in restarted.stderr, restarted.stderr
     (earlier,) = run.glob("before-*")
     seeds = [json.loads((folder / "args.json").read_text())["seed"] for folder in (earlier, run)]
     assert seeds[0] != seeds[1] == 7 and (earlier / "checkpoint-1").exists()

@@ -12,8 +12,10 @@ from pydantic import ValidationError
 
 from suite.common.errors import ConfigError
 from suite.config.data import DataSettings
+from suite.controller.preflight import load_checked
 from suite.data.check import check_sources, count_rows
 from suite.data.examples import ExampleMaker
+from tests.support.harness import write_config
 
 
 def numbered(count, start=0):
@@ -39,7 +41,6 @@ def test_paths_become_absolute_once_and_hub_names_stay(tmp_path, monkeypatch, wr
 @pytest.mark.parametrize(
     "keys",
     [
-        {"dataset": []},
         {"dataset": ""},
         {"dataset": "a.jsonl#0"},
         {"dataset": "a.jsonl#ten"},
@@ -51,6 +52,11 @@ def test_paths_become_absolute_once_and_hub_names_stay(tmp_path, monkeypatch, wr
 def test_bad_settings_are_refused(keys):
     with pytest.raises(ValidationError):
         DataSettings(**{"dataset": "a.jsonl"} | keys)
+
+
+def test_training_needs_a_source(tmp_path, tiny_model):
+    with pytest.raises(ConfigError, match="`dataset` is empty"):
+        load_checked(write_config(tmp_path, tiny_model(), dataset=[]), ())
 
 
 def test_sources_follow_each_other_in_file_order(load, write, tmp_path):

@@ -75,7 +75,8 @@ def test_no_text_is_lost_in_silence_and_only_answers_are_trained(polyglot, name)
         try:
             (example,), notes = chats(row)
         except RowError as error:
-            assert "rejects it" in error.reason, row  # the template's own refusal, which is counted
+            # Such a row is dropped and counted. Some templates cannot write a call that follows another's result.
+            assert "rejects it" in error.reason or ("cannot be found" in error.reason and calls_again(row)), row
             continue
         (branch,) = example.group.branches
         lost = words(row) - words(polyglot.text(branch.tokens))
@@ -91,6 +92,10 @@ def test_no_text_is_lost_in_silence_and_only_answers_are_trained(polyglot, name)
         except RowError:
             return
         assert_noticed(words(asked) - words(polyglot.text(example.group.prefix)), notes)
+
+
+def calls_again(row):
+    return any(one["role"] == "tool" and "tool_calls" in other for one, other in itertools.pairwise(row["messages"]))
 
 
 def assert_noticed(lost, notes):

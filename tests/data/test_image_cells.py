@@ -79,7 +79,7 @@ def test_every_form_of_row_gives_the_same_tokens(tmp_path, capsys):
         {"question": "what?", "answer": "ok", "image": "a.png"},
     ]
     inputs = load(tmp_path, rows)
-    table = load(tmp_path, [chat(parts({"type": "image"}), image={"bytes": A, "path": "gone.png"})], "rows.parquet")
+    table = load(tmp_path, [chat("what?", image={"bytes": A, "path": "gone.png"})], "rows.parquet")
     examples = [*inputs.data.train, *table.data.train]
     assert inputs.data.notices == table.data.notices == [] and len(examples) == len(rows) + 1
     assert all(sequences(each) == sequences(examples[0]) for each in examples) and min(sequences(examples[0])[0]) < 0
@@ -166,7 +166,7 @@ def test_queries_and_documents_keep_their_own_images(tmp_path, recipe):
         {"query": "q", "positive": {"bytes": None, "path": "a.png"}, "negative": {"bytes": None, "path": "b.png"}},
         {"query": "q", "positive": "p", "negative": "n", "image": "b.png"},
     ]
-    labels = {"generative_reranker": {"positive_token": "y", "negative_token": "n"}}.get(recipe, {})
+    labels = {f"{recipe}_positive_token": "y", f"{recipe}_negative_token": "n"} if "generative" in recipe else {}
     listed, inline, asked = load(tmp_path, rows, recipe=recipe, max_length=999, **labels).data.train
     a, b = (image.mark for image in listed.group.images)
     assert sequences(listed) == sequences(inline)

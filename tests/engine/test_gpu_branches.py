@@ -14,7 +14,8 @@ thorough = pytest.mark.thorough
 SP = dict(sequence_parallel=True)
 LORA = dict(tuner_type="lora", lora_rank=4)
 ATTENTION = {"_flash_attention_forward", "_flash_attention_backward", "bmm.dtype"}
-COMPILED = {f"compiled {function.plain.__name__}" for function in gpu_branches.compiled_functions()}
+ONLY_HOSTED = {"compiled _gated", "compiled _gated_backward"}
+COMPILED = {f"compiled {function.plain.__name__}" for function in gpu_branches.compiled_functions()} - ONLY_HOSTED
 # Of the relative error. In the two worst cases here, transformers' own in bfloat16 is 0.020 and 0.022.
 GRADIENT_BOUND = 0.025
 GAP_BOUND = 0.01  # of the mean difference between the sampler's and the trainer's log-probabilities
@@ -99,11 +100,13 @@ FULL = dict(recompute_granularity="full")
         ]
     ],
 )
-def test_hosted_gradients_are_near_transformers(tmp_path, run, tiny_model, family, changes, settings):
-    trace = run(tiny_model(family, **changes), recipe="sft", **settings)
+@pytest.mark.parametrize("recipe", ["sft", pytest.param("grpo", marks=thorough)])
+def test_hosted_gradients_are_near_transformers(tmp_path, run, tiny_model, family, changes, settings, recipe):
+    trace = run(tiny_model(family, **changes), recipe=recipe, **settings)
     error = gradient_error(trace)
     print(f"relative gradient error {error:.4f}")
     assert error < GRADIENT_BOUND
+    assert recipe == "sft" or trace.column("logprob_gap")[0] < GAP_BOUND
     nccl_replay.check(trace)
 
     workers = gpu_branches.ran(tmp_path)

@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -20,6 +21,7 @@ from suite.batch.microbatch import lay_out
 from suite.device.device import Device, simulation
 from suite.hosted.build import allocate, decoder_layers, meta_model, read_config
 from suite.hosted.packed import PackedContext
+from suite.hosted.published import PublishedFiles
 from suite.hosted.shrink import shrink, with_layers
 from suite.hosted.stage import Stage
 from suite.hosted.stored_names import pieces_of
@@ -48,7 +50,7 @@ def gaps(fields, verdict, folder, seed=1):
     for parameter in reference.parameters():
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     reference.save_pretrained(folder / "gradients")
-    expected = load_file(folder / "gradients" / "model.safetensors")
+    expected = _read(folder / "gradients")
     buffers = _stored_buffers(reference, expected)
     expected = {name: gradient for name, gradient in expected.items() if name not in buffers and gradient.numel()}
 
@@ -103,6 +105,15 @@ def _saved_model(fields, folder, seed):
     return type(model).from_pretrained(folder, **EAGER)
 
 
+def _read(folder):
+    """Only the tensors that transformers converts on loading come through the suite's own reader."""
+    described = SimpleNamespace(config=(folder / "config.json").read_text(), embedding_name="", head_name="")
+    files = PublishedFiles(folder, described)
+    converted = {key for group in files._groups.values() for key in group.in_stacked_order()}
+    plain = {key: tensor for key, tensor in load_file(folder / "model.safetensors").items() if key not in converted}
+    return plain | {name: files.read(name) for name in files._groups}
+
+
 def _stored_buffers(model, stored):
     """They were saved as they are, among the gradients."""
     buffers = [buffer for name, buffer in model.named_buffers() if name in model.state_dict()]
@@ -147,7 +158,7 @@ def _loss_on_a_simulated_gpu(folder, verdict, groups, layers):
 
 def _staged(folder, verdict, groups, bounds, device=CPU, dtype=torch.float32):
     """The loss, and the gradients by stored name."""
-    files = load_file(folder / "model.safetensors")
+    files = _read(folder)
     config = read_config(json.loads((folder / "config.json").read_text()))
     batch = lay_out([group.within_sharing_limit(verdict.sharing_limit) for group in groups], share_prefixes=True)
     context = PackedContext(batch, device)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -58,7 +59,8 @@ def test_sft_dpo_and_grpo_are_submitted_at_once(tmp_path, tiny_model, closed, re
     closed()
     until(lambda: written_state(sft) == "running")
     slurm("scancel", "--batch", "--signal=USR2", job)
-    until(lambda: written_state(sft) == "requeued")
+    until(lambda: written_state(sft) != "running")
+    assert written_state(sft) == "requeued"
     assert status(dpo)["state"] == "waiting"
     until(lambda: not slurm("squeue", "--noheader"), 800, pause=1)
 
@@ -117,6 +119,20 @@ def test_a_job_that_is_cancelled_while_it_starts_is_cancelled_for_slurm_too(tmp_
     assert hetsuite("cancel", tmp_path / "run").stdout.splitlines()[1].startswith("cancelled")
     waiting.communicate(timeout=200)
     assert (waiting.returncode, job_state(job).state) == (1, "CANCELLED")
+
+
+@pytest.mark.parametrize(
+    "gpus",
+    [
+        "--gpus-per-node=h100:2 --cpus-per-gpu=2",
+        "--gpus=4 --ntasks=2 -c 4",
+        "--gpus-per-task=1 -n 4 -m cyclic -c 2",
+    ],
+)
+def test_what_a_job_holds_is_known_without_its_nodes(gpus):
+    code = "import os; from launchers.slurm.cluster import *; print(job_components(os.environ['SLURM_JOB_ID']))"
+    found = slurm("salloc", "--nodes=2", *gpus.split(), sys.executable, "-c", code)
+    assert found.strip() == "[[Node(name='n1', cpus=4, gpus=2), Node(name='n2', cpus=4, gpus=2)]]"
 
 
 def test_a_sweep_queues_all_of_its_runs_or_none(tmp_path, tiny_model, closed):
