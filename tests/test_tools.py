@@ -44,12 +44,7 @@ def test_the_docs_name_every_key_and_the_whole_api():
     from suite.config import load, online, placement, slurm
 
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    kinds = [
-        *load.SHARED.values(),
-        *load.ONLINE.values(),
-        *online.RECIPES.values(),
-        placement.Hardware,
-        slurm.SlurmSettings,
-    ]
+    kinds = {kind for recipe in online.RECIPES.values() for kind in load.sections_of(recipe).values()}
+    kinds |= {placement.Hardware, slurm.SlurmSettings}
     assert not [key for kind in kinds for key in kind.model_fields if f"`{key}`" not in docs]
     assert not [name for name in hetsuite.__all__ if f"`hetsuite.{name}" not in docs]

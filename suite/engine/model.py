@@ -16,7 +16,6 @@ from suite.common.errors import ConfigError
 from suite.config.sections import Layout
 from suite.device.device import Device
 from suite.engine.decoder import build_chunks
-from suite.engine.hosted_chunk import HostedLayers
 from suite.engine.initial import initial_weight
 from suite.engine.lora import attach
 from suite.engine.mapping import chunk_pieces
@@ -72,9 +71,8 @@ class Model:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
 
     def expect_images(self, batches: Sequence[Microbatch]) -> None:
-        decoder = self.chunks[0].decoder
-        if isinstance(decoder, HostedLayers) and self.architecture.tower:
-            decoder.expect_images(batches)
+        if self.architecture.tower:
+            self.chunks[0].decoder.expect_images(batches)
         elif any(batch.images for batch in batches):
             raise ConfigError(f"{self.source} is shown an image, but {self.architecture.why_no_images}.")
 

@@ -110,7 +110,8 @@ def loaded_stage(reference: Any, own: range, verdict: Verdict) -> Stage:
     """The reference's weights reach it as they would through files."""
     stage = Stage(meta_model(reference.config, torch.float32), own, CPU.handle, verdict)
     allocate(stage, CPU.handle)
-    files = revert_weight_conversion(reference, reference.state_dict())
+    files = reference.state_dict()  # a weight that the files hold in another form keeps its own name
+    files |= revert_weight_conversion(reference, reference.state_dict())
     for name, tensor in stage.weights().items():
         pieces = Pieces(pieces_of(tensor, stage.stored[name]))
         for stored in stage.stored[name]:

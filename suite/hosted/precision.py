@@ -1,10 +1,14 @@
 """The weights that stay float32 in a 16-bit model. Rounding a router's would change which experts it chooses."""
 
+import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from suite.hosted.stored_names import StoredWeight
 
@@ -21,7 +25,7 @@ def keep_in_float32(model: Any) -> None:
         names = {name for name in own if kept.search(f"{path}.{name}") and module not in outer}
         if _ROUTER_BIAS in patterns and own.keys() >= {_ROUTER_BIAS, "weight"}:  # 5.19 lists only such a router's bias
             names.add("weight")
-            module.register_forward_pre_hook(lambda _, given: (given[0].float(), *given[1:]))
+            module.forward = functools.partial(_with_wide_products, module.forward)
         for name in names:
             if own[name].is_floating_point():
                 setattr(module, name, _widened(own[name]))
@@ -35,6 +39,19 @@ def own_dtypes(model: Any, stored: dict[str, list[StoredWeight]]) -> dict[str, s
         if tensor.dtype != torch.bfloat16
         for weight in stored[name]
     }
+
+
+def _with_wide_products(forward: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """The router's input keeps its dtype, since some routers give their results in that."""
+    with _WideProducts():
+        return forward(*args, **keywords)
+
+
+class _WideProducts(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.linear:
+            args = (args[0].to(args[1].dtype), *args[1:])
+        return function(*args, **kwargs or {})
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -73,6 +73,7 @@ class Stage(nn.Module):
         finally:
             del self._input
             self._features = None
+        out = out.to(hidden.dtype)  # some models widen it, but the head and the pipeline have the run's precision
         return out if self.last else out.reshape(*hidden.shape[:2], -1)  # hyper-connections add a dimension
 
     def _keep_only(self, own: range, layers: nn.ModuleList, device: torch.device) -> None:

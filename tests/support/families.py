@@ -63,7 +63,7 @@ It splits a packed model between two ranks, as TP and as CP do, and calls each l
 `tools/families` writes this page. It compares each accepted type a second time, with other sizes, weights, rows and
 cuts, through saved files. The largest relative error was {loss:.0e} in the loss and {gradient:.0e} in a gradient.
 Both comparisons use float32 on a CPU. A third pass, in bfloat16 on [a simulated GPU](gpu.md#the-simulations), must give
-finite gradients and the loss within 1%; its largest error was {bfloat16:.0e}.
+finite gradients and a loss within 1% of transformers' in float32 or in bfloat16; its largest error was {bfloat16:.0e}.
 
 ## The types
 

@@ -6,6 +6,7 @@ transformers saves the model and its gradients, so both are read under the files
 import itertools
 import json
 import re
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -50,6 +51,7 @@ def gaps(fields, verdict, folder, seed=1):
     for parameter in reference.parameters():
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     reference.save_pretrained(folder / "gradients")
+    shutil.copy(folder / "model" / "config.json", folder / "gradients")  # some types are saved again as another
     expected = _read(folder / "gradients")
     buffers = _stored_buffers(reference, expected)
     expected = {name: gradient for name, gradient in expected.items() if name not in buffers and gradient.numel()}
@@ -67,8 +69,17 @@ def gaps(fields, verdict, folder, seed=1):
     return {
         "loss": abs(ours / loss.item() - 1),
         "gradient": torch.stack(errors).max().item(),
-        "bfloat16": abs(_loss_on_a_simulated_gpu(folder / "model", verdict, groups, layers) / loss.item() - 1),
+        "bfloat16": _bfloat16_gap(folder / "model", verdict, groups, reference, loss.item()),
     }
+
+
+def _bfloat16_gap(folder, verdict, groups, reference, exact):
+    """Rounding alone moves the loss of some random models by 2%. Those are compared with transformers in bfloat16."""
+    ours = _loss_on_a_simulated_gpu(folder, verdict, groups, len(decoder_layers(reference)))
+    if (gap := abs(ours / exact - 1)) < LIMITS["bfloat16"]:
+        return gap
+    rounded = type(reference).from_pretrained(folder, **EAGER | {"dtype": torch.bfloat16})
+    return abs(ours / _reference_loss(rounded, groups).item() - 1)
 
 
 def agrees(found):
@@ -142,7 +153,7 @@ def _reference_loss(model, groups):
     for group in groups:
         for branch in group.branches:
             tokens = torch.tensor([*group.prefix, *branch.tokens]).long()
-            logprobs = model(tokens[None], use_cache=False).logits[0].log_softmax(-1)
+            logprobs = model(tokens[None], use_cache=False).logits[0].float().log_softmax(-1)
             places = len(group.prefix) + np.flatnonzero(branch.scored)
             total = total - logprobs[places - 1, tokens[places]].sum()
     return total
