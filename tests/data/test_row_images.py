@@ -1,3 +1,8 @@
+import json
+import re
+import subprocess
+import sys
+
 import PIL.Image
 import pytest
 import torch
@@ -62,3 +67,22 @@ def test_a_worker_notices_an_image_that_has_changed(tmp_path):
 def test_what_cannot_work_is_refused(tmp_path, tiny_model, family, settings, message):
     with pytest.raises(ConfigError, match=message):
         load(tmp_path, tiny_model() if family == "llama" else vision.saved(family), **settings)
+
+
+@pytest.mark.thorough
+def test_ten_times_the_image_rows_leave_the_controllers_memory_flat(tmp_path):
+    def peak_mib(count):
+        (folder := tmp_path / str(count)).mkdir()
+        with (folder / "pictures.jsonl").open("w") as rows:
+            for number in range(count):
+                PIL.Image.new("RGB", (512, 512), (number % 256, number // 256, 0)).save(folder / f"{number}.png")
+                print(json.dumps({"question": "<image>what?", "answer": "a", "image": f"{number}.png"}), file=rows)
+        path = write_config(folder, vision.saved("qwen3_vl"), dataset=folder / "pictures.jsonl", max_pixels=96)
+        code = "import hetsuite, sys; hetsuite.run(sys.argv[1]); print(open('/proc/self/status').read())"
+        status = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True).stdout
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+
+    load(tmp_path, vision.saved("qwen3_vl"))  # the model's check is then cached for both
+    few, many = peak_mib(200), peak_mib(2000)
+    print(f"{few:.0f} MiB with 200 rows, and {many:.0f} with 2000")
+    assert many < 1.05 * few  # the further rows' pixels would be 1350 MiB

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -147,3 +148,13 @@ def test_a_sweep_queues_all_of_its_runs_or_none(tmp_path, tiny_model, closed):
     assert {json.loads(path.read_text())["wandb_group"] for path in sweep.glob("*/args.json")} == {"run"}
     hetsuite("cancel", sweep)
     assert {each["state"] for each in status(sweep)} == {"cancelled"}
+
+
+@pytest.mark.thorough
+def test_a_sweep_runs_to_one_page(tmp_path, tiny_model):
+    settings = dict(recipe="grpo", device="cpu", train_iters=16, eval_steps=4, split_dataset_ratio=0.25)
+    sweep = "--sweep", "lr=1e-3,1e-2", "--sweep", "seed=1,2"
+    submit(write_config(tmp_path, tiny_model(), **settings), *sweep, "--wait")
+    assert [each["state"] for each in status(tmp_path / "run")] == ["completed"] * 4
+    page = Path(hetsuite("report", tmp_path / "run").stdout.strip()).read_text()
+    assert all(f"lr={lr},seed={seed}" in page for lr in ("1e-3", "1e-2") for seed in (1, 2)) and "eval_reward" in page
