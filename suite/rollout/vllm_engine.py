@@ -111,6 +111,8 @@ def start_engine(
         "max_model_len": model.max_positions,
     }
     if model.tower and load.images:
+        if model.tower.two_way and not device.gpu:
+            notify("On a CPU, vLLM does not let an image's tokens see each other, so `logprob_gap` will be high.")
         arguments |= {
             "language_model_only": False,
             "skip_tokenizer_init": False,  # its processor tells it how large an image can be
@@ -161,13 +163,24 @@ def _model_fields(config: Config, load: Load, model: Architecture) -> Fields:
     folder = Path(load.models["policy"])
     with reading_config(folder) as stored:
         fields = without_quantization(stored | config_changes(config, folder))
-    text = fields.get("text_config", fields) | {"vocab_size": load.vocab}
+    text = _with_implied_fields(fields.get("text_config", fields)) | {"vocab_size": load.vocab}
     if "text_config" not in fields:
         return text
     text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.get("model_type"))
     if text_class and not (model.tower and load.images):
         return text | {"architectures": [text_class], "tie_word_embeddings": model.tied}
     return fields | {"text_config": text}
+
+
+def _with_implied_fields(text: Fields) -> Fields:
+    """What transformers' code for a type always does, and vLLM does only if the config says so."""
+    kind = text.get("model_type", "")
+    if kind == "deepseek_v3":
+        return text | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    for name in ("rope_parameters", "rope_scaling"):
+        if kind.startswith("qwen3") and "mrope_section" in (text.get(name) or {}):
+            return text | {name: text[name] | {"mrope_interleaved": True}}
+    return text
 
 
 def _communicate_over_gloo() -> None:

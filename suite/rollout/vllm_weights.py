@@ -18,6 +18,7 @@ from suite.weights.files import ADAPTER_FILE
 NamedWeights = Iterable[tuple[str, Tensor]]
 
 _BUILT_IN = "Remove `use_vllm` to use the built-in sampler."
+_NESTED_TOWERS = ("siglip_vision_model", "clip_vision_model")  # in vLLM they have a level that transformers dropped
 _GPT_OSS_EXPERTS = {
     "gate_up_proj": "w13_weight",
     "gate_up_proj_bias": "w13_bias",
@@ -102,10 +103,12 @@ def _as_vllm_wants(weights: NamedWeights, model: Architecture, vocab: int) -> It
 
 
 def _renamed(weights: NamedWeights, engine: Any) -> NamedWeights:
-    """For an engine that runs the text model without the vision-language model around it."""
-    if hasattr(engine.model_config.hf_config, "text_config"):
-        return weights
-    return ((name.replace("language_model.", ""), weight) for name, weight in weights)
+    config = engine.model_config.hf_config
+    if not hasattr(config, "text_config"):  # the engine runs the text model without the model around it
+        return ((name.replace("language_model.", ""), weight) for name, weight in weights)
+    if hasattr(config, "vision_config") and config.vision_config.model_type in _NESTED_TOWERS:
+        return ((re.sub(r"(vision_tower\.)(?!vision_model)", r"\1vision_model.", name), x) for name, x in weights)
+    return weights
 
 
 def _expert_by_expert(weights: NamedWeights) -> Iterator[tuple[str, Tensor]]:

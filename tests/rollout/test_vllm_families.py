@@ -54,7 +54,7 @@ CASES = {
     "gemma3-images": ("gemma3", WINDOWS, {}),
     "idefics3-images": ("idefics3", {}, {}),
     "idefics3-lora-images": ("idefics3", {}, LORA),
-    "qwen2_5_vl-images": ("qwen2_5_vl", WHOLE_M_ROPE, {}),
+    "qwen2_5_vl-images": ("qwen2_5_vl", WHOLE_M_ROPE | dict(hidden_size=128), {}),
     "qwen3_vl-images": ("qwen3_vl", WHOLE_M_ROPE, {}),
     "qwen3_5-images": ("qwen3_5", DELTA_NET | M_ROPE, BFLOAT16),
 }
@@ -84,6 +84,10 @@ def prepare(folder, case):
         else parity.transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     )
     (folder / "published.json").replace(source / "config.json")
+    if case == "gemma3-images":  # vLLM's CPU kernel is causal within an image too, as transformers is without these
+        reference.register_forward_pre_hook(
+            lambda _, args, keywords: (args, keywords | {"token_type_ids": None}), with_kwargs=True
+        )
     if adapters := choose_adapters(config.lora, model):
         weights |= {name: 0.03 * torch.randn(shape) for name, shape in adapters.shapes().items()}
         for target in adapters.linears:
