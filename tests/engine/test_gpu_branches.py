@@ -80,7 +80,7 @@ EVERY_EXPERT = dict(num_experts_per_tok=4)
 EVERY_GROUP = EVERY_EXPERT | dict(topk_group=2)
 FULL = dict(recompute_granularity="full")
 # Norms after the blocks amplify rounding: at five layers, transformers' own error in bfloat16 is 0.03 to 0.04.
-TWO_KINDS = dict(num_hidden_layers=2, layer_types=("sliding_attention", "full_attention"))
+TWO_KINDS = dict(num_hidden_layers=2, layer_types=["sliding_attention", "full_attention"])
 SHALLOW = {"gemma3_text": TWO_KINDS, "olmo2": dict(num_hidden_layers=2), "olmo3": TWO_KINDS}
 
 
@@ -104,8 +104,9 @@ SHALLOW = {"gemma3_text": TWO_KINDS, "olmo2": dict(num_hidden_layers=2), "olmo3"
     ],
 )
 @pytest.mark.parametrize("recipe", ["sft", pytest.param("grpo", marks=thorough)])
-def test_hosted_gradients_are_near_transformers(tmp_path, run, tiny_model, family, changes, settings, recipe):
-    trace = run(tiny_model(family, **changes, **SHALLOW.get(family, {})), recipe=recipe, **settings)
+def test_hosted_gradients_are_near_transformers(tmp_path, run, family, changes, settings, recipe):
+    model = hosted.save_model(tmp_path / "model", family, **changes, **SHALLOW.get(family, {}))
+    trace = run(model, recipe=recipe, **settings)
     error = gradient_error(trace)
     print(f"relative gradient error {error:.4f}")
     assert error < GRADIENT_BOUND
@@ -123,8 +124,9 @@ def test_hosted_gradients_are_near_transformers(tmp_path, run, tiny_model, famil
 
 @thorough
 @pytest.mark.parametrize("family", hosted.FAMILIES)
-def test_hosted_samples_and_their_gradients_are_near_transformers(tmp_path, run, tiny_model, family):
-    trace = run(tiny_model(family, **SHALLOW.get(family, {})), beta=0, max_tokens_per_microbatch=256)
+def test_hosted_samples_and_their_gradients_are_near_transformers(tmp_path, run, family):
+    model = hosted.save_model(tmp_path / "model", family, **SHALLOW.get(family, {}))
+    trace = run(model, beta=0, max_tokens_per_microbatch=256)
     error, (gap,) = gradient_error(trace), trace.column("logprob_gap")
     print(f"{family}: relative gradient error {error:.4f}, logprob_gap {gap:.4f}")
     assert error < GRADIENT_BOUND and gap < GAP_BOUND
