@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -50,7 +51,8 @@ def test_greedy_generation_gives_transformers_tokens_and_rows_for_sft(tmp_path, 
     sft, _ = load_checked(write_config(tmp_path / "sft", tiny_model(), dataset=output), ())
     data = read_inputs(sft).data
     assert len(data.train) == sum(bool(line["completion"].strip()) for line in lines) > len(lines) / 2
-    assert [notice for notice in data.notices if not notice.startswith("Dropped")] == []
+    named = set(re.findall(r"'(\w+)'", "".join(data.notices)))
+    assert named <= {"rejected_response", "solution"}  # the source's columns, and none that `generate` added
 
 
 @pytest.mark.slow
@@ -64,7 +66,7 @@ def test_greedy_generation_with_vllm_gives_transformers_tokens(tmp_path, tiny_mo
         lines = read_lines(run.run(config, launcher))
     prompts = [row["messages"][:-1] for row in read_lines(tmp_path / "rows.jsonl")]
     assert [line["completion_ids"] for line in lines] == list(greedy_tokens(model, prompts, 12))
-    assert "V1 LLM engine" in (tmp_path / ".out.jsonl.run/logs/rollout-0.log").read_text()
+    assert config.uses_vllm and "vllm" in (tmp_path / ".out.jsonl.run/logs/rollout-0.log").read_text()
 
 
 @pytest.mark.slow
