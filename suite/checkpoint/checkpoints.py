@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -22,6 +22,7 @@ from suite.weights.folder import CRITIC, ONLY_TO_RESUME, OPTIMIZER, RECORD, Desc
 
 FORMAT_VERSION = 1
 _TEMPORARY_KEPT = 2
+Owed = Literal["validation", "validation and save"]  # the second at a step of a regular save
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Progress:
     score: float | None  # the validation metric that chooses the best
     validation: str  # names the rows that gave the score
     temporary: bool = False  # saved by the clock or for a stop, only to resume from
+    owed: Owed | None = None  # saved after a failure in this step's validation, which a resumed run then repeats
 
 
 class Origin(NamedTuple):

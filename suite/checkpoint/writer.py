@@ -24,6 +24,7 @@ from suite.checkpoint.checkpoints import (
 from suite.checkpoint.damage import Verification
 from suite.common.checksums import checksums
 from suite.common.errors import ConfigError, RunError, WorkerFault
+from suite.common.json_log import replace_text
 from suite.config.architectures import config_changes, run_architecture
 from suite.config.config import Config
 from suite.data.tokenizer import Tokenizer
@@ -117,6 +118,14 @@ class CheckpointWriter:
         record.metric = config.best_metric
         self._pending = Checkpoint(path, record), started
         self.commit(wait=not command.overlap)
+
+    def amend(self, progress: Progress) -> None:
+        """Change what the checkpoint that the run resumed from says of its step."""
+        self._verification.passed(wait=True)
+        path = self._config.run.output_dir / f"checkpoint-{progress.step}"
+        record = msgspec.structs.replace(Checkpoint.open(path).record, progress=progress)
+        replace_text(path / RECORD, [msgspec.json.format(msgspec.json.encode(record)).decode()])
+        self.merge_and_prune()
 
     def _describe(self, folder: Path, name: str, source: Path, description: Description) -> None:
         if adapters := choose_adapters(self._config.lora, run_architecture(self._config, source)):

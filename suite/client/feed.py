@@ -161,7 +161,8 @@ class Feed:
         return self._sampling.generate(model, batch.examples, batch.version, stream)
 
     def _score(self, generation: Generation, batch: PromptBatch) -> Generation:
-        return self._sampling.score(generation, steps_done=batch.step - 1, training=self.policy.training)
+        steps_done = batch.step - 1 if self.policy.training else batch.version  # validation's batches take no steps
+        return self._sampling.score(generation, steps_done=steps_done, training=self.policy.training)
 
     def _replace_dropped(self, draw: _Draw, keep: Callable[[Array], bool] | None, attempts: int) -> _Draw:
         """The metrics stay those of the first draw, which no filter has biased."""

@@ -1,11 +1,12 @@
 """The loop around every recipe: when to log, validate and save."""
 
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from suite import recipes
 from suite.batch.order import RowOrder
-from suite.checkpoint.checkpoints import Progress
+from suite.checkpoint.checkpoints import Owed, Progress
 from suite.checkpoint.writer import CheckpointWriter
 from suite.client import driver
 from suite.client.run import Run
@@ -29,12 +30,13 @@ class LoadedRun(NamedTuple):
     order: RowOrder
     writer: CheckpointWriter
     method: Method
+    owed: Owed | None  # by the checkpoint that it resumed from
 
 
 class Loop:
     def __init__(self, config: Config, loaded: LoadedRun, log: RunLog, save_policy: SavePolicy) -> None:
         self._config = config
-        self._run, self._workers, inputs, self._order, self._writer, self._method = loaded
+        self._run, self._workers, inputs, self._order, self._writer, self._method, self._owed = loaded
         self._data = inputs.data
         self._log = log
         self._save_policy = save_policy
@@ -56,6 +58,8 @@ class Loop:
         self._log.rewind(done)
         if not done:
             self._validate(0, "Before training")
+        elif self._owed:
+            self._validate_again(done)
         self._log.display.begin_steps(done, last)
         steps = range(done + 1, last + 1)
         rows = ([self._data.train[index] for index in self._order.indices(step)] for step in steps)
@@ -79,7 +83,11 @@ class Loop:
                 self._log.display.end_steps()
             self._writer.commit(wait=False)
             validates = saves or (settings.eval_steps and step % settings.eval_steps == 0)
-            score = self._validate(step, "After training" if step == last else None) if validates else None
+            score = None
+            if validates:
+                self._owed = "validation and save" if saves else "validation"
+                score = self._validate(step, "After training" if step == last else None)
+                self._owed = None
             by_the_clock = may_save and self._save_policy.wants_save(self._writer.seconds)
             if saves or by_the_clock:
                 self._save(step, score if saves else None, temporary=not saves)
@@ -91,12 +99,19 @@ class Loop:
             return
         self._log.display.end_steps()
         try:
-            progress = self._progress(step, score=None, temporary=step < self._order.steps)
+            progress = replace(self._progress(step, score=None, temporary=step < self._order.steps), owed=self._owed)
             self._writer.save(progress, self._method.files, wait=True, to_resume=True)
         except (ConfigError, RunError, OSError) as error:
             self._log.display.say(f"Warning: step {step} could not be saved: {error}")
         else:
             self._log.display.say(f"Saved step {step}. Once the fault below is mended, run again to go on from there.")
+
+    def _validate_again(self, step: int) -> None:
+        """It failed, and the step was rescued. Its checkpoint becomes what an unbroken run would have saved."""
+        regular = self._owed == "validation and save"
+        score = self._validate(step, "After training" if step == self._order.steps else None)
+        self._writer.amend(self._progress(step, score if regular else None, temporary=not regular))
+        self._owed = None
 
     def _is_save_step(self, step: int) -> bool:
         if self._config.run.save_strategy == "epoch":

@@ -99,7 +99,7 @@ def _attempt(
         done = loaded.run.policy.version
         control.progress["steps"] = loaded.order.steps
         log = RunLog(config.run, display, recorder, control.progress)
-        if done < loaded.order.steps:
+        if done < loaded.order.steps or loaded.owed:
             save_policy = SavePolicy(config.run.save_minutes, control, start_seconds=time.monotonic() - started)
             log.mark_changes(resumption.changes)
             with loaded.writer, contextlib.closing(log):
@@ -165,7 +165,7 @@ def open_run(
 
         loading.wait()
         run = stack.enter_context(assemble(config, workers, inputs, rewards, method, done, order.steps))
-        yield LoadedRun(run, workers, inputs, order, writer, method)
+        yield LoadedRun(run, workers, inputs, order, writer, method, resumed.progress.owed if resumed else None)
 
 
 @contextlib.contextmanager

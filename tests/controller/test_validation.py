@@ -6,6 +6,7 @@ import statistics
 import numpy as np
 import pytest
 
+from suite.checkpoint.checkpoints import Checkpoints
 from suite.client.evaluation import pass_at
 from suite.common.errors import ConfigError, RunError
 from suite.config.load import load_config
@@ -114,3 +115,30 @@ def test_a_failing_reward_ends_the_run_after_saving_its_steps(tmp_path, tiny_mod
     assert (resumed.checkpoint / "model.safetensors").read_bytes() == (
         unbroken.checkpoint / "model.safetensors"
     ).read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param(dict(train_iters=3, save_steps=2), id="save"),
+        pytest.param(dict(train_iters=3, eval_steps=2), id="no-save", marks=pytest.mark.thorough),
+        pytest.param(dict(train_iters=2, tuner_type="lora"), id="last", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_validation_that_failed_is_repeated_on_resuming(tmp_path, tiny_model, settings):
+    def outcome(name):
+        trace = train(tmp_path / name, tiny_model(), tensors=False, reward_retries=0, beta=0, **settings)
+        saved = [each.progress for each in Checkpoints(tmp_path / name / "run").all() if not each.progress.temporary]
+        return [(row["step"], row.get("eval_reward")) for row in trace.rows], saved
+
+    (tmp_path / "mine.py").write_text(REWARDS)
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", "grpo")
+    settings = settings | dict(recipe="grpo", dataset=rows, val_dataset=rows, reward_funcs=f"{tmp_path}/mine.py:judge")
+    unbroken = outcome("unbroken")
+    (tmp_path / "mine.down").touch()
+    with pytest.raises(RunError, match="the judge is down"):
+        outcome("broken")
+    assert Checkpoints(tmp_path / "broken" / "run").latest().progress.owed
+    (tmp_path / "mine.down").unlink()
+    assert outcome("broken") == unbroken

@@ -27,7 +27,7 @@ def load(folder, model, **settings):
 @pytest.mark.parametrize("family", ["gemma3", pytest.param("idefics3", marks=pytest.mark.thorough)])
 def test_tokens_and_pixels_are_those_of_the_models_processor(tmp_path, family):
     data, model = load(tmp_path, vision.saved(family))
-    processor = transformers.AutoProcessor.from_pretrained(vision.saved(family))
+    processor = transformers.AutoProcessor.from_pretrained(vision.saved(family), backend="pil")
     for row, example in zip(read_lines(tmp_path / "rows.jsonl"), data.train, strict=True):
         text = processor.tokenizer.apply_chat_template(row["messages"], tokenize=False)
         pictures = [[PIL.Image.open(tmp_path / name) for name in row["images"]]] if row["images"] else None

@@ -23,7 +23,7 @@ def test_its_loss_is_transformers(tmp_path):
     settings = dict(tuner_type="lora", merge_lora=False, train_iters=1, global_batch_size=2, stall_timeout=900)
     trace = train(tmp_path, SMOLVLM, dataset=tmp_path / "rows.jsonl", processor_kwargs=SMALLER, **settings)
 
-    processor = transformers.AutoProcessor.from_pretrained(trace.checkpoint)
+    processor = transformers.AutoProcessor.from_pretrained(trace.checkpoint, backend="pil")
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     losses = []
     for name, text in answers.items():

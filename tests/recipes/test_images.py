@@ -125,7 +125,7 @@ def test_a_reward_model_sees_the_images_through_its_own_processor(tmp_path):
     settings = dict(reward_model=trained, reward_weights=[0, 1], train_iters=1)
     trace = run(tmp_path, vision.saved("qwen3_vl"), "ppo", **settings)
 
-    processor = transformers.AutoProcessor.from_pretrained(trained)
+    processor = transformers.AutoProcessor.from_pretrained(trained, backend="pil")
     body, score = transformers.AutoModel.from_pretrained(trained), parity.read_weights(trained)["score.weight"]
     for group, record in zip(trace.steps[0][0], trace.completions[::2], strict=True):
         chat = [*record["prompt"], {"role": "assistant", "content": record["completion"]}]
@@ -150,7 +150,7 @@ def test_a_checkpoint_holds_the_processor_as_the_run_used_it(tmp_path):
     changes = dict(do_image_splitting=False, max_image_size={"longest_edge": 4}, image_seq_len=1)
     trace = run(tmp_path, vision.saved("idefics3"), processor_kwargs=changes, train_iters=1)
     (image,) = trace.steps[0][0][0].images
-    inputs = transformers.AutoProcessor.from_pretrained(trace.checkpoint)(
+    inputs = transformers.AutoProcessor.from_pretrained(trace.checkpoint, backend="pil")(
         text="<image>", images=PIL.Image.open(image.path)
     )
     assert inputs["input_ids"][0].count(vision.IDS["<image>"]) == image.tokens == 1

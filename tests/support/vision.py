@@ -168,7 +168,8 @@ def arguments(model, group, ids):
         marks = marks[by_mark[marks[0]].tokens :]
     if not pictures:
         return {"input_ids": ids[None]}
-    pixels = dict(transformers.AutoImageProcessor.from_pretrained(model.name_or_path)([pictures], return_tensors="pt"))
+    processor = transformers.AutoImageProcessor.from_pretrained(model.name_or_path, backend="pil")
+    pixels = dict(processor([pictures], return_tensors="pt"))
     pixels.pop("num_crops", None)
     if "image_grid_thw" in pixels:
         pixels["mm_token_type_ids"] = (ids < 0).int()[None]
