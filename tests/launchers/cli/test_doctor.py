@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from importlib.util import find_spec
 
 import pytest
 from msgspec.structs import replace
@@ -96,7 +97,8 @@ def test_it_goes_on_after_each_failure_and_names_each_fix(examine, tmp_path, mon
     assert re.search(r"FAILED  compiler in train on \S+: No C compiler.*Install gcc", output)
     assert re.search(r"FAILED  kernels .*flash_attention differs from its plain version.*version of torch", output)
     assert re.search(r"FAILED  NCCL memory .*NCCL took 8.5 GiB.*keep 7.0 GiB more free", output)
-    assert re.search(r"FAILED  vLLM .*cannot import vLLM.*hetsuite\[vllm\]", output)
+    cause = "built for GPUs.*Run on a machine" if find_spec("vllm") else r"cannot import vLLM.*hetsuite\[vllm\]"
+    assert re.search(f"FAILED  vLLM .*{cause}", output)
 
 
 def test_an_old_driver_is_named_though_no_group_can_form(examine, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -43,4 +44,6 @@ def test_it_fits_and_states_its_estimate(name):
         sizes = f"{memory['needed_gib']:.0f} GiB per GPU, {memory['host_gib']:.0f} GiB of host memory per node"
         lines += f"#   {' + '.join(pool['roles'])}: {sizes}\n"
     path = ROOT / "configs" / f"{name}.yaml"
-    _expect(path, re.sub(r"(#   .*\n)+", lines, path.read_text(), count=1))
+    if f"transformers=={version('transformers')}" in (ROOT / "constraints.txt").read_text().split():
+        # A hosted model's activations are traced from transformers' code, so the stated figures are that version's.
+        _expect(path, re.sub(r"(#   .*\n)+", lines, path.read_text(), count=1))
