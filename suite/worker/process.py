@@ -81,6 +81,7 @@ def main() -> NoReturn:
             if isinstance(command, messages.Probe):
                 gc.freeze()  # so that no collection walks through the libraries in the middle of a step
                 gc.enable()
+                _show_stack_on_crash()
     except BaseException as error:  # torch's checkpointing raises one that is no Exception
         text = redact(traceback.format_exc())
         log.error("failed\n%s", text)
@@ -126,10 +127,17 @@ def _log_to(path: Path) -> None:
     with path.open("a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
-    faulthandler.enable(sys.stderr)
+    _show_stack_on_crash()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", force=True)
     logging.getLogger("suite").setLevel(logging.INFO)
     logging.captureWarnings(True)
+
+
+def _show_stack_on_crash() -> None:
+    """Call it again after the imports: one that comes with vLLM sets a handler that shows only native frames."""
+    faulthandler.disable()
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+    faulthandler.enable(sys.stderr)
 
 
 def _set_environment() -> None:
