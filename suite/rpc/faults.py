@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,8 +43,10 @@ def death(worker: "Worker", logs: Path) -> WorkerFault:
         text += ". Unless someone killed it, the node or the job probably ran out of memory"
     for path in (worker_log(logs, worker.pool.name, worker.rank), logs / f"{worker.pool.name}-start.log"):
         with contextlib.suppress(OSError), path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 4000))
-            if lines := file.read().decode(errors="replace").splitlines()[-30:]:
+            file.seek(max(0, path.stat().st_size - 40_000))
+            end = file.read().decode(errors="replace")
+            end = re.sub(r"(?m)^Extension modules: .*", "", end)  # after a crash's stack, and longer than it
+            if lines := end[-4000:].splitlines()[-30:]:
                 text += f"\nThe end of {path}:\n" + "\n".join(f"  {line}" for line in lines)
     never_started = not worker.channel and status and 0 < status < 128
     return WorkerFault(text, f"it could not start (exit status {status})" if never_started else None)
