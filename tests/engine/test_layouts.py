@@ -45,7 +45,8 @@ HOSTED_TABLE = {
     "tp2-ep2-block-paged": (layout(tp=2, ep=2, **BLOCK, **PAGED), HOSTED_SPARSE),
     "interleaved-cp2-overlap": (layout(pp=2, vpp=2, cp=2, **OVERLAP), HOSTED_DENSE),
     "interleaved-cp2-ep2-overlap": (layout(pp=2, vpp=2, cp=2, ep=2, **OVERLAP), HOSTED_SPARSE),
-    "pp2-recompute-lora": (layout(pp=2, **FULL, **LORA), HOSTED_DENSE),
+    # At the default alpha, Adam's first update turns rounding of 3e-7 into 1.2e-5 in DeltaNet's second gradient.
+    "pp2-recompute-lora": (layout(pp=2, **FULL, **LORA, lora_alpha=8), HOSTED_DENSE),
     "pp2-recompute-lora-experts": (layout(pp=2, **FULL, **LORA, **EXPERTS), HOSTED_SPARSE),
     "tp2-cp2-one-run": (layout(tp=2, cp=2, **FULL, recompute_num_layers=5), ["qwen3_5_text", "gpt_oss"]),
     "tp4-beyond-kv-heads": (layout(tp=4), ["olmo3", "phi3"]),
