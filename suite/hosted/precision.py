@@ -26,6 +26,8 @@ def keep_in_float32(model: Any) -> None:
         if _ROUTER_BIAS in patterns and own.keys() >= {_ROUTER_BIAS, "weight"}:  # 5.19 lists only such a router's bias
             names.add("weight")
             module.forward = functools.partial(_with_wide_products, module.forward)
+        if names and type(module).__name__.endswith("Norm"):  # in 5.19 some would hand float32 to a 16-bit product
+            module.register_forward_hook(lambda _, given, out: out.to(given[0].dtype))
         for name in names:
             if own[name].is_floating_point():
                 setattr(module, name, _widened(own[name]))

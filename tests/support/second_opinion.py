@@ -97,7 +97,8 @@ def _resized(value, name=""):
 
 
 def _saved_model(fields, folder, seed):
-    config = read_config(_resized(shrink(read_config(fields)).to_dict()))
+    small = shrink(read_config(fields)).to_dict()
+    config = read_config(small if small["model_type"] == "codegen" else _resized(small))  # its heads come in fours
     with torch.device("meta"):
         layers = len(decoder_layers(transformers.AutoModelForCausalLM.from_config(config, **EAGER)))
     torch.manual_seed(seed)
