@@ -143,6 +143,21 @@ def submit(
         raise typer.Exit(follow(jobs))
 
 
+@app.command()
+def join(
+    run: RunFolder,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as rollout.gpus=4 rollout.slurm.partition=spare."),
+    ] = None,
+) -> None:
+    """Queue further samplers for a live run, and print the job's id. Outside Slurm, sample here until the run ends."""
+    from launchers.submit import spare_jobs
+
+    if job_id := spare_jobs.join(run, overrides or []):
+        say(job_id)
+
+
 @app.command("eval")
 def evaluate(
     config: ConfigFile,
@@ -192,7 +207,7 @@ def status(
 @app.command()
 def logs(
     run: RunFolder,
-    role: Annotated[str, typer.Option(help="controller, train, rollout, teacher or slurm.")] = "controller",
+    role: Annotated[str, typer.Option(help="controller, train, rollout, teacher, judge or slurm.")] = "controller",
     rank: Annotated[int | None, typer.Option(help="By default all of the role's.")] = None,
     lines: Annotated[int | None, typer.Option("--lines", "-n", min=0, help="Only the last ones.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,

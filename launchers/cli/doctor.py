@@ -30,7 +30,8 @@ _NO_GROUPS = Checked("skipped", "the groups did not form")
 class Doctor:
     def __init__(self, config: Config, models: Mapping[str, Architecture], with_vllm: Config | None = None) -> None:
         """`with_vllm` is tried if the rollout workers have a usable vLLM, though `config` does not ask for one."""
-        self._config, self._models, self._with_vllm = config, dict(models), with_vllm
+        self._config, self._models = _linked(config), dict(models)
+        self._with_vllm = with_vllm and _linked(with_vllm)
         self._failed: list[str] = []
 
     @classmethod
@@ -119,6 +120,11 @@ class Doctor:
                 _say(f"FAILED  {name} in {pool} on {_nodes(workers)}: {text}")
             else:
                 _say(f"{verdict:8}{name} in {pool}: {text}")
+
+
+def _linked(config: Config) -> Config:
+    """With each pool as one job step, and a link from the trainer to the samplers, so that all of it is tried."""
+    return config.model_copy(update={"runtime": config.runtime.model_copy(update={"replica_failover": False})})
 
 
 def _say(text: str) -> None:

@@ -9,6 +9,7 @@ from launchers.cli.status import describe, open_status, status_of
 from launchers.slurm import cluster
 from launchers.slurm.job_state import Pace, job_state
 from launchers.submit.run_lock import current_job, is_alive
+from launchers.submit.spare_jobs import cancel_waiting
 from launchers.submit.status_writer import ABORT, ANSWER, CANCEL, REQUESTS, STACKS
 from suite.checkpoint.run_folder import ACTIVE, STATUS
 from suite.common.errors import ConfigError, RunError
@@ -56,4 +57,5 @@ def cancel(run: Path, save: bool) -> str:
         time.sleep(0.2)
     if status["state"] in ACTIVE:
         write_json(run / STATUS, status | {"state": "cancelled", "workers": []})
+        cancel_waiting(run)
     return describe(status_of(run))

@@ -73,14 +73,21 @@ def describe(status: Status) -> str:
     if status["job_id"]:
         lines.append(f"Job {status['job_id']}: {status.get('slurm', 'Slurm does not answer')}")
     lines += [f"{key.capitalize()}: {status[key]}" for key in ("requeues", "restarts", "checkpoint") if status.get(key)]
+    if status["state"] == "running" and "replicas" in status:
+        lines.append(f"Replicas: {status['replicas']}")
     workers = status["workers"]
-    lines += [
-        f"  {'+'.join(w['roles'])} rank {w['rank']}: {w['host']}, pid {w['pid']}" for w in workers[:_WORKERS_SHOWN]
-    ]
+    lines += map(_describe_worker, workers[:_WORKERS_SHOWN])
     if len(workers) > _WORKERS_SHOWN:
         lines.append(f"  and {len(workers) - _WORKERS_SHOWN} more, which --json lists")
     lines += [status[key] for key in ("message", "advice") if status.get(key)]
     return printable("\n".join(lines))
+
+
+def _describe_worker(worker: Status) -> str:
+    line = f"  {'+'.join(worker['roles'])} rank {worker['rank']}: {worker['host']}, pid {worker['pid']}"
+    if worker.get("joined"):
+        line += f", joined from job {worker['job_id']}" if worker["job_id"] else ", joined"
+    return line
 
 
 def watch(runs: Sequence[Path], look: Callable[[], list[Status]], show: Callable[[list[Status]], str]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launchers.slurm.inventory import read_inventory
-from launchers.slurm.sizing import ResourceRequest, size_request
+from launchers.slurm.sizing import ResourceRequest, controller_request, size_request
 from launchers.slurm.slices import packed
 from suite.common.errors import ConfigError
 from suite.config.config import Config
@@ -18,7 +18,8 @@ _LEAD_WITHOUT_LIMIT = 120
 def components(config: Config, ask_cluster: bool) -> list[ResourceRequest]:
     """One per pool, or per set of packed pools. What the config leaves out follows from the partition's nodes."""
     inventory = read_inventory() if ask_cluster else {}
-    return [size_request(config, pools, inventory) for pools in packed(config.pools)]
+    own = [controller_request(config)] if config.pools[0].slurm.plugin_partition else []
+    return own + [size_request(config, pools, inventory) for pools in packed(config.pools)]
 
 
 def sized_pools(config: Config, job: list[ResourceRequest]) -> list[tuple[Pool, ResourceRequest]]:

@@ -9,8 +9,8 @@ from launchers.slurm.slices import divide
 from suite.common.errors import ConfigError
 from suite.config.config import Config
 from suite.config.placement import Pool
-from suite.config.slurm import SlurmSettings, megabytes, seconds
-from suite.memory.host_memory import host_bytes
+from suite.config.slurm import JOB_KEYS, SlurmSettings, megabytes, seconds
+from suite.memory.host_memory import controller_needs, host_bytes
 
 CONTROLLER_CPUS = 2
 ASSUMED_GPUS_PER_NODE = 8
@@ -56,15 +56,31 @@ def size_request(config: Config, pools: list[Pool], inventory: Inventory) -> Res
     gpus, tenants = _pack(config, pools, sizes)
 
     fitting = [machine for machine in machines.values() if not slurm.counts_gpus or machine.gpus(slurm) >= gpus]
-    reserved = CONTROLLER_CPUS if pools[0].name == config.pools[0].name else 0
+    hosts_controller = pools[0].name == config.pools[0].name and not slurm.plugin_partition
+    for_plugins = slurm.plugin_cpus if hosts_controller else 0
+    reserved = CONTROLLER_CPUS + for_plugins if hosts_controller else 0
     cpus = {pool.name: pool.slurm.cpus_per_gpu or _cpus_per_gpu(slurm, fitting, gpus, reserved) for pool in pools}
     working = max(sum(cpus[pool.name] * share[pool.name] for pool in node) for node in tenants)
     # On full nodes the controller shares the workers' CPUs.
-    total = max(working, min([working + reserved, *(machine.cpus for machine in fitting)]))
+    total = max(working + for_plugins, min([working + reserved, *(machine.cpus for machine in fitting)]))
     limits = [partition.default_seconds for partition in partitions if partition.default_seconds]
     limit = seconds(slurm.time) if slurm.time else min(limits, default=None)
     mem, mem_wanted = _memory(config, pools, tenants, fitting)
     return ResourceRequest(tuple(pools), cpus, len(tenants), gpus, total, mem, mem_wanted, limit)
+
+
+def controller_request(config: Config) -> ResourceRequest:
+    """A component without GPUs. It comes first, so that the batch step runs there, and with it all of users' code."""
+    first = config.pools[0].slurm
+    shared = first.model_dump(include={"account", "qos", "job_name", *JOB_KEYS})
+    slurm = SlurmSettings(**shared, partition=first.plugin_partition, gpu_type="none", mem=first.plugin_mem)
+    pool = Pool(roles=("controller",), gpus=1, nnodes=1, slurm=slurm)
+    estimate = f"{math.ceil(sum(controller_needs(config).values()) / 2**30)}G"
+    mem = None if slurm.mem == "none" else slurm.mem or estimate
+    cpus = CONTROLLER_CPUS + first.plugin_cpus
+    return ResourceRequest(
+        (pool,), {pool.name: cpus}, 1, 0, cpus, mem, None, seconds(first.time) if first.time else None
+    )
 
 
 def _most_gpus(pool: Pool, sizes: list[int]) -> int:

@@ -1,5 +1,6 @@
 """Workers as child processes on this machine."""
 
+import itertools
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -21,21 +22,26 @@ def spawn(command: Sequence[str], ticket: Ticket, threads: int, environment: Map
         )
 
 
+def tickets_of(ticket: Ticket, ranks: range) -> list[Ticket]:
+    first = msgspec.structs.replace(ticket, first_local_rank=ranks.start)
+    return [msgspec.structs.replace(first, rank=ticket.first_rank + number) for number in range(len(ranks))]
+
+
 class LocalLauncher:
-    address = "127.0.0.1"
+    address = outside_address = "127.0.0.1"
     job_id: str | None = None
 
     def __init__(self, pools: Sequence[Pool], command: Sequence[str] = (), at_once: bool = False) -> None:
         """Pools that take turns each use all the cores; `at_once`, they share them."""
         self._pools, self._command, self._at_once = list(pools), command, at_once
 
-    def start(self, pool: Pool, ticket: Ticket) -> list[Process]:
+    def start(self, pool: Pool, ticket: Ticket, ranks: range) -> list[Process]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         sharing = self._pools if self._at_once else [pool]
         threads = min(cores // sum(each.gpus for each in sharing), 16)
         command = self._command or worker_command(pool)
-        tickets = (msgspec.structs.replace(ticket, rank=rank) for rank in range(pool.gpus))
+        tickets = tickets_of(ticket, ranks)
         return [spawn(command, each, threads, os.environ | pool.slurm.env) for each in tickets]
 
     def first_gpu(self, pool: Pool, node: str) -> int:
-        return sum(earlier.gpus for earlier in self._pools[: self._pools.index(pool)])
+        return sum(earlier.gpus for earlier in itertools.takewhile(lambda each: each.name != pool.name, self._pools))

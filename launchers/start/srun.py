@@ -1,4 +1,4 @@
-"""Workers as job steps in the current allocation: one step per pool, which every site allows."""
+"""Workers as job steps in the current allocation: one step per pool or replica, which every site allows."""
 
 import collections
 import contextlib
@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 
 import psutil
+from msgspec.structs import replace
 
 from launchers.slurm import cluster
 from launchers.slurm.cluster import Node
@@ -54,9 +55,9 @@ class SrunLauncher:
 
     def __init__(self, config: Config, job_id: str) -> None:
         self.job_id: str | None = job_id
-        self._options: dict[str, list[str]] = {}
+        self._places: dict[str, tuple[list[Node], int | None]] = {}  # each pool's nodes, and its component
         self._first_gpus: dict[tuple[str, str], int] = {}
-        self._steps: dict[str, str] = {}  # the name of each pool's last step
+        self._steps: dict[tuple[str, range], str] = {}  # the name of the last step of a pool's ranks
         components = cluster.job_components(job_id)
         taken = collections.Counter[str]()  # GPUs, by node
         chosen: dict[str, list[Node]] = {}  # by pool
@@ -69,19 +70,39 @@ class SrunLauncher:
                 raise ConfigError(f"{config.name}: {problem}. Allocate with --cpus-per-gpu=4 or more.")
             self._first_gpus |= {(pool.name, node.name): taken[node.name] for node in nodes}
             taken.update({node.name: per_node for node in nodes})
-            self._options[pool.name] = [
-                *step_options(job_id, nodes, index if len(components) > 1 else None),
-                *(f"--ntasks={pool.gpus}", f"--ntasks-per-node={per_node}", "--distribution=block"),
-            ]
-        self._threads = {name: min(node.cpus // taken[node.name] for node in nodes) for name, nodes in chosen.items()}
+            self._places[pool.name] = nodes, index if len(components) > 1 else None
+        cpus = {node.name: node.cpus for nodes in components for node in nodes}
+        if not config.pools[0].slurm.plugin_partition:
+            cpus[components[0][0].name] -= config.pools[0].slurm.plugin_cpus
+        self._threads = {
+            name: min(cpus[each.name] // taken[each.name] for each in nodes) for name, nodes in chosen.items()
+        }
         self.address = _listening_address(config, [node for nodes in components for node in nodes])
+        self._interface = config.pools[0].slurm.interface
 
-    def start(self, pool: Pool, ticket: Ticket) -> list[Process]:
-        if pool.name in self._steps:
-            _end_step(self._steps[pool.name])
-        name = self._steps[pool.name] = f"{pool.name}-{secrets.token_hex(4)}"
+    @property
+    def outside_address(self) -> str:
+        """A job on one node keeps to loopback, which no other job's node reaches."""
+        if self.address != "127.0.0.1":
+            return self.address
+        return _addresses().get(self._interface or "") or socket.gethostbyname(cluster.node_address(_this_node()))
+
+    def start(self, pool: Pool, ticket: Ticket, ranks: range) -> list[Process]:
+        assert self.job_id
+        if (pool.name, ranks) in self._steps:
+            _end_step(self._steps[pool.name, ranks])
+        name = self._steps[pool.name, ranks] = f"{pool.name}-{secrets.token_hex(4)}"
+        nodes, component = self._places[pool.name]
+        per_node = pool.gpus // len(nodes)
+        options = [
+            f"--job-name={name}",
+            *step_options(self.job_id, nodes[ranks[0] // per_node : ranks[-1] // per_node + 1], component),
+            *(f"--ntasks={len(ranks)}", f"--ntasks-per-node={min(per_node, len(ranks))}", "--distribution=block"),
+            *_AFTER_A_DEATH,
+            *pool.slurm.srun_options,
+        ]
         worker, variables = on_node(pool, worker_command(pool))
-        options = [f"--job-name={name}", *self._options[pool.name], *_AFTER_A_DEATH, *pool.slurm.srun_options]
+        ticket = replace(ticket, first_local_rank=ranks.start % per_node)
         threads = min(self._threads[pool.name], 16)
         return [spawn(["srun", *options, *worker], ticket, threads, step_environment() | variables)]
 
@@ -103,6 +124,8 @@ def _end_step(name: str) -> None:
 def _component_indices(config: Config, job_id: str, count: int) -> list[int]:
     """The component of each pool."""
     groups = packed(config.pools)
+    if config.pools[0].slurm.plugin_partition and count == len(groups) + 1:
+        groups.insert(0, [])  # the controller's own
     if count == len(groups):
         return [next(index for index, group in enumerate(groups) if pool in group) for pool in config.pools]
     if 1 < count < len(config.pools):
@@ -131,20 +154,29 @@ def _choose_nodes(config: Config, pool: Pool, nodes: Sequence[Node], taken: coll
     )
 
 
+def _this_node() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+
+
+def _addresses() -> dict[str, str]:
+    """This machine's, by interface."""
+    return {
+        name: entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in reversed(entries)
+        if entry.family == socket.AF_INET
+    }
+
+
 def _listening_address(config: Config, nodes: Sequence[Node]) -> str:
     """This machine's address on the interface that all pools name, or on the network that leads to their nodes."""
-    here = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+    here = _this_node()
     target = next((node for node in nodes if node.name != here), None)
     if target is None:
         return "127.0.0.1"
     interface = config.pools[0].slurm.interface
     if interface and all(pool.slurm.interface == interface for pool in config.pools):
-        addresses = {
-            name: entry.address
-            for name, entries in psutil.net_if_addrs().items()
-            for entry in reversed(entries)
-            if entry.family == socket.AF_INET
-        }
+        addresses = _addresses()
         if interface in addresses:
             return addresses[interface]
         if any(node.name == here for node in nodes):  # a login node may well lack it

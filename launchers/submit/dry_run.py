@@ -12,13 +12,16 @@ from suite.data.check import specs_of
 
 
 def _plugins(config: Config) -> None:
-    from suite.environments.tools import load_environment, load_tools
+    from suite.environments.agent import load_agent
+    from suite.environments.instances import load_environments
+    from suite.environments.tools import load_tools
     from suite.rewards.functions import load_reward
 
     loaders: dict[str, Callable[[str], object]] = {
         "reward": load_reward,
         "tool": load_tools,
-        "environment": load_environment,
+        "environment": load_environments,
+        "agent": load_agent,
     }
     for kind, spec in config.plugins:
         if kind != "method":

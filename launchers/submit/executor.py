@@ -1,44 +1,24 @@
-"""Queueing the controller through submitit, which has no heterogeneous jobs of its own."""
+"""Checking a run and queueing its controller."""
 
-import contextlib
 import os
 import shutil
 import signal
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-
-import submitit
-from submitit.core.utils import FailedJobError
 
 from launchers.slurm import cluster
 from launchers.slurm.checks import check_request
-from launchers.slurm.job import batch_script, components, inherited_keys, sized_pools
-from launchers.submit import chain, run
+from launchers.slurm.job import batch_script, components, sized_pools
+from launchers.submit import chain, run, spare_jobs
 from launchers.submit.freeze import frozen, thaw
 from launchers.submit.run_lock import check_free, record_queued
+from launchers.submit.sbatch import sbatch, without_inherited_job
 from suite.checkpoint.earlier_runs import with_future_template
 from suite.checkpoint.run_folder import read_status
 from suite.common.errors import ConfigError
 from suite.config.config import Config
-
-_DEVICES = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"
-
-
-class HeterogeneousExecutor(submitit.SlurmExecutor):
-    """The job's one task is its batch step, the controller. That starts the workers with srun."""
-
-    def __init__(self, config: Config, options: Sequence[str], predecessor: str | None) -> None:
-        super().__init__(config.run.output_dir / "slurm")
-        self._config, self._options, self._predecessor = config, options, predecessor
-        self.folder.mkdir(exist_ok=True)
-        self.folder.chmod(0o700)  # the pickle and the script hold the user's `setup` and options
-
-    def _make_submission_file_text(self, command: str, uid: str) -> str:
-        return batch_script(self._config, components(self._config, ask_cluster=True), command, self._options)
-
-    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        waiting = [f"--dependency=afterany:{self._predecessor}"] if self._predecessor else []
-        return ["sbatch", *waiting, str(submission_file_path)]
+from suite.rpc.joining import store_config
 
 
 def submit(config: Config, after: Sequence[Path] = ()) -> str:
@@ -57,6 +37,7 @@ def prepared(config: Config, after: Sequence[Path] = ()) -> Config:
     check_request(config, job)
     batch_script(config, job, "")  # refuses a path that Slurm would misread
     config = config.model_copy(update={"pools": tuple(pool for pool, _ in sized_pools(config, job))})
+    spare_jobs.spare_configs(config)
     chain.awaited_jobs(config, after)
     check_free(config)
     trial = with_future_template(config)
@@ -66,26 +47,23 @@ def prepared(config: Config, after: Sequence[Path] = ()) -> Config:
 
 def queue(config: Config, after: Sequence[Path] = ()) -> str:
     """For a config that is `prepared`."""
-    with frozen(config) as text, _without_inherited_job(config):
+    with frozen(config) as text, without_inherited_job(config):
         awaited = chain.awaited_jobs(config, after)  # again, since the checks may have taken long
-        job_id = _sbatch(config, text, chain.dependency_options(awaited))
+        job_id = sbatch(config, _batch_step, text, chain.dependency_options(awaited))
     try:
         record_queued(config, job_id, awaited)
     except ConfigError:  # another run took the folder while the data was read
         cluster.ask("scancel", job_id)
         raise
     chain.catch_up(awaited)
+    if config.algorithm.samples:
+        store_config(config)
+    for spare in spare_jobs.spare_configs(config):
+        try:
+            print(f"Job {spare_jobs.queue_spare(spare, after=job_id)} will sample for it too.", file=sys.stderr)
+        except ConfigError as error:
+            print(f"Warning: a spare job was not queued. {error}", file=sys.stderr)
     return job_id
-
-
-def _sbatch(config: Config, text: str, options: Sequence[str] = (), predecessor: str | None = None) -> str:
-    try:
-        return HeterogeneousExecutor(config, options, predecessor).submit(_batch_step, text).job_id
-    except FailedJobError as error:
-        reason = str(error).strip()
-        raise ConfigError(
-            f"{config.name}: Slurm refused the job. Check the `slurm` keys against `sinfo`.\n{reason}"
-        ) from None
 
 
 def _batch_step(text: str) -> None:
@@ -95,8 +73,8 @@ def _batch_step(text: str) -> None:
     job_id = os.environ["SLURM_JOB_ID"]
 
     def submit_successor() -> str:
-        with _without_inherited_job(config):
-            successor = _sbatch(config, text, predecessor=job_id)
+        with without_inherited_job(config):
+            successor = sbatch(config, _batch_step, text, arguments=[f"--dependency=afterany:{job_id}"])
         chain.hand_over(job_id, successor)
         return successor
 
@@ -107,16 +85,3 @@ def _batch_step(text: str) -> None:
         finally:
             if read_status(config.run.output_dir).items() >= {"state": "cancelled", "job_id": job_id}.items():
                 cluster.ask("scancel", job_id)  # by its exit status alone, Slurm would call it FAILED
-
-
-@contextlib.contextmanager
-def _without_inherited_job(config: Config) -> Iterator[None]:
-    """Variables of a surrounding job would reach the new one, and SBATCH_ ones would override its script."""
-    kept = {f"SBATCH_{key}" for key in inherited_keys(config)}
-    prefixes = "SBATCH_", "SUBMITIT_", *(_DEVICES if "SLURM_JOB_ID" in os.environ else ())
-    names = {name for name in os.environ if cluster.describes_a_job(name) or name.startswith(prefixes)}
-    hidden = {name: os.environ.pop(name) for name in names - kept}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)

@@ -85,9 +85,11 @@ def _with_copies(config: Config, snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _copy_code(spec: Any, snapshot: Snapshot) -> Any:
-    """Return the key's value for the job: one spec, a list of them, or None."""
+    """Return the key's value for the job: one spec, a list or a mapping of them, or None."""
     if isinstance(spec, list):
         return [_copy_code(each, snapshot) for each in spec]
+    if isinstance(spec, dict):
+        return {name: _copy_code(each, snapshot) for name, each in spec.items()}
     place, _, name = (spec or "").rpartition(":")
     if place.endswith(".py"):
         return f"{snapshot.add_file(Path(place))}:{name}"

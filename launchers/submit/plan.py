@@ -45,6 +45,7 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
         "recipe": config.recipe_name,
         "model": {"name": config.model.model, "family": model.family, "parameters": model.parameters},
         "pools": [_pool(config, models, pool, request) for pool, request in sized_pools(config, job)],
+        "plugins": _plugins(config),
         "layers_per_stage": stage_layers(layout, model.layers),
         "batch": _batch(config),
         "memory_assumes": {
@@ -55,6 +56,21 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
         "notices": notices,
         "batch_script": script,
     }
+
+
+def _plugins(config: Config) -> dict[str, Any]:
+    slurm = config.pools[0].slurm
+    return {"processes": sum(config.plugin_processes), "cpus": slurm.plugin_cpus, "partition": slurm.plugin_partition}
+
+
+def _describe_plugins(plugins: dict[str, Any]) -> Iterator[str]:
+    where = (
+        f"in a component of their own, in {plugins['partition']}" if plugins["partition"] else "beside the controller"
+    )
+    if plugins["cpus"]:
+        yield f"Your code: up to {plugins['processes']} processes, with {plugins['cpus']} CPUs {where}."
+    elif plugins["processes"] > 1:
+        yield f"Your code: up to {plugins['processes']} processes {where}. `slurm.plugin_cpus` reserves CPUs for them."
 
 
 def _pool(config: Config, models: dict[str, Architecture], pool: Pool, request: ResourceRequest) -> dict[str, Any]:
@@ -137,6 +153,7 @@ def describe(plan: dict[str, Any]) -> str:
         lines += ["", f"Pool: {' + '.join(pool['roles'])}", *_indented(_describe_pool(pool))]
         if "train" in pool["roles"] and plan["layers_per_stage"][1:]:
             lines.append(f"  layers per stage: {plan['layers_per_stage']}")
+    lines += [line for text in _describe_plugins(plan["plugins"]) for line in ("", text)]
     assumed = plan["memory_assumes"]
     lines += ["", f"Memory is estimated for sequences of {assumed['longest_sequence']} tokens."]
     if assumed["guessed"]:

@@ -29,6 +29,7 @@ def run(
     from launchers.submit.chain import check_completed
     from launchers.submit.folder_watch import FolderWatch
     from launchers.submit.run_lock import RunLock
+    from launchers.submit.spare_jobs import cancel_waiting
     from launchers.submit.status_writer import StatusWriter
     from suite.config.placement import shared_variables
     from suite.controller.control import CANCELLED, Control
@@ -51,8 +52,11 @@ def run(
                     state = "requeued"
                 occupancy.update(control.progress)
                 occupancy.end(state, message)
+                if state != "requeued":
+                    cancel_waiting(config.run.output_dir)
                 raise
             occupancy.end("completed", "")
+            cancel_waiting(config.run.output_dir)
     return result
 
 

@@ -15,6 +15,7 @@ from typing import Self
 from launchers.submit.run_lock import RunLock, Status
 from suite.common import debugger
 from suite.common.json_log import replace_text
+from suite.config.placement import role_order
 from suite.controller.control import CANCELLED, Control
 from suite.rpc import faults
 
@@ -64,18 +65,26 @@ class StatusWriter:
                 os.kill(os.getpid(), signal.SIGINT)
         for name in (name for name in requests if name.startswith(STACKS)):
             (self._requests / name).unlink()
-            workers = faults.describe_stacks(control.workers.stacks(control.workers.all)) if control.workers else ""
+            workers = faults.describe_stacks(control.processes.stacks()) if control.processes else ""
             text = f"controller (pid {os.getpid()}):\n{debugger.main_stack()}{workers}"
             replace_text(self._requests / name.replace(STACKS, ANSWER), [text])
 
     def _status(self) -> Status:
         workers, pools = [], dict[str, Status]()
-        for worker in self._control.workers.all if self._control.workers else ():
+        processes = self._control.processes
+        groups = processes.groups() if processes else []
+        placed = [(worker, job_id) for group, job_id in groups for worker in group.all]
+        for worker, job_id in sorted(placed, key=lambda each: (role_order(each[0].pool.name), each[0].rank)):
             pool = pools.setdefault(worker.pool.name, {"roles": list(worker.pool.roles), "phase": "wait"})
             with contextlib.suppress(IndexError):
                 pool["phase"] = worker.awaited[0].phase
             if worker.channel:
                 hello = worker.hello.result()
-                place = {"rank": worker.rank, "host": hello.node, "pid": hello.pid}
+                place: Status = {"rank": worker.rank, "host": hello.node, "pid": hello.pid}
+                if job_id is not None:
+                    place |= {"joined": True, "job_id": job_id or None}
                 workers.append({"roles": pool["roles"], "pool": worker.pool.name} | place)
-        return self._control.progress | {"stopping": self._control.reason or "", "pools": pools, "workers": workers}
+        found: Status = {"stopping": self._control.reason or "", "pools": pools, "workers": workers}
+        if processes and (replicas := processes.replicas) is not None:
+            found["replicas"] = replicas
+        return self._control.progress | found

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 Array = np.ndarray[Any, Any]
 
@@ -43,11 +44,24 @@ class Branch(Struct, frozen=True):
 
     `scored[i]` says that `tokens[i]` is a target, predicted from all that precedes it. Nothing is
     shifted here: `suite.batch.microbatch` alone does that. A sequence's first token cannot be scored.
+
+    With `forks` it is a tree of sequences that count as one, as when an agent rewrites its history. Each fork is the
+    index of a token, which is not scored, and that of the earlier one that it follows; -1 for the prefix's end.
     """
 
     tokens: Array  # int32
     scored: Array  # bool, as long as tokens
     experts: Array | None = None  # [len(tokens) - 1, layers, top_k]: the routing to replay
+    forks: tuple[tuple[int, int], ...] = ()
+
+    def paths(self) -> list[Array]:
+        """For the first sequence and each fork's: the indices of its tokens, after the prefix."""
+        starts = [0, *(start for start, _ in self.forks), len(self.tokens)]
+        paths = [np.arange(starts[1])]
+        for (start, parent), stop in zip(self.forks, starts[2:], strict=True):
+            before = next((path[path <= parent] for path in paths if parent in path), paths[0][:0])
+            paths.append(np.concatenate([before, np.arange(start, stop)]))
+        return paths
 
 
 class Group(Struct, frozen=True):
@@ -58,6 +72,7 @@ class Group(Struct, frozen=True):
     experts: Array | None = None  # [len(prefix), layers, top_k]
     whole_sequences: bool = False  # each one is computed in full, and shares nothing even with another group
     images: tuple[Image, ...] = ()  # all whose marks stand among its tokens, in the order in which they are shown
+    teacher: str | None = None  # of several, the one that its row names, by its part in the run
 
     def within_sharing_limit(self, limit: int | None) -> "Group":
         """Itself, or `unshared` if one of its sequences is longer than `limit`."""
@@ -69,17 +84,26 @@ class Group(Struct, frozen=True):
         """The same sequences, for a model in which a prefix cannot be computed once for all that follow it."""
         if self.whole_sequences:
             return self
-        branches = []
-        for branch in self.branches:
-            tokens = np.concatenate([self.prefix, branch.tokens])
-            scored = np.pad(branch.scored, (len(self.prefix), 0))
-            experts = None
-            if self.experts is not None and branch.experts is not None:
-                experts = np.concatenate([self.experts, branch.experts])
-                experts = np.concatenate([experts, experts[-1:]])  # the last token is computed too
-            branches.append(Branch(tokens, scored, experts))
         experts = None if self.experts is None else self.experts[:0]
-        return Group(self.prefix[:0], branches, experts, whole_sequences=True, images=self.images)
+        branches = list(map(self._whole, self.branches))
+        return replace(self, prefix=self.prefix[:0], branches=branches, experts=experts, whole_sequences=True)
+
+    def _whole(self, branch: Branch) -> Branch:
+        shared = len(self.prefix)
+        paths = [np.concatenate([np.arange(shared), shared + path]) for path in branch.paths()]
+        order = np.concatenate(paths)
+        is_first = np.zeros(len(order), bool)  # a token that several paths hold is scored in its own alone
+        is_first[np.unique(order, return_index=True)[1]] = True
+        experts = None
+        if self.experts is not None and branch.experts is not None:
+            experts = np.concatenate([self.experts, branch.experts])
+            experts = np.concatenate([experts, experts[-1:]])[order]  # the last token is computed too
+        return Branch(
+            tokens=np.concatenate([self.prefix, branch.tokens])[order],
+            scored=np.pad(branch.scored, (shared, 0))[order] & is_first,
+            experts=experts,
+            forks=tuple((int(start), -1) for start in np.cumsum(list(map(len, paths[:-1])))),
+        )
 
 
 class Example(Struct, frozen=True):

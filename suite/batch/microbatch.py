@@ -1,6 +1,7 @@
 """Groups laid out as one row of tokens, with explicit lengths and positions. The one place that shifts targets."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -52,6 +53,15 @@ class _Row:
             self.size += len(tokens)
         return places
 
+    def add_tree(self, tokens: Array, forks: Sequence[tuple[int, int]], prefix: Array) -> Array:
+        """Append a branch, with a segment from each fork to the next. Return the places of `prefix` and `tokens`."""
+        first, parents = self.size, dict(forks)
+        cuts = {0, len(tokens), *parents, *(parent + 1 for parent in parents.values())}
+        histories = {-1: prefix}  # by the index of a segment's last token
+        for start, stop in itertools.pairwise(sorted(cut for cut in cuts if cut <= len(tokens))):
+            histories[stop - 1] = self.add(tokens[start:stop], histories[parents.get(start, start - 1)])
+        return np.concatenate([prefix, np.arange(first, self.size)])
+
 
 def lay_out(
     groups: Sequence[Group], readout: Readout = "scored", multiple: int = 1, share_prefixes: bool = False
@@ -65,10 +75,8 @@ def lay_out(
     row, nothing = _Row(), np.zeros(0, np.int64)
     reads, labels, experts = [], [], []
     fed = [[_fed(group, branch, readout, share_prefixes) for branch in group.branches] for group in groups]
-    # What is laid out before a group's branches part. A single branch is all trunk.
-    trunks = [
-        np.concatenate([g.prefix, *own]) if len(own) == 1 else g.prefix for g, own in zip(groups, fed, strict=True)
-    ]
+    # What is laid out before a group's branches part. A single sequence is all trunk.
+    trunks = [np.concatenate([g.prefix, *own]) if _is_one(g) else g.prefix for g, own in zip(groups, fed, strict=True)]
     stems = _stems(groups, trunks) if share_prefixes else [0] * len(groups)
     laid = {b"": nothing}  # the places of each stem
     for group, tails, trunk, shared in zip(groups, fed, trunks, stems, strict=True):
@@ -77,7 +85,7 @@ def lay_out(
         prefix = row.add(trunk[shared:], laid[stem])
         experts.append(group.experts)
         for branch, tail in zip(group.branches, tails, strict=True):
-            places = prefix if len(tails) == 1 else row.add(tail, prefix)
+            places = prefix if _is_one(group) else row.add_tree(tail, branch.forks, prefix)
             experts.append(branch.experts)
             if readout == "last":
                 reads.append(places[-1:])
@@ -108,6 +116,10 @@ def lay_out(
         experts=_routing(experts, row.size) if readout == "scored" and not share_prefixes else None,
         images=place_images(images, row.tokens, row.keys) if images else None,
     )
+
+
+def _is_one(group: Group) -> bool:
+    return len(group.branches) == 1 and not group.branches[0].forks
 
 
 def _fed(group: Group, branch: Branch, readout: Readout, share_prefixes: bool) -> Array:

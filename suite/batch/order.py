@@ -1,6 +1,7 @@
 """Which rows each step trains on. It depends on the step alone, never on the layout or on earlier calls."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ class RowOrder:
     seed: int | None = None  # None keeps file order
     done: int = 0  # the steps that a resumed run has taken
     rows_done: int = 0  # and their rows
+    overtaken: tuple[int, ...] = ()  # the places of rows that those steps passed over. They come first.
     block: int = 1  # steps whose rows are taken at once
     repeats: int = 1  # how often such a block trains. Only its first round of steps has rows of its own.
 
@@ -40,10 +42,19 @@ class RowOrder:
 
     def indices(self, step: int) -> list[int]:
         """The rows of a step, counted from 1."""
-        places = range(self.rows_before(step), min(self.rows_before(step + 1), self.total_rows))
+        counts = range(self.rows_before(step), min(self.rows_before(step + 1), self.total_rows))
+        places = [self._place(count - self.rows_done) for count in counts]
         if self.seed is None:
             return [place % self.rows for place in places]
         return [int(_shuffle(self.rows, self.seed, place // self.rows)[place % self.rows]) for place in places]
+
+    def overtaken_after(self, rows: int, waiting: Sequence[int]) -> tuple[int, ...]:
+        """For a checkpoint after `rows` in all. `waiting` were passed over, and count from this run's first row."""
+        drawn = rows - self.rows_done + len(waiting)
+        return (*map(self._place, waiting), *self.overtaken[drawn:])
+
+    def _place(self, number: int) -> int:
+        return self.overtaken[number] if number < len(self.overtaken) else self.rows_done + number
 
     def ends_epoch(self, step: int) -> bool:
         return self.rows_before(step + 1) // self.rows > self.rows_before(step) // self.rows

@@ -33,6 +33,7 @@ class Progress:
     validation: str  # names the rows that gave the score
     temporary: bool = False  # saved by the clock or for a stop, only to resume from
     owed: Owed | None = None  # saved after a failure in this step's validation, which a resumed run then repeats
+    overtaken: tuple[int, ...] = ()  # the places in the order of rows that are still to train, though later ones have
 
 
 class Origin(NamedTuple):

@@ -20,7 +20,7 @@ NEW_RATES = "new_rates.json"  # of a run that went on at other rates after it ha
 _WRITTEN = re.compile(
     r"(replaced-|damaged-|diverged-)?checkpoint-\d+(-merged)?(-\d{8}-\d{6}.*)?|\.checkpoint-.*\.partial|export-\d+"
     r"|(args|new_rates|status|trace|usage)\.json|(logging|completions|telemetry)\.jsonl|report\.html"
-    r"|logs|slurm|frozen|profiles|inputs|observations|validation|wandb|tensorboard"
+    r"|logs|slurm|frozen|joining|profiles|inputs|observations|validation|wandb|tensorboard"
 )
 _PACKAGES = ("hetsuite", "torch", "megatron-core", "transformers", "submitit")
 

@@ -5,7 +5,7 @@ whatever has a value per token covers the scored tokens only.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -67,6 +67,7 @@ class Samples:
     sampler_logprobs: list[Array]  # per token
     teacher_logprobs: list[Array] | None  # per token, if the run has a `teacher_model`
     minibatches: list[Minibatch]  # one for each step that is to train on them
+    sampler_versions: list[Array] = field(default_factory=list)  # per token: the steps that its weights had taken
 
     @property
     def rows(self) -> list[Row]:

@@ -14,9 +14,10 @@ from suite.common.metrics import Mean, Metrics
 from suite.methods.hook import metric_logger
 
 Step = tuple[Metrics, list[LogRow]]  # with its completions
+TrainedStep = tuple[Metrics, list[LogRow], list[int]]  # and the numbers of the rows that later ones have overtaken
 
 
-def train(recipe: Recipe, run: Run, settings: Any, rows: Iterable[list[Example]]) -> Iterator[Step]:
+def train(recipe: Recipe, run: Run, settings: Any, rows: Iterable[list[Example]]) -> Iterator[TrainedStep]:
     """`rows` has those of each step, and the caller asks for no more steps than that."""
     method = run._feed.method
     if curriculum := method.curriculum:
@@ -32,7 +33,7 @@ def train(recipe: Recipe, run: Run, settings: Any, rows: Iterable[list[Example]]
                 raise RunError(f"the recipe yielded step {run.step} without a batch for it. {ONCE}")
             sampling_metrics, completions = feed.unlogged.popleft()
             metrics = {"loss": Mean(0, 0)} | metrics | sampling_metrics | method.end_step(run.step)
-        yield metrics, completions
+        yield metrics, completions, feed.overtaken
 
 
 def validate(

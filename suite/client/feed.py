@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -12,11 +12,15 @@ from msgspec.structs import replace
 
 from suite.batch.groups import Array, Example, Group
 from suite.client.batches import Answers, Author, Batch, Minibatch, Samples
+from suite.client.draws import Draw, PromptBatch, Replacer, scored
+from suite.client.episodes import Episode, episodes, of_scored_tokens
 from suite.client.models import FrozenModel, Policy
+from suite.client.partial import PartialRollouts
 from suite.client.pipeline import Pipeline
-from suite.client.rollouts import Episode, sampled_logprobs
 from suite.client.sample_rows import brief_rows, whole_rows
 from suite.client.sampling import Generation, Sampling
+from suite.client.teachers import teacher_of
+from suite.client.window import Window
 from suite.common.errors import RunError
 from suite.common.json_log import LogRow
 from suite.common.metrics import Mean, Metrics
@@ -33,20 +37,7 @@ class Schedule(NamedTuple):
     steps_per_round: int  # whose rows are sampled at once
     rounds: int  # through those samples
     batches_ahead: int
-
-
-class PromptBatch(NamedTuple):
-    examples: list[Example]
-    step: int  # the first that will train on it
-    version: int  # of the weights that sample it
-
-
-@dataclass
-class _Draw:
-    batch: PromptBatch
-    generation: Generation
-    first_rewards: Array | None = None  # before any group was replaced
-    refused: list[int] = field(default_factory=list)  # the groups that `group_filter` dropped and nothing replaced
+    partial: bool = False  # a batch takes whichever groups are done
 
 
 @dataclass
@@ -61,6 +52,8 @@ class Feed:
     method: Method
     spare_rows: Dataset  # where replacements for dropped groups come from
     rows: Iterable[list[Example]] = ()  # each step's
+    teacher_names: Sequence[str] = ()  # of several
+    overtaken: list[int] = field(default_factory=list, init=False)  # the numbers of rows that later ones have passed
     samples_before: int = 0  # the completions that this pass has given
     # For each coming step, the metrics and the completions of its samples.
     unlogged: collections.deque[tuple[Metrics, list[LogRow]]] = field(default_factory=collections.deque, init=False)
@@ -68,27 +61,36 @@ class Feed:
     def batches(self) -> Iterator[Batch]:
         for examples in self.rows:
             self._hand_over([({}, [])])
-            yield Batch(examples)
+            yield Batch([replace(each, group=self._taught(each.group, each)) for each in examples])
 
     def rollouts(
         self, keep: Callable[[Array], bool] | None, max_resamples: int, mask_truncated: bool, mask_unscored: bool
     ) -> Iterator[Samples]:
-        filters = self.policy.training and (keep or "group_filter" in self.method.hooks)
+        replacer = None
+        if self.policy.training and (keep or "group_filter" in self.method.hooks):
+            replacer = Replacer(self._sampling, self.method, self.spare_rows, keep, max_resamples)
 
-        def sample(batch: PromptBatch) -> _Draw:
-            draw = _Draw(batch, self._generate("policy", batch))
-            return self._replace_dropped(draw, keep, max_resamples) if filters else draw
+        def sample(batch: PromptBatch) -> Draw:
+            draw = Draw(batch, self._generate(["policy"] * len(batch.examples), batch))
+            return replacer(draw) if replacer else draw
 
-        def score(draw: _Draw) -> tuple[_Draw, Samples]:
-            generation = draw.generation = self._score(draw.generation, draw.batch)
+        def score(draw: Draw) -> tuple[Draw, Samples]:
+            (generation,) = scored(self._sampling, draw.batch, [draw.generation])
+            draw.generation = generation
             masked = np.isnan(generation.rewards) if mask_unscored else np.zeros(generation.rewards.shape, bool)
             masked[draw.refused] = True
             if mask_truncated:
                 masked |= _per_episode(generation, lambda episode: episode.truncated)
-            groups = [rollout.group(~row) for rollout, row in zip(generation.rollouts, masked, strict=True)]
+            pairs = zip(generation.rollouts, masked, strict=True)
+            groups = [self._taught(rollout.group(~row), rollout.example) for rollout, row in pairs]
             return draw, self._samples(generation, groups)
 
-        for batch, (draw, samples) in self._prepare(sample, score):
+        prepared: Iterator[tuple[PromptBatch, tuple[Draw, Samples]]]
+        if self._is_partial:
+            prepared = ((draw.batch, score(draw)) for draw in self._partial_draws(self.rows, replacer))
+        else:
+            prepared = self._prepare(sample, score)
+        for batch, (draw, samples) in prepared:
             self._log(batch, draw.generation)
             if self.policy.training and self.method.curriculum:
                 rewards = samples.rewards if draw.first_rewards is None else draw.first_rewards
@@ -98,12 +100,20 @@ class Feed:
 
     def answers(self, policy_share: float, others_from: Author) -> Iterator[Answers]:
         def sample(batch: PromptBatch) -> tuple[Author, list[Group], Generation | None]:
-            author: Author = "policy" if self._random(batch, 0).rand() < policy_share else others_from
+            on_policy = batch.random(self._sampling.config.seed, 0).rand() < policy_share
+            author: Author = "policy" if on_policy else others_from
             if author == "rows":
-                return author, [example.group for example in batch.examples], None
-            prompts = [self._without_last_answer(example) for example in batch.examples]
-            generation = self._generate(author, batch._replace(examples=prompts))
-            return author, [rollout.group() for rollout in generation.rollouts], generation
+                return author, [self._taught(example.group, example) for example in batch.examples], None
+            prompts = list(map(self._without_last_answer, batch.examples))
+            authors = ["policy" if on_policy else teacher_of(each, self.teacher_names) or "teacher" for each in prompts]
+            return written_by(author, self._generate(authors, batch._replace(examples=prompts)))
+
+        def written_by(author: Author, generation: Generation) -> tuple[Author, list[Group], Generation | None]:
+            return (
+                author,
+                [self._taught(rollout.group(), rollout.example) for rollout in generation.rollouts],
+                generation,
+            )
 
         def ask_teacher(sampled: tuple[Author, list[Group], Generation | None]) -> tuple[Generation | None, Answers]:
             if not self.teacher:
@@ -114,9 +124,15 @@ class Feed:
                 self.pipeline.delivered = states._delivered
             return generation, Answers(author, groups, states)
 
-        for batch, (generation, answers) in self._prepare(sample, ask_teacher):
+        prepared: Iterator[tuple[PromptBatch, tuple[Generation | None, Answers]]]
+        if self._is_partial:
+            draws = self._partial_draws((list(map(self._without_last_answer, own)) for own in self.rows), None)
+            prepared = ((draw.batch, ask_teacher(written_by("policy", draw.generation))) for draw in draws)
+        else:
+            prepared = self._prepare(sample, ask_teacher)
+        for batch, (generation, answers) in prepared:
             if generation:
-                self._log(batch, generation)
+                self._log(batch, generation, by_policy=answers.author == "policy")
             else:
                 self._hand_over([({}, [])])
             yield answers
@@ -143,59 +159,34 @@ class Feed:
                 examples = [example for own in itertools.islice(rows, steps) for example in own]
                 if not examples:
                     return
-                if ahead and "policy" in self._sampling.replicas:  # now, before the trainer goes on
-                    self._sampling.replicas["policy"].publish(policy.version)
-                started.append(PromptBatch(examples, step, policy.version))
+                if ahead:  # now, before the trainer goes on
+                    self._sampling.publish(policy.version)
+                # Validation draws the same random numbers every time, so that only the model differs.
+                stream = None if policy.training else (1, self.samples_before)
+                started.append(PromptBatch(examples, step, policy.version, stream))
                 yield partial(sample, started[-1])
 
         for result in self.pipeline.run(jobs(), score, ahead):
             yield started.popleft(), result
 
-    def _random(self, batch: PromptBatch, purpose: int) -> np.random.RandomState:
-        """A generator that depends on the seed and the step alone."""
-        return np.random.RandomState([self._sampling.config.seed, 2, batch.step, purpose])
+    @property
+    def _is_partial(self) -> bool:
+        return self.schedule.partial and self.policy.training
 
-    def _generate(self, model: str, batch: PromptBatch, attempt: int = 0) -> Generation:
-        # Validation draws the same random numbers every time, so that only the model differs.
-        stream = (0, batch.step, attempt) if self.policy.training else (1, self.samples_before)
-        return self._sampling.generate(model, batch.examples, batch.version, stream)
+    def _partial_draws(self, rows: Iterable[list[Example]], replacer: Replacer | None) -> Iterator[Draw]:
+        schedule, policy = self.schedule, self.policy
+        window = Window[Draw](schedule.rows_per_step * schedule.steps_per_round, schedule.batches_ahead)
+        steps = itertools.count(policy.version + 1, schedule.steps_per_round * schedule.rounds)
+        rollouts = PartialRollouts(self._sampling, self.pipeline, window, replacer)
+        for draw in rollouts.draws(itertools.chain.from_iterable(rows), steps, lambda: policy.version):
+            self.overtaken = window.overtaken
+            yield draw
 
-    def _score(self, generation: Generation, batch: PromptBatch) -> Generation:
-        steps_done = batch.step - 1 if self.policy.training else batch.version  # validation's batches take no steps
-        return self._sampling.score(generation, steps_done=steps_done, training=self.policy.training)
+    def _generate(self, authors: list[str], batch: PromptBatch) -> Generation:
+        return self._sampling.generate(authors, batch.examples, batch.version, batch.stream_of(0))
 
-    def _replace_dropped(self, draw: _Draw, keep: Callable[[Array], bool] | None, attempts: int) -> _Draw:
-        """The metrics stay those of the first draw, which no filter has biased."""
-        batch = draw.batch
-        generation = self._score(draw.generation, batch)
-
-        def verdicts(scored: Generation) -> tuple[Array, Array]:
-            """For each group: whether the user's `group_filter` allows it, and whether the recipe wants it too."""
-            groups = zip(scored.rollouts, scored.rewards, strict=True)
-            allowed = [
-                self.method.keeps(each.example, rewards, batch.step, generation.metrics) for each, rewards in groups
-            ]
-            return np.array(allowed), np.array(allowed) & [not keep or bool(keep(each)) for each in scored.rewards]
-
-        first_rewards = generation.rewards.copy()
-        allowed, wanted = verdicts(generation)
-        if "group_filter" in self.method.hooks:
-            generation.metrics["filtered_share"] = Mean.of(~allowed)
-        # A curriculum is not asked from this thread, and no row that it has not chosen may take a place.
-        spare_rows = batch.examples if self.method.curriculum else self.spare_rows
-        for attempt in range(1, attempts + 1):
-            if wanted.all():
-                break
-            numbers = self._random(batch, attempt).randint(len(spare_rows), size=len(batch.examples))
-            others = batch._replace(examples=[spare_rows[int(number)] for number in numbers])
-            fresh = self._score(self._generate("policy", others, attempt), batch)
-            for old, new in zip(np.flatnonzero(~wanted), np.flatnonzero(verdicts(fresh)[1]), strict=False):
-                allowed[old] = wanted[old] = True
-                generation.rollouts[old] = fresh.rollouts[new]
-                generation.rewards[old] = fresh.rewards[new]
-                for name, values in generation.by_name.items():
-                    values[old] = fresh.by_name[name][new]
-        return _Draw(batch, generation, first_rewards, refused=np.flatnonzero(~allowed).tolist())
+    def _taught(self, group: Group, example: Example) -> Group:
+        return replace(group, teacher=teacher_of(example, self.teacher_names))
 
     def _without_last_answer(self, example: Example) -> Example:
         if not example.group.branches:
@@ -203,7 +194,7 @@ class Feed:
         (chat,) = example.group.branches
         answer_starts = np.flatnonzero(chat.scored[1:] & ~chat.scored[:-1]) + 1
         prefix = chat.tokens[: answer_starts[-1]]
-        prompt = self._sampling.config.tokenizer.spell(prefix[prefix >= 0].tolist())  # an image's ids are negative
+        prompt = self._sampling.tokenizer.spell(prefix[prefix >= 0].tolist())  # an image's ids are negative
         return replace(example, group=Group(prefix, [], images=example.group.images), prompt=prompt)
 
     def _steps(self, prompts: int) -> list[slice]:
@@ -221,7 +212,8 @@ class Feed:
             lengths=_per_episode(generation, lambda episode: len(episode.logprobs)),
             truncated=_per_episode(generation, lambda episode: bool(episode.truncated)),
             completions=[[episode.text for episode in rollout.episodes] for rollout in generation.rollouts],
-            sampler_logprobs=sampled_logprobs(generation.rollouts, groups),
+            sampler_logprobs=of_scored_tokens(generation.rollouts, groups, "logprobs"),
+            sampler_versions=of_scored_tokens(generation.rollouts, groups, "versions"),
             teacher_logprobs=self.teacher.logprobs(groups, temperature=temperature) if self.teacher else None,
             minibatches=[
                 Minibatch(groups[prompts], completions=slice(prompts.start * size, prompts.stop * size))
@@ -229,16 +221,28 @@ class Feed:
             ],
         )
 
-    def _log(self, batch: PromptBatch, generation: Generation) -> None:
+    def _log(self, batch: PromptBatch, generation: Generation, by_policy: bool = True) -> None:
         if not self.policy.training:
             samples = list(whole_rows(generation, self._sampling))
             self._hand_over([(generation.metrics, samples)])
             self.samples_before += len(samples)
             return
+        for episode in () if by_policy else episodes(generation.rollouts):
+            episode.versions[:] = batch.version  # a teacher's weights have none
         first_round = [list(brief_rows(generation, prompts)) for prompts in self._steps(len(generation.rollouts))]
         later_rounds: list[list[LogRow]] = [[] for _ in first_round * (self.schedule.rounds - 1)]
-        steps = enumerate(first_round + later_rounds, batch.step)
-        self._hand_over([(generation.metrics | {"lag": step - 1 - batch.version}, rows) for step, rows in steps])
+        shares = self._steps(len(generation.rollouts)) * self.schedule.rounds
+        steps = enumerate(zip(shares, first_round + later_rounds, strict=True), batch.step)
+        self._hand_over([(self._step_metrics(generation, prompts, step), rows) for step, (prompts, rows) in steps])
+
+    def _step_metrics(self, generation: Generation, prompts: slice, step: int) -> Metrics:
+        lags = step - 1 - np.concatenate([episode.versions for episode in episodes(generation.rollouts[prompts])])
+        metrics = generation.metrics | {"lag": int(lags.max(initial=0))}
+        if self.schedule.partial:
+            metrics["mean_lag"] = Mean.of(lags)
+        if policy := self._sampling.models.get("policy"):
+            metrics["rollout_replicas"] = policy.service.replicas
+        return metrics
 
     def _hand_over(self, steps: list[tuple[Metrics, list[LogRow]]]) -> None:
         """The steps of the batch that the recipe is about to get."""

@@ -18,8 +18,9 @@ from suite.client.ranks import ModelRanks, Packed, places_of
 from suite.common.errors import RunError
 from suite.common.metrics import Mean, Metrics, combine
 from suite.config.config import Config
+from suite.config.links import Member, teacher_link
 from suite.losses.loss import HeadSpec, Loss, Targets
-from suite.rpc.messages import Deliver, Forward, Forwarded, MixReference, ModelName, Transfer
+from suite.rpc.messages import Deliver, Forward, Forwarded, MixReference, Transfer
 from suite.rpc.workers import Workers
 
 _BATCH_NUMBERS = itertools.count()
@@ -34,7 +35,7 @@ _HOW_TO_LOAD = {
 class TeacherStates:
     """Stands for the teacher's last hidden states of a batch, which stay with the workers."""
 
-    _holders: dict[int, int]  # the rank that has each sequence's
+    _holders: dict[int, tuple[str, Member]]  # for each sequence: its teacher, and the worker that has its states
     _batch: int
     _delivered: threading.Event = field(default_factory=threading.Event)
 
@@ -42,10 +43,9 @@ class TeacherStates:
 class FrozenModel:
     """A model that is run without gradients. The controller makes it."""
 
-    def __init__(self, config: Config, workers: Workers, name: ModelName, costs: TokenCosts | None = None) -> None:
+    def __init__(self, config: Config, workers: Workers, name: str, costs: TokenCosts | None = None) -> None:
         self.name = name
-        role = "teacher" if name in config.algorithm.teachers else "train"
-        self._ranks = ModelRanks(config, workers, role, costs or TokenCosts())
+        self._ranks = ModelRanks(config, workers, config.role_of(name), costs or TokenCosts())
         self._loaded = config.algorithm.uses_reference if name == "reference" else name in config.models
 
     def logprobs(self, groups: Sequence[Group], *, temperature: float = 1.0) -> list[Array]:
@@ -71,27 +71,33 @@ class FrozenModel:
     def states(self, groups: Sequence[Group]) -> TeacherStates:
         """The teacher's targets for one `train_step` on the same groups, with a loss that reads the divergence."""
         batch = next(_BATCH_NUMBERS)
-        holders: dict[int, int] = {}
-        for rank, microbatches, _ in self._infer(groups, HeadSpec("hidden"), batch):
-            holders |= dict.fromkeys(places_of(*microbatches), rank)
+        holders: dict[int, tuple[str, Member]] = {}
+        for model, slices in self._shares(groups):
+            for rank, microbatches, _ in model._infer(slices, HeadSpec("hidden"), batch):
+                holders |= dict.fromkeys(places_of(*microbatches), (model.name, (model._ranks.pool, rank)))
         return TeacherStates(holders, batch)
 
     def read(self, groups: Sequence[Group], head_spec: HeadSpec) -> list[Array]:
         """Any output of the head, such as the one that a loss gets: `read(groups, loss.head_spec)`."""
         sizes = [int(branch.scored.sum()) if head_spec.readout == "scored" else 1 for branch in branches(groups)]
         outputs: dict[int, Array] = {}
-        for _, microbatches, reply in self._infer(groups, head_spec):
+        passes = (model._infer(slices, head_spec) for model, slices in self._shares(groups))
+        for _, microbatches, reply in itertools.chain(*passes):
             for places, values in zip(map(places_of, microbatches), reply.outputs, strict=True):
                 ends = np.cumsum([sizes[place] for place in places], dtype=int)
                 outputs |= zip(places, np.split(values, ends), strict=False)
         return [outputs[place] for place in range(len(sizes))]
 
+    def _shares(self, groups: Sequence[Group]) -> list[tuple["FrozenModel", list[GroupSlice]]]:
+        """Which model reads which of them."""
+        return [(self, self._slices(groups))]
+
     def _infer(
-        self, groups: Sequence[Group], head_spec: HeadSpec, batch: int = 0
+        self, slices: list[GroupSlice], head_spec: HeadSpec, batch: int = 0
     ) -> Iterator[tuple[int, list[list[GroupSlice]], Forwarded]]:
         """For each data-parallel rank: the worker that has its results, its microbatches, and the reply."""
         dropout_step = self._dropout_step(head_spec)
-        packed = self._ranks.pack(self._slices(groups), training=bool(dropout_step))
+        packed = self._ranks.pack(slices, training=bool(dropout_step))
         command: Forward[Any] = Forward(self.name, [], head_spec, dropout_step=dropout_step, batch=batch)
         replies = self._ranks.forward(packed, command, {})
         for dp_rank, microbatches in enumerate(packed):
@@ -109,11 +115,25 @@ class FrozenModel:
         return whole_slices(groups if self.name == "policy" else list(map(_without_routing, groups)))
 
 
+class Teachers(FrozenModel):
+    """Several teachers as one. Each group goes to the one that it names, or else to the first."""
+
+    def __init__(self, models: list[FrozenModel]) -> None:
+        self.name = "teacher"
+        self._models = {model.name: model for model in models}
+
+    def _shares(self, groups: Sequence[Group]) -> list[tuple[FrozenModel, list[GroupSlice]]]:
+        shares = collections.defaultdict(list)
+        for each in whole_slices(list(map(_without_routing, groups))):
+            shares[self._models[each.group.teacher or next(iter(self._models))]].append(each)
+        return list(shares.items())
+
+
 class Policy(FrozenModel):
     """A model that is trained: the policy, or the critic."""
 
     def __init__(
-        self, config: Config, workers: Workers, name: ModelName, costs: TokenCosts | None = None, version: int = 0
+        self, config: Config, workers: Workers, name: str, costs: TokenCosts | None = None, version: int = 0
     ) -> None:
         super().__init__(config, workers, name, costs)
         self.version = version  # the steps taken
@@ -121,6 +141,7 @@ class Policy(FrozenModel):
         self._has_aux_loss = bool(config.model.moe_aux_loss_coeff)
         self._has_dropout = config.lora.enabled and config.lora.lora_dropout > 0
         self._reference_sync = config.algorithm.reference_sync if name == "policy" else None
+        self._teacher_link = teacher_link(config)
         self._open_step: int | None = None  # all of a recipe's `train_step`s before it yields belong to one step
 
     @property
@@ -145,7 +166,12 @@ class Policy(FrozenModel):
             return {}
         entries = _entries(targets, groups, loss.head_spec)
         with_gradient, without_gradient = self._split_by_gradient(self._slices(groups), loss, targets)
-        trained = self._ranks.pack(with_gradient, training=self.training, whole_groups=loss.whole_groups)
+        teachers = (
+            {place: name for place, (name, _) in targets._holders.items()} if isinstance(targets, TeacherStates) else {}
+        )
+        trained = self._ranks.pack(
+            with_gradient, training=self.training, whole_groups=loss.whole_groups, kinds=teachers
+        )
         measured: Packed = []
         if without_gradient:
             measured = self._ranks.pack(without_gradient, training=False, whole_groups=loss.whole_groups)
@@ -166,7 +192,7 @@ class Policy(FrozenModel):
         results = []
         for _ in range(updates):
             replies = self._ranks.forward(measured, replace(command, step=None), entries) if measured else []
-            replies = self._ranks.forward(trained, command, entries) + replies
+            replies = self._ranks.forward(trained, command, entries, teachers) + replies
             results.append(_metrics(replies, command))
         self.version = command.step or self.version
 
@@ -212,15 +238,16 @@ class Policy(FrozenModel):
         return with_gradient, without_gradient
 
     def _deliver(self, states: TeacherStates, groups: list[Group], packed: Packed) -> None:
-        """Send each sequence's states from the teacher rank that has them to the ranks that train on it."""
+        """Send each sequence's states from the teacher rank that has them to the first rank that trains on it."""
         sizes = [int(branch.scored.sum()) for branch in branches(groups)]
-        routes = collections.defaultdict(list)
+        transfers = []
         for dp_rank, microbatches in enumerate(packed):
-            for place, target in itertools.product(places_of(*microbatches), self._ranks.last_stage(dp_rank)):
-                routes[states._holders[place], target].append(place)
-        transfers = [Transfer(*ends, places, [sizes[place] for place in places]) for ends, places in routes.items()]
+            target = self._teacher_link.index(("train", self._ranks.last_stage(dp_rank)[0]))
+            for place in places_of(*microbatches):
+                teacher, holder = states._holders[place]
+                transfers.append(Transfer(self._teacher_link.index(holder), target, teacher, place, sizes[place]))
         command = Deliver(transfers, states._batch)
-        self._ranks.call([(worker, command) for worker in self._ranks.workers.of("train", "teacher")], "teacher")
+        self._ranks.call([(worker, command) for worker in self._ranks.workers.on_megatron()], "teacher")
         states._delivered.set()
 
 

@@ -25,6 +25,7 @@ class Pipeline:
         self._workers = workers
         self._teacher_pool_samples = teacher_pool_samples
         self._closed = False
+        self.further_checks: list[Callable[[], None]] = []  # that raise if sampling cannot go on
         self._sampling = _DaemonExecutor("sampling")
         self._scoring = _DaemonExecutor("scoring")
         self._samplers_free: Future[Any] | None = None
@@ -39,6 +40,8 @@ class Pipeline:
     def check(self) -> None:
         self._check_open()
         self._workers.check()
+        for check in self.further_checks:
+            check()
 
     def run(self, jobs: Iterable[Callable[[], A]], score: Callable[[A], B], ahead: int) -> Iterator[B]:
         """Each job samples a batch. It starts once the samplers are free, at most `ahead` before its turn."""
@@ -56,6 +59,19 @@ class Pipeline:
             self._wait(self._samplers_free)
         while under_way:
             yield self._wait(under_way.popleft())
+
+    def in_scoring_thread(self, job: Callable[[], A]) -> Future[A]:
+        return self._scoring.submit(partial(self._watched, job))
+
+    def in_own_thread(self, job: Callable[[], A]) -> Future[A]:
+        executor = _DaemonExecutor("replacing")
+        result = executor.submit(partial(self._watched, job))
+        executor.close(wait=False)
+        return result
+
+    def _watched(self, job: Callable[[], A]) -> A:
+        self._workers.watch_also(self._check_open)
+        return job()
 
     def _sample(self, sampling: Callable[[], A]) -> A:
         self._workers.watch_also(self._check_open)
@@ -98,12 +114,13 @@ class _DaemonExecutor:
         if not self._thread.ident:
             self._thread.start()
         result: Future[A] = Future()
+        result.set_running_or_notify_cancel()  # so that nobody can cancel it
         self._jobs.put((job, result))
         return result
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         self._jobs.put(None)
-        if self._thread.ident:
+        if wait and self._thread.ident:
             self._thread.join(2)
 
     def _work(self) -> None:

@@ -11,7 +11,7 @@ from suite.client.models import FrozenModel
 from suite.common.errors import RunError
 from suite.data.examples import share_prefix, up_to_score
 from suite.data.image_processor import ImageProcessor
-from suite.data.messages import ChatMessage, turn
+from suite.data.messages import ChatMessage, as_messages, turn
 from suite.data.row_images import ShownImages
 from suite.data.row_notices import RowError
 from suite.data.rows import Chat
@@ -51,10 +51,7 @@ class RewardModel:
         return replace(group, images=shown.images) if shown else group
 
     def _conversation(self, example: Example, answer: str | list[ChatMessage], shown: ShownImages | None) -> Branch:
-        prompt = example.prompt or ""
-        messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
-        if self.system and messages[0]["role"] != "system":
-            messages = [turn("system", self.system), *messages]
+        messages = as_messages(example.prompt, self.system)
         if shown:
             messages = shown.in_messages(messages)
         if isinstance(answer, str):

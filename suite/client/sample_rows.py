@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from suite.client.rollouts import Episode, Rollout
+from suite.client.episodes import Episode, Rollout
 from suite.client.sampling import Generation, Sampling
 from suite.common.json_log import LogRow
-from suite.data.messages import ChatMessage, turn
+from suite.data.messages import ChatMessage, as_messages, turn
 
 
 def brief_rows(generation: Generation, prompts: slice) -> Iterator[LogRow]:
@@ -16,13 +16,14 @@ def brief_rows(generation: Generation, prompts: slice) -> Iterator[LogRow]:
             row: LogRow = {"prompt": rollout.example.prompt, "completion": episode.text, "reward": _number(reward)}
             if episode.messages:
                 row["messages"] = episode.messages
-            yield row | _images(rollout, episode)
+            yield row | _further(rollout, episode)
 
 
 def whole_rows(generation: Generation, sampling: Sampling) -> Iterator[LogRow]:
     """What validation and `generate` save. Each is a row for SFT."""
-    dialogue = sampling.config.dialogue
+    toolkit = sampling.config.toolbox.toolkit
     for index, rollout in enumerate(generation.rollouts):
+        tools = toolkit.tools_of(toolkit.environment_of(rollout.example))
         for sample, episode in enumerate(rollout.episodes):
             passed = None if generation.passed is None else _number(generation.passed[index, sample])
             row = rollout.example.columns | {
@@ -35,16 +36,14 @@ def whole_rows(generation: Generation, sampling: Sampling) -> Iterator[LogRow]:
                 "passed": None if passed is None else bool(passed),
                 "messages": _conversation(rollout, episode, sampling),
             }
-            if dialogue and dialogue.tools:
-                row["tools"] = dialogue.tools
-            yield row | _images(rollout, episode)
+            if tools or episode.tools:
+                row["tools"] = tools or episode.tools
+            yield row | _further(rollout, episode)
 
 
 def _conversation(rollout: Rollout, episode: Episode, sampling: Sampling) -> list[ChatMessage]:
-    prompt = episode.prompt or rollout.example.prompt or ""
-    messages = [turn("user", prompt)] if isinstance(prompt, str) else prompt
-    if sampling.system and messages[0]["role"] != "system":
-        messages = [turn("system", sampling.system), *messages]
+    system = None if sampling.config.settings.agent else sampling.config.system  # an agent sends its own
+    messages = as_messages(episode.prompt or rollout.example.prompt, system)
     first, *rest = episode.messages or [turn("assistant", episode.text)]
     opening = sampling.opened_reasoning(rollout)
     if opening and not first.get("reasoning_content") and not first["content"].lstrip().startswith("<think>"):
@@ -52,9 +51,11 @@ def _conversation(rollout: Rollout, episode: Episode, sampling: Sampling) -> lis
     return [*messages, first, *rest]
 
 
-def _images(rollout: Rollout, episode: Episode) -> LogRow:
+def _further(rollout: Rollout, episode: Episode) -> LogRow:
+    """The fields that only some episodes have."""
     paths = [image.path for image in (*rollout.example.group.images, *episode.images)]
-    return {"images": paths} if paths else {}
+    fields = {"images": paths, "branches": episode.branches, "failure": episode.failure}
+    return {name: value for name, value in fields.items() if value}
 
 
 def _number(value: float) -> float | None:

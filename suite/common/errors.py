@@ -19,5 +19,9 @@ class WorkerFault(RunError):
         self.cause, self.advice = cause, advice
 
 
+class NoReplicas(RunError):
+    """Nothing is left to sample with. The trainer is well, so the run can save, and go on in another job."""
+
+
 class Stopped(RunError):
     """The run ended early because it was asked to, and can go on from its last checkpoint."""

@@ -10,10 +10,13 @@ from suite.batch.order import RowOrder
 from suite.common.secrets import HIDDEN
 from suite.config.data import DataSettings
 from suite.config.inference import Inference
+from suite.config.judge import JudgeSettings
 from suite.config.layouts import nodes_for
 from suite.config.method import MethodSettings
-from suite.config.online import Algorithm
+from suite.config.online import Algorithm, GrpoSettings
 from suite.config.placement import Pool
+from suite.config.rewards import RewardSettings
+from suite.config.sampling import SamplingSettings
 from suite.config.sections import (
     BatchSettings,
     Layout,
@@ -21,10 +24,8 @@ from suite.config.sections import (
     ModelSettings,
     OptimizerSettings,
     PagingSettings,
-    RewardSettings,
     RunSettings,
     RuntimeSettings,
-    SamplingSettings,
     TeacherSettings,
 )
 from suite.config.settings import Settings
@@ -35,7 +36,7 @@ from suite.models.hub import at_revision
 
 _BETTER_WHEN_LOWER = (
     *("loss", "kl", "teacher_kl", "divergence", "truncated_share"),
-    *("tool_errors", "tool_timeouts", "malformed_calls", "max_turns_share"),
+    *("tool_errors", "tool_timeouts", "malformed_calls", "max_turns_share", "failed_share"),
 )
 
 
@@ -64,6 +65,8 @@ class Config(Settings):
     vllm: VllmSettings | None = None
     rewards: RewardSettings | None = None
     teacher: TeacherSettings | None = None
+    named_teachers: dict[str, TeacherSettings] = {}  # noqa: RUF012 - by role, those of `teachers` that have one
+    judge: JudgeSettings | None = None
 
     def pool(self, role: str) -> Pool:
         return next(pool for pool in self.pools if role in pool.roles)
@@ -72,19 +75,75 @@ class Config(Settings):
     def has_trainer(self) -> bool:
         return "train" in self.pools[0].roles
 
+    def role_of(self, part: str) -> str:
+        """The role that holds one of the run's `models`, for its passes on Megatron or, as the judge, to sample."""
+        if part == "judge" or part in self.named_teachers:
+            return part
+        return "teacher" if part in self.algorithm.teachers else "train"
+
+    def teachers_in(self, pool: Pool) -> list[str]:
+        """By their parts in the run, with the reward model."""
+        return [part for part in self.algorithm.teachers if self.role_of(part) in pool.roles]
+
+    def teacher_settings(self, role: str) -> TeacherSettings | None:
+        return self.teacher if role == "teacher" else self.named_teachers.get(role)
+
     def layout_of(self, role: str) -> Layout:
-        """Megatron's groups are global, so a teacher in the train pool has the trainer's layout."""
-        return self.teacher if self.teacher and self.pool(role).name != "train" else self.layout
+        """Megatron's groups are global, so a pool has one layout: the trainer's, or that of its first teacher."""
+        pool = self.pool(role)
+        own = (self.teacher_settings(each) for each in pool.roles if pool.name != "train")
+        return next(filter(None, own), self.layout)
 
     def pool_layout(self, pool: Pool) -> Layout | None:
         """None for a pool that only samples."""
-        return None if pool.roles == ("rollout",) else self.layout_of(pool.name)
+        return None if set(pool.roles) <= {"rollout", "judge"} else self.layout_of(pool.name)
 
     def node_counts(self, pool: Pool) -> list[int]:
         layout = self.pool_layout(pool)
-        tensor_group = layout.tp if layout else 1
-        replica = self.replica_size if "rollout" in pool.roles else 1
-        return nodes_for(pool, together=math.lcm(tensor_group, replica))
+        return nodes_for(pool, together=math.lcm(layout.tp if layout else 1, self.replica_size_in(pool)))
+
+    def has_failover(self, pool: Pool) -> bool:
+        """Whether each of its replicas is started on its own, and may fail alone."""
+        return pool.roles in (("rollout",), ("judge",)) and self.runtime.replica_failover
+
+    def samplers_in(self, pool: Pool) -> dict[str, "Config"]:
+        """The models that generate there, each with a config that has it as the policy and its role as `rollout`."""
+        found = {}
+        for part in self.teachers_in(pool) if self.algorithm.teacher_samples else ():
+            settings = self.teacher_settings(self.role_of(part))
+            assert settings and self.sampling
+            size = settings.seq_kd_tensor_parallel_size
+            vllm = VllmSettings(use_vllm=size > 1, vllm_tensor_parallel_size=size)
+            found[part] = self._generating(part, vllm, self.sampling.model_copy(update={"moe_routing_replay": False}))
+        if self.judge and "judge" in pool.roles:
+            lengths = self.judge.model_dump(include={"max_completion_length", "max_cache_tokens"})
+            vllm = VllmSettings(**self.judge.model_dump(include=set(VllmSettings.model_fields)))
+            found["judge"] = self._generating("judge", vllm, SamplingSettings(moe_routing_replay=False, **lengths))
+        return found | ({"policy": self} if "rollout" in pool.roles else {})
+
+    def _generating(self, part: str, vllm: VllmSettings, sampling: SamplingSettings) -> "Config":
+        pool = self.pool(role := self.role_of(part))
+        roles = ("rollout", *("other" for each in pool.roles if each != role))
+        if part != "judge":
+            roles += ("other",)  # it shares its GPUs with its own copy on Megatron
+        changes = {
+            "pools": (pool.model_copy(update={"roles": roles}),),
+            "inference": Inference(command="generate", output=self.run.output_dir),
+            "algorithm": GrpoSettings(beta=0),
+            "model": self.model.model_copy(update={"model": self.model_sources[part], "model_revision": None}),
+            "lora": LoraSettings(),
+            "named_teachers": {},
+        }
+        return self.model_copy(update=changes | {"vllm": vllm, "sampling": sampling, "teacher": None, "judge": None})
+
+    def replica_size_in(self, pool: Pool) -> int:
+        """The consecutive ranks that hold one copy of each model that generates there."""
+        return math.lcm(*(each.replica_size for each in self.samplers_in(pool).values()))
+
+    def with_dtype(self, dtype: str | None) -> "Config":
+        """With the precision that the run has settled on."""
+        model = self.model.model_copy(update={"torch_dtype": dtype or self.model.torch_dtype})
+        return self.model_copy(update={"model": model})
 
     @property
     def recipe_name(self) -> str:
@@ -113,9 +172,13 @@ class Config(Settings):
     @property
     def teacher_pool_samples(self) -> bool:
         """Whether a teacher's pass and sampling have to take turns on the same GPUs."""
-        if not self.algorithm.teachers:
-            return False
-        return "rollout" in self.pool("teacher").roles or self.algorithm.teacher_samples
+        shared = any("rollout" in pool.roles and self.teachers_in(pool) for pool in self.pools)
+        return shared or self.algorithm.teacher_samples
+
+    @property
+    def samples_repeatably(self) -> bool:
+        """Whether each batch is cut into the same shares, and so rounds alike, whatever becomes of the replicas."""
+        return not (self.max_lag or (self.sampling and self.sampling.multi_turn))
 
     @property
     def batches_ahead(self) -> int:
@@ -132,8 +195,7 @@ class Config(Settings):
         return self.algorithm.correction(needed=differ and not self.sampling.truncates)
 
     def inference_budget(self, role: str) -> int | None:
-        section = self.teacher if self.teacher and role == "teacher" else self.batch
-        return section.max_tokens_per_inference_batch
+        return (self.teacher_settings(role) or self.batch).max_tokens_per_inference_batch
 
     @property
     def dp(self) -> int:
@@ -174,16 +236,32 @@ class Config(Settings):
         models = {"policy": self.model.source} | self.algorithm.teachers
         if self.has_trainer and (critic := self.algorithm.critic):
             models["critic"] = critic.model or self.model.source
+        if self.judge:
+            models["judge"] = self.judge.model
         if self.reference_model:
             models["reference"] = self.reference_model
         return models
 
     @property
     def reward_count(self) -> int:
-        """The functions, the environment and the reward model."""
+        """The functions, the environment or the agent, and the reward model."""
         if not (self.rewards and self.sampling):
             return 0
-        return len(self.rewards.reward_funcs) + bool(self.sampling.environment) + ("reward" in self.algorithm.teachers)
+        from_episodes = bool(self.sampling.environment or self.sampling.agent)
+        return len(self.rewards.reward_funcs) + from_episodes + ("reward" in self.algorithm.teachers)
+
+    @property
+    def plugin_processes(self) -> tuple[int, int]:
+        """How many run users' code: for the rewards, and for tools, environments and agents."""
+        sampling = self.sampling
+        kinds = sum(map(bool, (sampling.tools, sampling.environment, sampling.agent))) if sampling else 0
+        return self.rewards.processes if self.rewards else 0, kinds * sampling.tool_workers if sampling else 0
+
+    @property
+    def reward_keywords(self) -> list[str]:
+        """Those that only some runs offer their rewards."""
+        offered = {"judge": self.judge, "environments": self.sampling and self.sampling.environment}
+        return [name for name, source in offered.items() if source]
 
     @property
     def best_metric(self) -> str:
@@ -215,7 +293,7 @@ class Config(Settings):
     def sections(self) -> dict[str, Settings]:
         """The groups of top-level keys that this run has, by their field."""
         groups = {name: value for name, value in self if isinstance(value, Settings)}
-        return {name: group for name, group in groups.items() if name not in ("teacher", "inference")}
+        return {name: group for name, group in groups.items() if name not in ("teacher", "judge", "inference")}
 
     @property
     def plugins(self) -> list[tuple[str, str]]:
@@ -224,7 +302,7 @@ class Config(Settings):
         for section in self.sections.values():
             for key, kind in section.code_keys().items():
                 value = getattr(section, key) or ()
-                specs = [value] if isinstance(value, str) else value
+                specs = [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value
                 found += [(kind, spec) for spec in specs if ":" in spec]  # a built-in has no colon
         return found
 
@@ -240,4 +318,10 @@ class Config(Settings):
             values |= {role: public.model_dump(mode="json", exclude={"roles"}) for role in pool.roles}
         if self.teacher:
             values["teacher"] |= self.teacher.model_dump(mode="json")
+        if self.judge:
+            values["judge"] |= self.judge.model_dump(mode="json")
+        for name, model in values.pop("teacher_models", {}).items():
+            role = f"teacher.{name}"
+            own = values.pop(role) | self.named_teachers[role].model_dump(mode="json") if role in values else {}
+            values.setdefault("teachers", {})[name] = {"model": model} | own
         return values

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from suite.config.config import Config
 from suite.config.document import Document, Key
 from suite.config.layouts import SIZES
-from suite.config.placement import ROLES
+from suite.config.placement import ROLES, block_of
 
 
 def check_together(document: Document, config: Config, keys: Mapping[str, Key]) -> Config:
     """Return the config with its notices. `keys` says where each name was written."""
     if not config.inference:
         _check_training(document, config, keys)
-    _check_teacher_layout(document, config)
+    _check_teacher_layouts(document, config)
+    _check_samplers(document, config)
     notices = list(config.notices)
     if config.algorithm.rewarded:
         _check_rewards(document, config, keys)
@@ -35,6 +36,8 @@ def _check_training(document: Document, config: Config, keys: Mapping[str, Key])
     _check_batch(document, config, keys.get("global_batch_size", ()))
     if config.max_lag:
         _check_lag(document, config, keys["max_lag"])
+    if config.sampling and config.sampling.partial_rollouts:
+        _check_partial(document, config, keys["partial_rollouts"])
     if config.algorithm.reference_sync:
         _check_reference_sync(document, config, keys["sync_ref_model"])
 
@@ -84,7 +87,7 @@ def _check_lag(document: Document, config: Config, key: Key) -> None:
             cause += f" with `num_iterations: {algorithm.rounds_per_batch}`"
         problem = f"leaves nothing to overlap, since {cause} alone lags by up to {steps - 1}"
         fix = f"Set it to {2 * steps - 1} or more"
-    elif "teacher" in trainer and config.teacher_pool_samples:
+    elif config.teachers_in(config.pools[0]) and algorithm.teacher_samples:
         problem = "needs the teacher to sample for `seq_kd` while the trainer trains, but they share a pool"
         fix = "Give the teacher `gpus` of its own"
     elif algorithm.samples and config.paging.sleep_level == 2 and len(config.pool("rollout").roles) > 1:
@@ -93,6 +96,18 @@ def _check_lag(document: Document, config: Config, key: Key) -> None:
     else:
         return
     raise document.error(key, f"`max_lag: {config.max_lag}` {problem}. {fix}, or remove `max_lag`.")
+
+
+def _check_partial(document: Document, config: Config, key: Key) -> None:
+    if not config.max_lag:
+        problem = "lets an episode outlast its weights, which needs a lag. Set `max_lag` to 1 or more"
+    elif config.teacher_pool_samples:
+        problem = "keeps the samplers busy, so a teacher cannot take turns with them. Give it other GPUs"
+    elif "curriculum" in config.method_code:
+        problem = "fills a step with whichever groups are done, so a `curriculum` cannot choose its rows. Remove that"
+    else:
+        return
+    raise document.error(key, f"`partial_rollouts` {problem}, or remove the key.")
 
 
 def _check_reference_sync(document: Document, config: Config, key: Key) -> None:
@@ -111,7 +126,10 @@ def _check_turns(document: Document, config: Config, keys: Mapping[str, Key]) ->
         return
     if not sampling.multi_turn and (sampling.max_turns or 1) > 1:
         problem = f"`max_turns: {sampling.max_turns}` needs something that answers the model"
-        raise document.error(keys["max_turns"], f"{problem}. Set `tools` or `environment`, or remove it.")
+        raise document.error(keys["max_turns"], f"{problem}. Set `tools`, `environment` or `agent`, or remove it.")
+    if sampling.agent and (sampling.tools or sampling.environment):
+        problem = "an `agent` runs its own tools and environment, so `tools` and `environment` would go unused"
+        raise document.error(keys["agent"], f"{problem}. Remove them.")
     if sampling.tools and sampling.max_turns == 1:
         problem = "`max_turns: 1` ends an episode before any tool can answer"
         raise document.error(keys["max_turns"], f"{problem}. Set it to 2 or more.")
@@ -120,13 +138,22 @@ def _check_turns(document: Document, config: Config, keys: Mapping[str, Key]) ->
         raise document.error(keys["tools"], f"`tools` has two named {twice[0]}, and calls go by name. Rename one.")
 
 
-def _check_teacher_layout(document: Document, config: Config) -> None:
-    if not config.teacher or config.pool("teacher").name != "train":
-        return
-    for key in (document.values.get("teacher") or {}).keys() & set(SIZES):
-        if (wanted := getattr(config.teacher, key)) != getattr(config.layout, key):
-            problem = f"`teacher.{key}: {wanted}` differs from the trainer's, whose processes and layout it shares"
-            raise document.error(("teacher", key), f"{problem}. Remove it, or give the teacher `gpus` of its own.")
+def _check_teacher_layouts(document: Document, config: Config) -> None:
+    for role in filter(config.teacher_settings, (role for pool in config.pools for role in pool.roles)):
+        block, whose = block_of(role), "the trainer's" if config.pool(role).name == "train" else "the first teacher's"
+        for key in (document.get(*block) or {}).keys() & set(SIZES):
+            if (wanted := getattr(config.teacher_settings(role), key)) != getattr(config.layout_of(role), key):
+                problem = (
+                    f"`{'.'.join(block)}.{key}: {wanted}` differs from {whose}, whose processes and layout it shares"
+                )
+                raise document.error((*block, key), f"{problem}. Remove it, or give the teacher `gpus` of its own.")
+
+
+def _check_samplers(document: Document, config: Config) -> None:
+    for pool in config.pools:
+        if len(models := [name for name, own in config.samplers_in(pool).items() if own.uses_vllm]) > 1:
+            problem = f"{' and '.join(models)} would each run vLLM in the same processes, which hold one engine"
+            raise document.error(block_of(pool.roles[-1]), f"{problem}. Give them different GPUs.")
 
 
 def _check_rewards(document: Document, config: Config, keys: Mapping[str, Key]) -> None:
@@ -134,11 +161,13 @@ def _check_rewards(document: Document, config: Config, keys: Mapping[str, Key]) 
     if not (config.reward_count or config.algorithm.teachers or config.inference):
         problem = f"recipe {config.algorithm.recipe} has no reward"
         raise document.error((), f"{problem}. Set `reward_funcs`, or a `reward_model`.")
+    if "judge" in config.rewards.reward_funcs and not config.judge:
+        raise document.error(keys["reward_funcs"], "the reward `judge` needs a model. Add `judge: {model: NAME}`.")
     weights = config.rewards.reward_weights
     if weights is not None and len(weights) != config.reward_count:
         found = f"{len(weights)} values for {len(config.rewards.reward_funcs)} `reward_funcs`"
-        if config.sampling.environment:
-            found += ", then the `environment`"
+        if config.sampling.environment or config.sampling.agent:
+            found += ", then the `agent`" if config.sampling.agent else ", then the `environment`"
         if "reward" in config.algorithm.teachers:
             found += " and the `reward_model`, which comes last"
         raise document.error(keys["reward_weights"], f"`reward_weights` has {found}. Give one each.")

@@ -82,13 +82,17 @@ def read_document(path: Path, overrides: Sequence[str] = ()) -> Document:
         found = "is empty" if values is None else "is not a list of `key: value` lines"
         raise ConfigError(f"{path} {found}. `hetsuite init` lists examples to start from.")
     document = Document(str(path), values, origins)
+    apply_overrides(document, overrides)
+    return document
+
+
+def apply_overrides(document: Document, overrides: Sequence[str]) -> None:
     for text in overrides:
         name, equals, value = text.partition("=")
         if not (name and equals):
             fix = "Write key=value, as in lr=1e-5 or train.gpus=8"
             raise ConfigError(f"cannot read the override {redact(text)!r}. {fix}.")
         document.override(tuple(name.split(".")), _parse(value, f"the override {name}", {}))
-    return document
 
 
 def _read(path: Path) -> bytes:

@@ -14,7 +14,13 @@ MODEL_KEYS = {  # by the model's part in a run
     "critic": "critic_model",
     "teacher": "teacher_model",
     "reward": "reward_model",
+    "judge": "judge.model",
 }
+NAMING_MODELS = {*MODEL_KEYS.values(), "teacher_models"}
+
+
+def model_key(part: str) -> str:
+    return MODEL_KEYS.get(part) or f"teachers.{part.partition('.')[2]}.model"
 
 
 def experiment(config: Config) -> dict[str, Any]:
@@ -52,6 +58,8 @@ def _by_file_names(config: Config, record: dict[str, Any]) -> dict[str, Any]:
 def _without_folders(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_folders(each) for each in value]
+    if isinstance(value, dict):
+        return {name: _without_folders(each) for name, each in value.items()}
     return Path(value).name if isinstance(value, str) and value.startswith("/") else value
 
 

@@ -6,11 +6,11 @@ from typing import Literal
 
 from suite.config.entries import Entries, Entry
 from suite.config.online import RECIPES
-from suite.config.placement import ROLES, Pool
+from suite.config.placement import Pool, role_order
 from suite.config.settings import Location, Settings
 from suite.config.validation import ValidationSettings
 
-_TRAINING_KEYS = ("output_dir", "tuner_type", "max_lag", "sync_ref_model")
+_TRAINING_KEYS = ("output_dir", "tuner_type", "max_lag", "partial_rollouts", "sync_ref_model")
 _VALIDATION_KEYS = (
     *("val_dataset", "split_dataset_ratio", "eval_iters", "metric_for_best_model", "loss_scale"),
     *ValidationSettings.model_fields,
@@ -51,7 +51,7 @@ class Inference(Settings):
 def without_trainer(pools: Iterable[Pool]) -> tuple[Pool, ...]:
     """Roles that shared the trainer's GPUs keep them."""
     rest = [pool.model_copy(update={"roles": tuple(role for role in pool.roles if role != "train")}) for pool in pools]
-    return tuple(sorted((pool for pool in rest if pool.roles), key=lambda pool: ROLES.index(pool.name)))
+    return tuple(sorted((pool for pool in rest if pool.roles), key=lambda pool: role_order(pool.name)))
 
 
 def _as_evaluation(top: Entries, layers: list[Entries], given: Entries) -> None:

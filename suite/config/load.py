@@ -13,10 +13,14 @@ from suite.config.document import Document, read_document
 from suite.config.entries import Entries, Entry, build, read_entries, show, suggest
 from suite.config.faults import Faults
 from suite.config.inference import Inference, without_trainer
+from suite.config.judge import JudgeSettings
 from suite.config.method import MethodSettings
 from suite.config.online import RECIPES
-from suite.config.placement import ROLES, Hardware, build_slurm, place
+from suite.config.placement import ROLES, Hardware, build_slurm, has_hardware, place
 from suite.config.recipes import RecipeSettings
+from suite.config.rewards import RewardSettings
+from suite.config.role_blocks import HARDWARE, take_judge, take_teachers
+from suite.config.sampling import SamplingSettings
 from suite.config.settings import Settings
 from suite.config.slurm import SlurmSettings
 from suite.config.tracking import TrackingSettings
@@ -37,9 +41,8 @@ SHARED: dict[str, type[Settings]] = {
     "tracking": TrackingSettings,
     "method": MethodSettings,
 }
-HARDWARE = ("gpus", "nnodes", "slurm")
 _ROLE_KEYS = {
-    "rollout": ("sleep_level", *sections.SamplingSettings.model_fields, *VllmSettings.model_fields),
+    "rollout": ("sleep_level", *SamplingSettings.model_fields, *VllmSettings.model_fields),
     "teacher": ("teacher_model", "reward_model", "offload_teacher_model", *sections.TeacherSettings.model_fields),
 }
 
@@ -50,17 +53,19 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 def from_document(document: Document, inference: Inference | None = None) -> Config:
     top = read_entries(document, (), document.values)
+    faults = Faults()
+    judge, teachers = take_judge(document, top, faults), take_teachers(document, top, faults)
     blocks = {role: read_entries(document, (role,), top.pop(role).value) for role in ROLES if role in top}
     top.pop("colocate_groups", None)
-    train, rollout, teacher = (blocks.get(role, {}) for role in ROLES)
+    train, rollout, teacher = (blocks.get(role, {}) for role in ("train", "rollout", "teacher"))
     _set_custom_recipe_aside(document, top, train)
     recipe = _recipe(document, top | train)
     if "model" in teacher:
         teacher[RECIPES[recipe].teacher_block_model] = teacher.pop("model")
-    faults = Faults()
     if inference:
         recipe = inference.adapt(recipe, top, blocks)
         teacher = blocks.get("teacher", {})
+        teachers = teachers if "teacher_models" in top else {}
     notices = translate(document, top, blocks, recipe, faults)
     if ignored := _check_names(document, top, blocks, recipe, faults):
         notices.append(f"These keys tune ms-swift and have no effect here: {', '.join(ignored)}.")
@@ -71,7 +76,7 @@ def from_document(document: Document, inference: Inference | None = None) -> Con
     for name, kind in sections_of(RECIPES[recipe]).items():
         with faults.gathered():
             built[name] = build(document, kind, entries)
-    for block in (train, *(block for role, block in blocks.items() if role != "train")):
+    for block in (train, *(block for role, block in blocks.items() if role != "train"), judge, *teachers.values()):
         with faults.gathered():
             build(document, Hardware, top | block)
         with faults.gathered():
@@ -82,12 +87,21 @@ def from_document(document: Document, inference: Inference | None = None) -> Con
     roles = ["train"]
     if algorithm.samples:
         roles.append("rollout")
-    if algorithm.teachers:
+    named = {role: block for role, block in teachers.items() if has_hardware(document, role)}
+    if algorithm.teachers.keys() - named.keys():
         roles.append("teacher")
     if "teacher" in blocks and "teacher" not in roles:
         raise document.error(("teacher",), "the teacher block names no model. Add `model` to it, or remove it.")
-    hardware = {role: build(document, Hardware, top | blocks.get(role, {})) for role in roles}
-    pools = place(document, hardware, {role: _slurm(document, top, blocks.get(role, {})) for role in roles})
+    for role, block in teachers.items():
+        if block and role not in named:
+            key = next(iter(block.values())).key
+            problem = f"`{'.'.join(key)}` is for a teacher with GPUs of its own"
+            raise document.error(key, f"{problem}. Give it `gpus`, or move the key to the `teacher` block.")
+    if judge and not algorithm.rewarded:
+        raise document.error(("judge",), f"recipe {recipe} has no rewards to ask a judge. Remove the block.")
+    placed = {role: blocks.get(role, {}) for role in roles} | named | ({"judge": judge} if judge else {})
+    hardware = {role: build(document, Hardware, top | block) for role, block in placed.items()}
+    pools = place(document, hardware, {role: _slurm(document, top, block) for role, block in placed.items()})
     if inference and algorithm.rewarded and not built["method"].custom_recipe:  # its validation only samples
         pools = without_trainer(pools)
     config = Config(
@@ -95,7 +109,9 @@ def from_document(document: Document, inference: Inference | None = None) -> Con
         notices=tuple(notices),
         pools=pools,
         inference=inference,
-        teacher=build(document, sections.TeacherSettings, top | teacher) if algorithm.teachers else None,
+        teacher=build(document, sections.TeacherSettings, top | teacher) if "teacher" in roles else None,
+        named_teachers={role: build(document, sections.TeacherSettings, top | block) for role, block in named.items()},
+        judge=build(document, JudgeSettings, judge) if judge else None,
         **built,
     )
     return check_together(document, config, {name: entry.key for name, entry in entries.items()})
@@ -105,9 +121,9 @@ def sections_of(recipe: type[RecipeSettings]) -> dict[str, type[Settings]]:
     """The groups of keys that a recipe takes, by their field in Config."""
     taken = SHARED | {"algorithm": recipe}
     if recipe.online:
-        taken |= {"sampling": sections.SamplingSettings, "validation": ValidationSettings, "vllm": VllmSettings}
+        taken |= {"sampling": SamplingSettings, "validation": ValidationSettings, "vllm": VllmSettings}
     if recipe.rewarded:
-        taken["rewards"] = sections.RewardSettings
+        taken["rewards"] = RewardSettings
     return taken
 
 
@@ -181,7 +197,7 @@ def _foreign(document: Document, entries: Entries, known: set[str], recipe: str,
             if value not in accepted:
                 faults.add(document.error(key, f"`{'.'.join(key)}: {shown}` is not supported. {fix}."))
         elif users:
-            problem = f"`{name}` is a key of {', '.join(users)}, but the recipe is {recipe}."
+            problem = f"`{key[-1]}` is a key of {', '.join(users)}, but the recipe is {recipe}."
             choice = "based_on" if ":" in str(document.get("recipe")) else "recipe"
             faults.add(document.error(key, f"{problem} Set `{choice}`, or remove the key."))
         elif name in SlurmSettings.model_fields:
@@ -190,7 +206,7 @@ def _foreign(document: Document, entries: Entries, known: set[str], recipe: str,
             fix = f"The roles are {', '.join(ROLES)}. {suggest(name, ROLES)}"
             faults.add(document.error(key, f"unknown role `{'.'.join(key)}`. {fix}".strip()))
         else:
-            fix = suggest(name, {*known, *ROLES, "colocate_groups"}) or "docs/keys.md lists the keys."
+            fix = suggest(name, {*known, *ROLES, "teachers", "colocate_groups"}) or "docs/keys.md lists the keys."
             faults.add(document.error(key, f"unknown key `{'.'.join(key)}` (value {shown}). {fix}"))
 
 

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from suite.config.sections import Plugin
-from suite.config.settings import NamesCode, Settings
+from suite.config.settings import NamesCode, Plugin, Settings
 
 
 class MethodSettings(Settings):

@@ -9,13 +9,21 @@ from suite.batch.groups import RowKind
 from suite.config import recipes
 from suite.config.data import DataSettings
 from suite.config.recipes import Conflict, Critic, RecipeSettings, ReferenceSettings
-from suite.config.sections import ModelSource, Plugin, SamplingSettings, located
-from suite.config.settings import Count, NamesCode, NonNegative, Positive
+from suite.config.sampling import SamplingSettings
+from suite.config.sections import ModelSource
+from suite.config.settings import Count, NamesCode, NonNegative, Plugin, Positive, located
 
 ESTIMATORS = ("grpo", "rloo", "reinforce_plus_plus")
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
 Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "none"]
+
+
+def _teachers(single: str | None, named: dict[str, str]) -> dict[str, str]:
+    """By each one's part in the run."""
+    if single and named:
+        raise ValueError("`teacher_model` and `teachers` are both set. Give that model a name in `teachers` too")
+    return {"teacher": single} if single else {f"teacher.{name}": model for name, model in named.items()}
 
 
 class RewardedSettings(ReferenceSettings):
@@ -85,6 +93,8 @@ class GrpoSettings(RewardedSettings):
     overlong_filter: bool = False  # Leaves completions that were cut off out of the loss.
     teacher_model: ModelSource | None = None
     """A model to distil from, on the policy's samples. Rewards are then optional."""
+    teacher_models: dict[str, ModelSource] = {}  # noqa: RUF012 - pydantic copies defaults
+    """Several, by name. Write them as the `teachers` block, which can also give each its GPUs."""
     teacher_kl_coef: NonNegative = 1.0
     """A token's advantage gains this times the teacher's log-probability less the policy's."""
 
@@ -105,6 +115,7 @@ class GrpoSettings(RewardedSettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        _teachers(self.teacher_model, self.teacher_models)
         if self.loss_type == "cispo" and (self.epsilon_high or 0) < 1:
             raise ValueError(
                 "with `loss_type: cispo`, `epsilon_high` is the ratio's cap. Set it to 1 or more; 5 is usual"
@@ -132,7 +143,7 @@ class GrpoSettings(RewardedSettings):
 
     @property
     def teachers(self) -> dict[str, str]:
-        return super().teachers | ({"teacher": self.teacher_model} if self.teacher_model else {})
+        return super().teachers | _teachers(self.teacher_model, self.teacher_models)
 
     def conflict(self, data: DataSettings, sampling: SamplingSettings | None, reward_count: int) -> Conflict | None:
         if reward_count and self.num_generations < 2 and self.advantage_estimator in ESTIMATORS:
@@ -177,7 +188,9 @@ class GkdSettings(RecipeSettings):
     takes_generation_batch = True
     best_metric = "divergence"
 
-    teacher_model: ModelSource  # The model to learn from. It must have the same tokenizer.
+    teacher_model: ModelSource | None = None  # The model to learn from. It must have the same tokenizer.
+    teacher_models: dict[str, ModelSource] = {}  # noqa: RUF012 - pydantic copies defaults
+    """Several, by name. Write them as the `teachers` block, which can also give each its GPUs."""
     beta: Proportion = 0.5  # 0 is KL(teacher, student), 1 is KL(student, teacher), and between them Jensen-Shannon.
     lmbda: Proportion = 0.5  # The chance that a step trains on the student's own samples. With 0 no sampler starts.
     sft_alpha: NonNegative = 0.0  # The weight of an added SFT loss on the other steps.
@@ -185,6 +198,12 @@ class GkdSettings(RecipeSettings):
     gkd_logits_topk: Annotated[int, Field(ge=2)] | None = None
     """Compares only the teacher's k likeliest tokens. It saves no time or memory."""
     num_generations: Annotated[Literal[1], BeforeValidator(lambda _: 1)] = 1  # Any value is read as 1.
+
+    @model_validator(mode="after")
+    def _has_a_teacher(self) -> Self:
+        if not self.teachers:
+            raise ValueError("`teacher_model` is missing. Add it, or `teachers`")
+        return self
 
     @property
     def rows(self) -> RowKind:  # type: ignore[override]
@@ -197,7 +216,7 @@ class GkdSettings(RecipeSettings):
 
     @property
     def teachers(self) -> dict[str, str]:
-        return {"teacher": self.teacher_model}
+        return _teachers(self.teacher_model, self.teacher_models)
 
     @property
     def teacher_samples(self) -> bool:
@@ -205,9 +224,13 @@ class GkdSettings(RecipeSettings):
 
     def conflict(self, data: DataSettings, sampling: SamplingSettings | None, reward_count: int) -> Conflict | None:
         if sampling and sampling.multi_turn and self.rows != "prompt":
-            key = "tools" if sampling.tools else "environment"
+            key = "agent" if sampling.agent else "tools" if sampling.tools else "environment"
             problem = f"`{key}` needs every step to be sampled, but some would train on the rows' answers"
             return Conflict(key, f"{problem}. Set `lmbda: 1`, or `seq_kd: true`.")
+        if sampling and sampling.partial_rollouts and self.lmbda < 1:
+            return Conflict(
+                "partial_rollouts", "`partial_rollouts` needs the student to sample every step. Set `lmbda: 1`."
+            )
         if self.samples and data.loss_scale == "all":
             problem = "`loss_scale: all` leaves a row no prompt for the student to answer"
             return Conflict("loss_scale", f"{problem}. Remove it, or set `lmbda: 0`.")

@@ -1,15 +1,32 @@
 """Which roles share which GPUs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from suite.config.document import Document
+from suite.config.document import Document, Key
 from suite.config.entries import Entries, build, read_entries, suggest
 from suite.config.faults import Faults
 from suite.config.settings import Count, Natural, Settings
 from suite.config.slurm import JOB_KEYS, SlurmSettings, seconds
 
-ROLES = ("train", "rollout", "teacher")
+ROLES = ("train", "rollout", "teacher", "judge")  # each of several `teachers` may be one too, as `teacher.NAME`
+
+
+def role_order(role: str) -> tuple[int, str]:
+    return ROLES.index(role.partition(".")[0]), role
+
+
+def block_of(role: str) -> Key:
+    """Where a config file has its keys."""
+    _, named, name = role.partition(".")
+    return ("teachers", name) if named else (role,)
+
+
+def has_hardware(document: Document, role: str) -> bool:
+    """Whether it asks for a place of its own, in its block or in `colocate_groups`."""
+    groups = document.values.get("colocate_groups")
+    grouped = isinstance(groups, list) and any(isinstance(group, list) and role in group for group in groups)
+    return grouped or any(document.get(*block_of(role), key) is not None for key in ("gpus", "nnodes", "slurm"))
 
 
 class Hardware(Settings):
@@ -53,7 +70,7 @@ def build_slurm(document: Document, entries: Entries) -> SlurmSettings:
 
 def place(document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[str, SlurmSettings]) -> tuple[Pool, ...]:
     """The pools of the roles in `hardware`, the train pool first."""
-    groups = [[role for role in group if role in hardware] for group in _colocate_groups(document)]
+    groups = [[role for role in group if role in hardware] for group in _colocate_groups(document, hardware)]
     groups = [group for group in groups if group]
     grouped = {role for group in groups for role in group}
     groups += [[role] for role in hardware if role not in grouped and not _joins_trainer(document, role)]
@@ -61,12 +78,12 @@ def place(document: Document, hardware: Mapping[str, Hardware], slurm: Mapping[s
     train += [role for role in hardware if role not in grouped and _joins_trainer(document, role)]
     shared = _job_keys(document, slurm)
     slurm = {role: settings.model_copy(update=shared) for role, settings in slurm.items()}
-    pools = [_pool(document, sorted(group, key=ROLES.index), hardware, slurm) for group in groups]
-    return tuple(sorted(pools, key=lambda pool: ROLES.index(pool.name)))
+    pools = [_pool(document, sorted(group, key=role_order), hardware, slurm) for group in groups]
+    return tuple(sorted(pools, key=lambda pool: role_order(pool.name)))
 
 
 def _joins_trainer(document: Document, role: str) -> bool:
-    return role != "train" and all(document.get(role, key) is None for key in ("gpus", "nnodes", "slurm"))
+    return role != "train" and not has_hardware(document, role)
 
 
 def _job_keys(document: Document, slurm: Mapping[str, SlurmSettings]) -> dict[str, Any]:
@@ -87,7 +104,8 @@ def _job_keys(document: Document, slurm: Mapping[str, SlurmSettings]) -> dict[st
     return shared
 
 
-def _colocate_groups(document: Document) -> list[list[str]]:
+def _colocate_groups(document: Document, present: Iterable[str]) -> list[list[str]]:
+    known = list(dict.fromkeys([*ROLES, *present]))
     groups = document.values.get("colocate_groups") or []
 
     def refuse(problem: str) -> Exception:
@@ -98,8 +116,8 @@ def _colocate_groups(document: Document) -> list[list[str]]:
     seen: set[str] = set()
     for group in groups:
         for role in group:
-            if role not in ROLES:
-                raise refuse(f"names the unknown role {role!r}. The roles are {', '.join(ROLES)}.")
+            if role not in known:
+                raise refuse(f"names the unknown role {role!r}. The roles are {', '.join(known)}.")
             if role in seen:
                 raise refuse(f"names {role} twice. A role can be in one group only.")
             seen.add(role)
@@ -113,16 +131,18 @@ def _pool(
 ) -> Pool:
     def agreed(key: tuple[str, ...], values: Mapping[str, Any]) -> Any:
         """The one value of a key in this pool. A role's own block beats what the others inherit."""
-        own = {role: value for role, value in values.items() if document.get(role, *key) is not None}
+        own = {role: value for role, value in values.items() if document.get(*block_of(role), *key) is not None}
         if len(set(own.values())) > 1:
             found = " and ".join(f"{role}.{'.'.join(key)} is {value}" for role, value in own.items())
             problem = f"{found}, but colocated roles share one pool. Make them equal, or run the roles apart."
-            raise document.error((roles[-1], *key), problem)
+            raise document.error((*block_of(roles[-1]), *key), problem)
         return next(iter((own or values).values()))
 
     for role in roles:
         if hardware[role].gpus == 0:
-            raise document.error((role, "gpus"), f"`gpus: 0` leaves the {role} role no device. Give it 1 or more.")
+            raise document.error(
+                (*block_of(role), "gpus"), f"`gpus: 0` leaves the {role} role no device. Give it 1 or more."
+            )
     gpus = agreed(("gpus",), {role: hardware[role].gpus for role in roles}) or 1
     nnodes = agreed(("nnodes",), {role: hardware[role].nnodes for role in roles})
     request = {
@@ -133,10 +153,10 @@ def _pool(
     most = request["gpus_per_node"]
     if nnodes and gpus % nnodes:
         problem = f"{gpus} `gpus` of {roles[0]} do not divide over `nnodes: {nnodes}`. Use a multiple of {nnodes}."
-        raise document.error((roles[0], "gpus"), problem)
+        raise document.error((*block_of(roles[0]), "gpus"), problem)
     if nnodes and most and gpus // nnodes > most:
         problem = f"{gpus} `gpus` of {roles[0]} do not fit `nnodes: {nnodes}` with `slurm.gpus_per_node: {most}`."
-        raise document.error((roles[0], "gpus"), f"{problem} Raise `nnodes`, or leave it out.")
+        raise document.error((*block_of(roles[0]), "gpus"), f"{problem} Raise `nnodes`, or leave it out.")
     return Pool(roles=tuple(roles), gpus=gpus, nnodes=nnodes, slurm=SlurmSettings(**request))
 
 
@@ -144,11 +164,11 @@ def _variables(document: Document, roles: list[str], slurm: Mapping[str, SlurmSe
     """A role's `env` adds to the top level's, variable by variable."""
     own: dict[str, str] = {}
     for role in roles:
-        if document.get(role, "slurm", "env") is None:
+        if document.get(*block_of(role), "slurm", "env") is None:
             continue
         for name, value in slurm[role].env.items():
             if own.setdefault(name, value) != value:
                 problem = f"{' and '.join(roles)} give {name} different values, but colocated roles share one process"
-                raise document.error((role, "slurm", "env", name), f"{problem}. Make them equal.")
+                raise document.error((*block_of(role), "slurm", "env", name), f"{problem}. Make them equal.")
     top = read_entries(document, ("slurm",), document.values.get("slurm") or {})
     return build(document, SlurmSettings, top).env | own

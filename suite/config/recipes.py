@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 
 from suite.batch.groups import RowKind
 from suite.config.data import DataSettings
-from suite.config.sections import ModelSource, SamplingSettings
+from suite.config.sampling import SamplingSettings
+from suite.config.sections import ModelSource
 from suite.config.settings import Count, NonNegative, Positive, Settings
 from suite.models.architecture import Head
 
@@ -108,8 +109,18 @@ class RecipeSettings(Settings):
 
     @property
     def teachers(self) -> dict[str, str]:
-        """The models that the teacher role serves: `teacher`, `reward`, or both."""
+        """The frozen models of the teacher roles, by their parts: `teacher` or each `teacher.NAME`, and `reward`."""
         return {}
+
+    @property
+    def teacher_names(self) -> list[str]:
+        """Those of the `teachers` block."""
+        return [part.partition(".")[2] for part in self.teachers if "." in part]
+
+    @property
+    def distilled(self) -> list[str]:
+        """The parts of those that the policy learns from."""
+        return [part for part in self.teachers if part != "reward"]
 
     @property
     def teacher_samples(self) -> bool:

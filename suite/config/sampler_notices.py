@@ -9,8 +9,8 @@ from suite.models.traced import TracedArchitecture
 
 def sampler_notices(config: Config, models: dict[str, Architecture]) -> Iterator[str]:
     samples_policy = config.algorithm.samples and not config.uses_vllm
-    for name, samples in (("policy", samples_policy), ("teacher", config.algorithm.teacher_samples)):
-        if samples and (notice := models[name].cache_shape.notice):
+    for name, own in (each for pool in config.pools for each in config.samplers_in(pool).items()):
+        if not own.uses_vllm and (notice := models[name].cache_shape.notice):
             yield f"{config.models[name]}: {notice}"
     if samples_policy and (notice := _rope_notice(config, models["policy"])):
         yield notice

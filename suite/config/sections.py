@@ -12,7 +12,6 @@ from suite.config.settings import (
     Location,
     Mark,
     MayChange,
-    NamesCode,
     Natural,
     NonNegative,
     Noted,
@@ -27,7 +26,7 @@ from suite.models.tower import ModelPart
 METRICS = (
     *("loss", "accuracy", "margin", "chosen_reward", "rejected_reward", "kl", "mrr", "ndcg", "divergence"),
     *("reward", "teacher_kl", "completion_length", "truncated_share", "unscored_share", "turns", "max_turns_share"),
-    *("tool_calls", "tool_errors", "tool_timeouts", "malformed_calls"),
+    *("tool_calls", "tool_errors", "tool_timeouts", "malformed_calls", "failed_share"),
 )
 
 ROPE_TYPES = ("linear", "dynamic", "yarn", "longrope", "llama3")
@@ -82,7 +81,14 @@ class RuntimeSettings(Settings):
     stall_timeout: MayChange[Positive] = 600  # Seconds allowed for a microbatch, decoding step or weight bucket.
     save_timeout: MayChange[Positive] = 3600  # Seconds without progress allowed while saving.
     max_restarts: MayChange[Natural] = 2  # How often a failed run restarts within one allocation.
-    debug_worker: MayChange[Annotated[str, Field(pattern=r"^(train|rollout|teacher)-\d+$")] | None] = None
+    replica_failover: MayChange[bool] = True
+    """In a pool that only samples, each replica is a job step of its own, which may fail alone. With false they fail
+    with the run, and get their weights faster, by one NCCL broadcast."""
+    max_replica_restarts: MayChange[Natural] = 3  # How often in a row a lost replica is started again.
+    replica_wait: MayChange[NonNegative] = 300  # Seconds to wait with no replica left, before saving and requeueing.
+    debug_worker: MayChange[Annotated[str, Field(pattern=r"^(train|rollout|judge|teacher(\.[\w-]+)?)-\d+$")] | None] = (
+        None
+    )
     """A worker, such as `train-0`, that waits for a debugger."""
     weight_bucket_mb: MayChange[Positive] = 256
     """Weights are sent and saved in buckets of this size. A device holds at most two."""
@@ -216,6 +222,10 @@ class Layout(Settings):
     def dp(self, gpus: int) -> int:
         return gpus // (self.tp * self.pp * self.cp)
 
+    def dp_rank(self, rank: int, gpus: int) -> int:
+        """Megatron orders ranks as tp, cp, dp, pp."""
+        return rank // (self.tp * self.cp) % self.dp(gpus)
+
     def for_another(self, has_experts: bool) -> Self:
         """The same groups of ranks for a further model, which may be dense and have another depth."""
         ends = dict.fromkeys(("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"))
@@ -226,6 +236,8 @@ class TeacherSettings(Layout):
     """What the teacher block can set for the role's models. They split their layers evenly."""
 
     max_tokens_per_inference_batch: MayChange[Count | None] = None  # The token budget of one pass of the teacher.
+    seq_kd_tensor_parallel_size: MayChange[Count] = 1
+    """The GPUs that hold one copy of the teacher while it samples for `seq_kd`. Above 1, vLLM samples."""
 
 
 class BatchSettings(Settings):
@@ -336,112 +348,3 @@ class PagingSettings(Settings):
         defaults = {"offload_model": on, "offload_optimizer": on, "offload_teacher_model": on, "sleep_level": int(on)}
         chosen = defaults | self.model_dump(exclude_none=True)
         return self.model_copy(update=chosen if colocated else chosen | {"sleep_level": 0})
-
-
-def located(spec: str) -> str:
-    """With its file as an absolute path."""
-    place, _, name = spec.rpartition(":")
-    if not place or not name.isidentifier():
-        raise ValueError("it must be file.py:name or module:name")
-    return f"{absolute(Path(place))}:{name}" if place.endswith(".py") else spec
-
-
-Plugin = Annotated[str, AfterValidator(located)]
-
-
-class SamplingSettings(Settings):
-    temperature: float = 0.9  # Above 0; with vLLM, from 0.01 to 2. The trainer scores at the same one.
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Nucleus sampling. Below 1 it biases the gradient, as the trainer scores all tokens."""
-    top_k: Annotated[int, Field(ge=-1)] = -1
-    """Samples among this many likeliest tokens, with the same bias. -1 for all."""
-    max_completion_length: Count = 512  # Tokens in a completion, or in a whole episode with its replies.
-    max_cache_tokens: MayChange[Count | None] = None
-    """The KV cache of one replica. Unset: what fits half the free memory, or vLLM's share."""
-    moe_routing_replay: bool = True  # Training reuses the experts that the sampler chose for each token.
-    max_lag: Noted[Natural] = 0  # Above 0, sampling overlaps training, with weights up to this many steps old.
-
-    tools: Annotated[OneOrMore[Plugin], NamesCode("tool")] = ()
-    """Functions that the model may call, each as `file.py:name` or `module:name`. They replace a row's own `tools`."""
-    environment: Annotated[Plugin | None, NamesCode("environment")] = None
-    """A class that answers the model's turns, as `file.py:Name` or `module:Name`."""
-    max_turns: Count | None = None  # The model's turns in an episode. Calls in the last are not made.
-    tool_timeout: MayChange[Annotated[float, Field(gt=0, le=86_400)]] = 30  # Seconds for one call, `reset` or `step`.
-    tool_workers: MayChange[Count] = 8  # How many calls run at once. Raise it for tools that mostly wait.
-
-    @field_validator("temperature")
-    @classmethod
-    def _random(cls, temperature: float) -> float:
-        if temperature <= 0:
-            raise ValueError("training needs varied samples and divides by it, so it must be above 0. Try 1.0")
-        return temperature
-
-    @property
-    def truncates(self) -> bool:
-        return self.top_p < 1 or self.top_k > 0
-
-    @property
-    def multi_turn(self) -> bool:
-        return bool(self.tools or self.environment)
-
-
-class RewardSettings(Settings):
-    reward_funcs: Annotated[OneOrMore[str], NamesCode("reward")] = ()
-    """Each is a built-in reward's name, `file.py:name` or `module:name`."""
-    reward_weights: OneOrMore[float] | None = None
-    """One for each function, then the environment, then the reward model. Unset: 1 each."""
-    task_rewards: dict[str, OneOrMore[str]] = {}  # noqa: RUF012 - pydantic copies defaults
-    """For each task, the names of the functions that score its rows. Unset: all score every row."""
-    task_column: str | None = None  # The column that holds a row's task. Unset: `task`, or else `data_source`.
-    reward_workers: MayChange[Natural | None] = None
-    """Processes that compute rewards. Unset: one per function. 0 runs them in the controller, with no time limit."""
-    split_rewards: MayChange[bool] = False
-    """Deals a step's prompts out to all `reward_workers`, so that a function sees only some of them in a call."""
-    reward_retries: MayChange[Natural] = 2  # How often a function that raises or crashes is called again.
-    reward_timeout: MayChange[Positive] = 300  # Seconds for one step's rewards.
-
-    repetition_n_grams: Count = 3  # For the reward `repetition`: the words in an n-gram.
-    repetition_max_penalty: Annotated[float, Field(le=0)] = -1.0  # Its value when every n-gram repeats.
-    soft_max_length: Count | None = None  # Where `soft_overlong` reaches -1. Unset: `max_completion_length`.
-    soft_cache_length: Count | None = None  # Over how many tokens it falls from 0. Unset: a fifth of that.
-    cosine_max_len: Count | None = None  # The longest length for `cosine`. Unset: `max_completion_length`.
-    cosine_min_len_value_wrong: float = -0.5  # Its value for a wrong answer of length 0.
-    cosine_max_len_value_wrong: float = 0.0  # Its value for a wrong answer of the longest length.
-    cosine_min_len_value_correct: float = 1.0  # Its value for a right answer of length 0.
-    cosine_max_len_value_correct: float = 0.5  # Its value for a right answer of the longest length.
-
-    @field_validator("reward_funcs")
-    @classmethod
-    def _locate(cls, specs: tuple[str, ...]) -> Any:
-        def locate(spec: str) -> str:
-            file, _, function = spec.rpartition(":")
-            return f"{absolute(Path(file))}:{function}" if file.endswith(".py") else spec
-
-        return tuple(map(locate, specs))
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        for name in {name for names in self.task_rewards.values() for name in names} - set(self.names):
-            raise ValueError(f"`task_rewards` names {name}, but those of `reward_funcs` are {', '.join(self.names)}")
-        if self.split_rewards and (self.reward_workers or 0) < 2:
-            raise ValueError("`split_rewards` needs several processes. Set `reward_workers` to 2 or more")
-        return self
-
-    @property
-    def names(self) -> list[str]:
-        """The functions' names in the log. Those that share one are numbered."""
-        names = [spec.rpartition(":")[2] for spec in self.reward_funcs]
-        return [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
-
-    @property
-    def processes(self) -> int:
-        functions = len(self.reward_funcs)
-        if self.reward_workers is None or not functions:
-            return functions
-        return self.reward_workers if self.split_rewards else min(self.reward_workers, functions)
-
-    def builtin_options(self, max_completion_length: int) -> dict[str, Any]:
-        """The settings of the built-in rewards, with the defaults that follow from the completions' length."""
-        longest = self.soft_max_length or max_completion_length
-        defaults = {"soft_max_length": longest, "soft_cache_length": max(1, longest // 5)}
-        return defaults | {"cosine_max_len": max_completion_length} | self.model_dump(exclude_none=True)

@@ -26,7 +26,7 @@ class Mark(Enum):
 class NamesCode(NamedTuple):
     """The mark of a key that names users' code. Like a file, that is copied, with its imports. It is also tried out."""
 
-    kind: Literal["reward", "tool", "environment"]
+    kind: Literal["reward", "tool", "environment", "agent", "method"]
 
 
 MayChange = Annotated[T, Mark.MAY_CHANGE]
@@ -50,6 +50,15 @@ def _as_tuple(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value,)
 
 
+def located(spec: str) -> str:
+    """With its file as an absolute path."""
+    place, _, name = spec.rpartition(":")
+    if not place or not name.isidentifier():
+        raise ValueError("it must be file.py:name or module:name")
+    return f"{absolute(Path(place))}:{name}" if place.endswith(".py") else spec
+
+
+Plugin = Annotated[str, AfterValidator(located)]
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]

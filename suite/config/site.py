@@ -8,7 +8,7 @@ from suite.common.errors import ConfigError
 from suite.config.document import Document, Key, read_document
 from suite.config.entries import Entries, Entry, build, read_entries, suggest
 from suite.config.load import from_document
-from suite.config.placement import ROLES, build_slurm
+from suite.config.placement import ROLES, block_of, build_slurm
 from suite.config.sections import RuntimeSettings
 from suite.config.settings import absolute
 from suite.config.slurm import JOB_KEYS, SlurmSettings
@@ -51,12 +51,14 @@ def lay_under(document: Document, path: Path) -> None:
     build(profile, RuntimeSettings, top)
 
     def set_by_user(*key: str, roles: tuple[str, ...]) -> bool:
-        return _written(document.values, key) or any(_written(document.values, (role, *key)) for role in roles)
+        return _written(document.values, key) or any(
+            _written(document.values, (*block_of(role), *key)) for role in roles
+        )
 
     added: list[tuple[Key, Entry]] = []  # where it goes, and the profile's entry
     for pool in from_document(document).pools:
-        for name, entry in (*shared.items(), *own.get(pool.name, {}).items()):
-            target: Key = (pool.name, "slurm", name)
+        for name, entry in (*shared.items(), *own.get(pool.name.partition(".")[0], {}).items()):
+            target: Key = (*block_of(pool.name), "slurm", name)
             if name == "env":
                 for variable, value in entry.value.items():
                     if not set_by_user("slurm", "env", variable, roles=pool.roles):

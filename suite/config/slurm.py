@@ -9,9 +9,12 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_serializer, field_validator
 
 from suite.common.secrets import HIDDEN, holds_secret, remember
-from suite.config.settings import Count, OneOrMore, Settings, absolute
+from suite.config.settings import Count, Natural, OneOrMore, Settings, absolute
 
-JOB_KEYS = ("time", "requeue", "signal_lead", "pack", "check", "offline", "shell_on_node")  # one value for all pools
+JOB_KEYS = (  # one value for all pools
+    *("time", "requeue", "signal_lead", "pack", "check", "offline", "shell_on_node"),
+    *("plugin_cpus", "plugin_partition", "plugin_mem"),
+)
 
 # Options that hetsuite gives itself, each with the key that decides it, if there is one.
 _TAKEN = {
@@ -126,6 +129,17 @@ class SlurmSettings(Settings):
     python: Public | None = None  # The workers' Python, or its environment's folder. Unset: the controller's.
     interface: Annotated[str, AfterValidator(_interface)] | None = None  # The network for NCCL and gloo, such as `ib0`.
 
+    spare_jobs: Natural = 0  # Jobs of further samplers that `submit` also queues, as `hetsuite join` would.
+    spare_gpus: Count | None = None  # The GPUs of each. Unset: as for the rollout pool, like the next four.
+    spare_partition: Name | None = None  # Their partition.
+    spare_gpu_type: Name | None = None  # Their type of GPU.
+    spare_qos: Name | None = None  # Their QOS.
+    spare_account: Name | None = None  # Their account.
+
+    plugin_cpus: Natural = 0  # CPUs beside the controller's, for tools, environments, agents and rewards.
+    plugin_partition: Name | None = None  # Puts those and the controller in a component of their own, without GPUs.
+    plugin_mem: str | None = None  # That component's memory. Unset: `plan`'s estimate.
+
     requeue: bool = True  # Whether Slurm may requeue the job. If not, the run submits a successor.
     signal_lead: Annotated[int, Field(ge=1, le=65535)] | None = None
     """Seconds before the time limit at which the run is told to save. Unset: a quarter of the limit, at most 600; 120
@@ -152,7 +166,7 @@ class SlurmSettings(Settings):
             raise ValueError("it must be above zero. Leave it out to get the partition's default")
         return clock(total)
 
-    @field_validator("mem")
+    @field_validator("mem", "plugin_mem")
     @classmethod
     def _with_unit(cls, size: str | None) -> str | None:
         if size is None or size == "none":

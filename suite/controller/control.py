@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from suite.rpc.workers import Workers
+    from suite.controller.processes import Processes
 
 CANCELLED, TIME_LIMIT, LOST_NODE = "it was cancelled", "the time limit is near", "a node was lost"
 
@@ -21,7 +21,7 @@ class Control:
         self.reason: str | None = None  # to save and stop, as soon as a resume would be exact
         self.deadline: float | None = None  # on the monotonic clock
         self.trained = False  # whether the present workers have taken a step
-        self.workers: Workers | None = None
+        self.processes: Processes | None = None
         self.progress: dict[str, Any] = {}  # for status.json
         self.follow_folder: Callable[[], None] = lambda: None  # before a save, in case the folder was renamed
 

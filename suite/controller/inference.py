@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from suite.checkpoint.checkpoints import Checkpoint
 from suite.checkpoint.run_folder import make_folder, write_arguments
 from suite.common import debugger
-from suite.common.errors import ConfigError, Stopped, WorkerFault
+from suite.common.errors import ConfigError, NoReplicas, Stopped, WorkerFault
 from suite.config.config import Config
-from suite.config.experiment import MODEL_KEYS, experiment, rates
+from suite.config.experiment import NAMING_MODELS, experiment, model_key, rates
 from suite.config.inference import Inference
 from suite.controller.control import Control
 from suite.controller.inference_results import InferenceResults
 from suite.controller.inputs import Inputs, has_score_head, read_inputs
-from suite.controller.loading import Loading
+from suite.controller.processes import Processes
 from suite.controller.restarts import Restarts
 from suite.controller.resuming import pin_models
 from suite.controller.save_policy import SavePolicy
@@ -28,8 +28,6 @@ from suite.models.identity import identify_all
 from suite.plugins.digests import code_digests
 from suite.rewards.scoring import Rewards
 from suite.rpc.launcher import Launcher
-from suite.rpc.startup import Startup
-from suite.rpc.workers import Workers
 from suite.telemetry.display import Display
 from suite.weights.folder import RECORD
 
@@ -62,6 +60,8 @@ def infer(config: Config, inference: Inference, launcher: Launcher, control: Con
                     _measure(validation, sets, results, control, display)
                     values = validation.summarise(results)
                 break
+            except NoReplicas as error:
+                raise Stopped(f"Stopped, since {error}. The batches so far are kept.") from None
             except WorkerFault as fault:
                 control.after_fault()
                 if control.reason:
@@ -83,33 +83,32 @@ def _open(
 ) -> Iterator[tuple["Validation", dict[str, Dataset]]]:
     control.trained = False
     with contextlib.ExitStack() as stack:
-        workers = Workers(config.pools, launcher, make_folder(config), lambda *_: None, control.signalled, display.say)
-        control.workers = stack.enter_context(workers)
-        startup = Startup(config, workers)
+        processes = control.processes = stack.enter_context(Processes(config, launcher, control, display.say, None))
+        workers = processes.workers
         rewards = None
         if config.rewards and config.sampling:
             rewards = stack.enter_context(Rewards(config.rewards, config.sampling.max_completion_length, workers.check))
         inputs = read_inputs(config)
         if rewards:
-            rewards.expect(inputs.reward_rows)
+            rewards.expect(inputs.reward_rows, config.reward_keywords)
         method = Method(config, Rows(inputs.data.train))
         sets = _sets(config, inference, inputs)
         for notice in (*config.notices, *inputs.data.notices, *inputs.reward_rows.notices):
             display.say(f"Note: {notice}")
 
-        on_gpu = startup.join()
+        on_gpu = processes.join()
         dtype = config.model.torch_dtype or ("bfloat16" if on_gpu else "float32")
         InferenceResults(inference).begin(_identity(config, inputs, sets) | {"torch_dtype": dtype})
         write_arguments(config, dtype)
         pools = ", ".join(f"{'+'.join(pool.roles)} on {pool.gpus}" for pool in config.pools)
         display.say(f"{inference.command} with {config.model.model}, {dtype}: {pools}")
-        loading = Loading(config, workers, inputs)
+        await_models = processes.load(inputs, dtype)
 
         from suite.controller.assembly import assemble  # these import torch, while the workers load
         from suite.controller.validation import Validation
 
-        loading.wait()
-        run = stack.enter_context(assemble(config, workers, inputs, rewards, method, done=0, total=1))
+        await_models()
+        run = stack.enter_context(assemble(config, workers, processes.fleets, inputs, rewards, method, done=0, total=1))
         yield Validation(config, run, inputs), sets
 
 
@@ -156,11 +155,11 @@ def _sets(config: Config, inference: Inference, inputs: Inputs) -> dict[str, Dat
 
 def _identity(config: Config, inputs: Inputs, sets: dict[str, Dataset]) -> dict[str, Any]:
     """All that the results depend on. Models, rows and code count by their content."""
-    idle = {*rates(config), *MODEL_KEYS.values()}
+    idle = {*rates(config), *NAMING_MODELS}
     identity = {key: value for key, value in experiment(config).items() if key not in idle}
     if config.validation:
         identity |= config.validation.model_dump(include={"eval_temperature", "eval_num_generations"})
-    identity |= {MODEL_KEYS[part]: dataclasses.asdict(model) for part, model in identify_all(inputs.models).items()}
+    identity |= {model_key(part): dataclasses.asdict(model) for part, model in identify_all(inputs.models).items()}
     identity |= code_digests(spec for _, spec in config.plugins)
     rows = {name: rows.fingerprint for name, rows in sets.items()}
     return identity | {"dataset": rows, "eval_iters": config.run.eval_iters}

@@ -10,22 +10,22 @@ from suite.checkpoint.checkpoints import Owed, Progress
 from suite.checkpoint.writer import CheckpointWriter
 from suite.client import driver
 from suite.client.run import Run
-from suite.common.errors import ConfigError, RunError, Stopped, WorkerFault
+from suite.common.errors import ConfigError, NoReplicas, RunError, Stopped, WorkerFault
 from suite.common.json_log import LogRow
 from suite.common.metrics import numbers
 from suite.config.config import Config
 from suite.controller.inputs import Inputs
+from suite.controller.processes import Processes
 from suite.controller.run_log import RunLog
 from suite.controller.save_policy import SavePolicy
 from suite.controller.validation import Validation
 from suite.methods.method import Method
-from suite.rpc.workers import Workers
 from suite.telemetry.profiler import profiled
 
 
 class LoadedRun(NamedTuple):
     run: Run
-    workers: Workers
+    processes: Processes
     inputs: Inputs
     order: RowOrder
     writer: CheckpointWriter
@@ -36,11 +36,12 @@ class LoadedRun(NamedTuple):
 class Loop:
     def __init__(self, config: Config, loaded: LoadedRun, log: RunLog, save_policy: SavePolicy) -> None:
         self._config = config
-        self._run, self._workers, inputs, self._order, self._writer, self._method, self._owed = loaded
+        self._run, self._processes, inputs, self._order, self._writer, self._method, self._owed = loaded
         self._data = inputs.data
         self._log = log
         self._save_policy = save_policy
         self._validation = Validation(config, self._run, inputs)
+        self._overtaken: list[int] = []  # as of the latest step
         self._unsaved: int | None = None  # the latest step, if a run could go on from it and no checkpoint has it
 
     def train(self) -> None:
@@ -48,8 +49,14 @@ class Loop:
             self._take_steps()
         except (WorkerFault, Stopped):
             raise
+        except NoReplicas as error:
+            saved = f"Saved step {self._unsaved} and stopped" if self._rescue() else "Stopped"
+            raise Stopped(f"{saved}, since {error}.") from None
         except (Exception, SystemExit):
-            self._rescue()
+            if self._rescue():
+                self._log.display.say(
+                    f"Saved step {self._unsaved}. Once the fault below is mended, run again to go on from there."
+                )
             raise
 
     def _take_steps(self) -> None:
@@ -67,8 +74,8 @@ class Loop:
         save_is_due = False
         for step in steps:
             row: LogRow = {"step": step}
-            with profiled(self._config, self._workers, step), self._log.recorder.step(row):
-                metrics, completions = next(recipe)
+            with profiled(self._config, self._processes.groups(), step), self._log.recorder.step(row):
+                metrics, completions, self._overtaken = next(recipe)
                 row |= numbers(metrics)
             self._save_policy.control.trained = True
             # A save waits until what was sampled has been trained on, so that resuming repeats the run exactly.
@@ -92,19 +99,19 @@ class Loop:
             if saves or by_the_clock:
                 self._save(step, score if saves else None, temporary=not saves)
 
-    def _rescue(self) -> None:
-        """Save the steps so far. The failure is in the controller or in users' code, so the workers are well."""
+    def _rescue(self) -> bool:
+        """Save the steps so far. The failure is not the trainer's, which is well. Return whether it did."""
         step = self._unsaved
         if step != self._run.policy.version:
-            return
+            return False
         self._log.display.end_steps()
         try:
             progress = replace(self._progress(step, score=None, temporary=step < self._order.steps), owed=self._owed)
             self._writer.save(progress, self._method.files, wait=True, to_resume=True)
         except (ConfigError, RunError, OSError) as error:
             self._log.display.say(f"Warning: step {step} could not be saved: {error}")
-        else:
-            self._log.display.say(f"Saved step {step}. Once the fault below is mended, run again to go on from there.")
+            return False
+        return True
 
     def _validate_again(self, step: int) -> None:
         """It failed, and the step was rescued. Its checkpoint becomes what an unbroken run would have saved."""
@@ -139,7 +146,8 @@ class Loop:
 
     def _progress(self, step: int, score: float | None, temporary: bool) -> Progress:
         rows = min(self._order.rows_before(step + 1), self._order.total_rows)
-        return Progress(step, rows, score, self._validation.identity(self._data.validation), temporary)
+        overtaken = self._order.overtaken_after(rows, self._overtaken)
+        return Progress(step, rows, score, self._validation.identity(self._data.validation), temporary, None, overtaken)
 
     def _save(self, step: int, score: float | None, temporary: bool) -> None:
         """A temporary checkpoint leaves no trace in the metrics, which so stay those of an unbroken run."""

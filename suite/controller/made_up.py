@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from suite.batch.groups import Example, Group, branches
-from suite.client.rollouts import Episode, Rollout
+from suite.client.episodes import Episode, Rollout
 from suite.client.sampling import Generation, Sampling
 from suite.config.config import Config
 from suite.losses.loss import HeadSpec, Outputs, Sums
 from suite.methods.losses import CustomLoss, UserPolicyLoss
-from suite.rpc.messages import Completion, Done, Forward, Forwarded, Message, MicrobatchInput
+from suite.rpc.messages import Done, Forward, Forwarded, Message, MicrobatchInput
 from suite.rpc.workers import Worker, Workers
 
 _EMBEDDING_WIDTH = 8
@@ -24,21 +24,30 @@ _EMBEDDING_WIDTH = 8
 class MadeUpSampling(Sampling):
     reward_names: Sequence[str] = ()
 
-    def generate(self, model: str, examples: list[Example], version: int, stream: tuple[int, ...]) -> Generation:
+    def generate(
+        self, authors: list[str], examples: list[Example], version: int, stream: tuple[int, ...]
+    ) -> Generation:
         random = np.random.default_rng(stream)
-        rollouts = [Rollout(each, each.group.prefix, []) for each in examples]
-        for rollout in rollouts:
-            for length in random.integers(2, 7, self.config.samples):
-                logprobs = -random.exponential(size=length).astype(np.float32)
-                rollout.episodes.append(Episode(text="42"))
-                rollout.episodes[-1].add_action(Completion(np.ones(length, np.int32), logprobs, False, None), None)
-        return Generation(rollouts, {}, rewards=random.random((len(rollouts), self.config.samples)))
 
-    def score(self, generation: Generation, *, steps_done: int, training: bool) -> Generation:
+        def episode(length: int) -> Episode:
+            logprobs = -random.exponential(size=length).astype(np.float32)
+            return Episode(
+                np.ones(length, np.int32), np.ones(length, bool), logprobs, np.full(length, version), text="42"
+            )
+
+        lengths = random.integers(2, 7, (len(examples), self.config.samples))
+        rollouts = [
+            Rollout(each, each.group.prefix, list(map(episode, own)))
+            for each, own in zip(examples, lengths, strict=True)
+        ]
+        return Generation(rollouts, {}, rewards=random.random(lengths.shape))
+
+    def score(self, generations: list[Generation], *, steps_done: int, training: bool) -> list[Generation]:
         """Each group has the best reward and the worst."""
-        generation.rewards[:, -1], generation.rewards[:, 0] = 0, 1
-        generation.by_name = {name: generation.rewards.copy() for name in self.reward_names}
-        return generation
+        for generation in generations:
+            generation.rewards[:, -1], generation.rewards[:, 0] = 0, 1
+            generation.by_name = {name: generation.rewards.copy() for name in self.reward_names}
+        return generations
 
 
 class MadeUpWorkers(Workers):
@@ -46,15 +55,22 @@ class MadeUpWorkers(Workers):
 
     def __init__(self, config: Config) -> None:
         self.all = [Worker(pool, rank) for pool in config.pools for rank in range(pool.gpus)]
+        self._config = config
         self.losses: dict[str, bool] = {}  # for each of the user's that was called: whether packing changes it
 
     def check(self) -> None:
         pass
 
     def call_each(self, commands: Sequence[tuple[Worker, Message]], phase: str, timeout: float, key: str) -> list[Any]:
-        distinct = {id(command): command for _, command in commands}
-        replies = {key: self._forward(each) if isinstance(each, Forward) else Done() for key, each in distinct.items()}
-        return [replies[id(command)] for _, command in commands]
+        """Every rank answers as its data-parallel replica's first does, which has the microbatches."""
+        replies: dict[int, Any] = {}
+        for worker, command in commands:
+            if self._dp_rank(worker) not in replies:
+                replies[self._dp_rank(worker)] = self._forward(command) if isinstance(command, Forward) else Done()
+        return [replies[self._dp_rank(worker)] for worker, _ in commands]
+
+    def _dp_rank(self, worker: Worker) -> int:
+        return self._config.layout_of(worker.pool.name).dp_rank(worker.rank, worker.pool.gpus)
 
     def _forward(self, command: Forward[Any]) -> Forwarded:
         reply = Forwarded(grad_norm=1.0)

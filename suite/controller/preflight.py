@@ -12,6 +12,7 @@ from suite.common.errors import ConfigError
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.config.document import read_document
+from suite.config.experiment import model_key
 from suite.config.inference import Inference
 from suite.config.layouts import check_layout, nodes_for
 from suite.config.load import from_document
@@ -28,8 +29,6 @@ from suite.plugins.loading import check_spec
 from suite.rewards.functions import check_reward
 from suite.weights.adapters import choose_adapters
 from suite.weights.folder import check_saved_class
-
-_KEYS = {"reference": "ref_model", "critic": "critic_model", "teacher": "teacher_model", "reward": "reward_model"}
 
 # Those of `slurm.env` that must hold from the start, so that the caches filled here are the ones that a job reads.
 _FETCHING = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_ENDPOINT", "HF_TOKEN", "HETSUITE_CACHE")
@@ -69,7 +68,7 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     for spec in config.rewards.reward_funcs if config.rewards else ():
         check_reward(spec)
     if config.sampling and config.sampling.multi_turn:
-        from suite.environments.toolbox import check_tools  # slow to import
+        from suite.environments.toolkit import check_tools  # slow to import
 
         check_tools(config.sampling)
     check_vllm_settings(config)
@@ -82,17 +81,20 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     folders = {name: config_folder(source) for name, source in config.models.items()}
     models = {name: run_architecture(config, folder) for name, folder in folders.items()}
     for name, model in models.items():
-        if config.has_trainer or name != "policy":
+        if name != "judge" and (config.has_trainer or name != "policy"):
             _check_model(config, name, model)
-        if name in ("teacher", "reference") and model.classifier:
-            problem = f"`{_KEYS[name]}: {config.models[name]}` is a classifier, not a language model"
+        if name in (*config.algorithm.distilled, "reference", "judge") and model.classifier:
+            problem = f"`{model_key(name)}: {config.models[name]}` is a classifier, not a language model"
             raise ConfigError(f"{problem}. If it is a reward model, name it in `reward_model`.")
-        if name != "reward":
+        if name not in ("reward", "judge"):
             check_same_tokenizer(folders["policy"], folders[name], name)
     _check_frozen_parts(config, models["policy"])
     check_saved_class(models["policy"], config.algorithm.head)
     adapters = choose_adapters(config.lora, models["policy"])
     check_vllm(config, models["policy"], adapters.linears if adapters else ())
+    for name, own in (each for pool in config.pools for each in config.samplers_in(pool).items()):
+        if name != "policy":
+            _check_frozen_sampler(own, name, models[name])
     check_routers(config, models["policy"])
     _check_vocabularies(config, models)
     if config.algorithm.reference_sync and models["reference"].shapes("lm") != models["policy"].shapes("lm"):
@@ -100,11 +102,19 @@ def _preflight(config: Config) -> dict[str, Architecture]:
     return models
 
 
+def _check_frozen_sampler(config: Config, name: str, model: Architecture) -> None:
+    try:
+        check_vllm(config, model, ())
+    except ConfigError as error:
+        problem = str(error) if name == "judge" else str(error).replace("vllm_tensor", "seq_kd_tensor")
+        raise ConfigError(f"for `{model_key(name)}`, {problem}") from None
+
+
 def check_images(config: Config, models: dict[str, Architecture]) -> None:
     """For a run that shows its models images."""
     for name, model in models.items():
-        if not model.tower:
-            problem = f"the rows have images, but `{_KEYS[name]}: {config.models[name]}` takes none"
+        if not model.tower and name != "judge":
+            problem = f"the rows have images, but `{model_key(name)}: {config.models[name]}` takes none"
             raise ConfigError(f"{config.name}: {problem}: {model.why_no_images}. Choose a model that does.")
 
 
@@ -120,11 +130,10 @@ def _check_vocabularies(config: Config, models: dict[str, Architecture]) -> None
     if "reference" in models and models["reference"].vocab != models["policy"].vocab:
         sizes = f"`ref_model` has {models['reference'].vocab} tokens and `model` has {models['policy'].vocab}"
         raise ConfigError(f"{sizes}. Choose a reference with the same vocabulary.")
-    vocabs = {"train": models["policy"].vocab}
-    if "teacher" in models:
-        vocabs["teacher"] = models["teacher"].vocab
+    vocabs = {name: models[name].vocab for name in ("policy", *config.algorithm.distilled)}
     shared = min(vocabs.values())
-    for role, vocab in vocabs.items():
+    for name, vocab in vocabs.items():
+        role = config.role_of(name)
         tp = config.layout_of(role).tp if role != "train" or config.has_trainer else 1
         last_rank_start = math.ceil(vocab / tp) * (tp - 1)
         if last_rank_start >= shared:
@@ -133,7 +142,7 @@ def _check_vocabularies(config: Config, models: dict[str, Architecture]) -> None
 
 
 def _check_model(config: Config, name: str, model: Architecture) -> None:
-    role = "teacher" if name in config.algorithm.teachers else "train"
+    role = config.role_of(name)
     pool = config.pool(role)
     layout = config.layout_of(role)
     per_node = _gpus_per_node(pool)
@@ -145,7 +154,7 @@ def _check_model(config: Config, name: str, model: Architecture) -> None:
         check_layout(layout.for_another(has_experts=model.experts > 0), model, pool.gpus, per_node)
     except ConfigError as error:
         whose = "has the trainer's layout" if pool.name == "train" else "takes its layout from the teacher block"
-        raise ConfigError(f"`{_KEYS[name]}` {whose}, where {error}") from None
+        raise ConfigError(f"`{model_key(name)}` {whose}, where {error}") from None
 
 
 def _gpus_per_node(pool: Pool) -> int:
@@ -160,9 +169,8 @@ def check_same_tokenizer(policy: Path, other: Path, name: str) -> None:
     ours, theirs = map(_tokens, files)
     if differing := [token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]]:
         token = min(differing)
-        problem = (
-            f"`{_KEYS[name]}` has another tokenizer than `model`: id {token} is {theirs[token]!r}, not {ours[token]!r}"
-        )
+        found = f"id {token} is {theirs[token]!r}, not {ours[token]!r}"
+        problem = f"`{model_key(name)}` has another tokenizer than `model`: {found}"
         raise ConfigError(f"{problem}. Choose a model that shares it.")
 
 

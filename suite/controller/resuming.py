@@ -11,7 +11,15 @@ from suite.checkpoint.run_folder import ARGUMENTS, NEW_RATES, read_arguments
 from suite.common.errors import ConfigError
 from suite.common.json_log import write_json
 from suite.config.config import Config
-from suite.config.experiment import MODEL_KEYS, check_same, experiment, noted_settings, rates, refuse_changes
+from suite.config.experiment import (
+    NAMING_MODELS,
+    check_same,
+    experiment,
+    model_key,
+    noted_settings,
+    rates,
+    refuse_changes,
+)
 from suite.models.hub import commit_of
 from suite.models.identity import ModelIdentity, identify_all
 from suite.plugins.digests import code_digests
@@ -46,7 +54,7 @@ class Resumption:
         self.checkpoint = next((each for each in reversed(whole) if each not in self._diverged), None)
         self._record = whole[-1].record if whole else None
         if self._record and self._record.models:  # an older record knows the models only by their names
-            self._stored = {key: value for key, value in self._stored.items() if key not in MODEL_KEYS.values()}
+            self._stored = {key: value for key, value in self._stored.items() if key not in NAMING_MODELS}
         check_same(config, self._stored, self._experiment)
         self.changes = self._changes()
 
@@ -76,7 +84,7 @@ class Resumption:
 
     def _model_changes(self, stored: dict[str, ModelIdentity]) -> Iterator[str]:
         for part in sorted(stored.keys() | self._models.keys()):
-            key = MODEL_KEYS.get(part, part)
+            key = model_key(part)
             if part not in stored or part not in self._models:
                 yield f"`{key}` was {'removed' if part in stored else 'added'}"
             elif difference := stored[part].difference(self._models[part]):

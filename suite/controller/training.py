@@ -18,7 +18,7 @@ from suite.config.architectures import config_changes, run_architecture
 from suite.config.config import Config
 from suite.controller.control import Control
 from suite.controller.inputs import Inputs, has_score_head, read_inputs
-from suite.controller.loading import Loading
+from suite.controller.processes import Processes
 from suite.controller.restarts import Restarts
 from suite.controller.resuming import Resumption, pin_models
 from suite.controller.run_log import RunLog
@@ -28,8 +28,6 @@ from suite.methods.rows import Rows
 from suite.models.architecture import SCORE_HEAD
 from suite.rewards.scoring import Rewards
 from suite.rpc.launcher import Launcher
-from suite.rpc.startup import Startup
-from suite.rpc.workers import Workers
 from suite.telemetry.display import Display
 from suite.telemetry.recorder import Recorder
 from suite.weights.folder import OPTIMIZER, Description
@@ -119,7 +117,6 @@ def open_run(
     resumption: Resumption | None = None,
 ) -> Iterator["LoadedRun"]:
     """Everything that can refuse the run does so before a model loads or a file of an earlier run changes."""
-    logs = make_folder(config)
     resumption = resumption or Resumption(config, damaged=[])
     resumed = resumption.checkpoint
     done = control.progress["step"] = resumed.progress.step if resumed else 0
@@ -131,9 +128,8 @@ def open_run(
 
     with contextlib.ExitStack() as stack:
         verification = stack.enter_context(contextlib.closing(resumption.verify()))
-        workers = Workers(config.pools, launcher, logs, recorder.receive, control.signalled, say=display.say)
-        control.workers = stack.enter_context(workers)
-        startup = Startup(config, workers)  # the workers import their libraries while the rows are read
+        processes = control.processes = stack.enter_context(Processes(config, launcher, control, display.say, recorder))
+        workers = processes.workers
         rewards = None
         if config.rewards and config.sampling:
             rewards = stack.enter_context(Rewards(config.rewards, config.sampling.max_completion_length, workers.check))
@@ -141,13 +137,13 @@ def open_run(
         resumption.check_inputs(inputs.models, inputs.data.train.fingerprint)
         stack.enter_context(_blaming_damage(verification, control))
         if rewards:
-            rewards.expect(inputs.reward_rows)
+            rewards.expect(inputs.reward_rows, config.reward_keywords)
         method = Method(config, Rows(inputs.data.train), resumed.path if resumed else None)
         order = _order(config, len(inputs.data.train), resumed)
         for notice in _notices(config, inputs, order.steps, resumed):
             display.say(f"Note: {notice}")
 
-        on_gpu = startup.join()
+        on_gpu = processes.join()
         dtype = config.model.torch_dtype or ("bfloat16" if on_gpu else "float32")
         resumption.check(torch_dtype=dtype)
         verification.passed(wait=done >= order.steps)  # a finished run has no steps to take meanwhile
@@ -158,14 +154,16 @@ def open_run(
         model = SavedModel(inputs.models["policy"], inputs.tokenizer, _describe(config, inputs, dtype))
         writer = CheckpointWriter(config, workers, model, resumption.origin, verification, saved, control.follow_folder)
         recorder.begin(run_architecture(config, model.source), dtype, done, order.steps)
-        loading = Loading(config, workers, inputs, order.steps, resumed.path if resumed else None)
+        await_models = processes.load(inputs, dtype, order.steps, resumed.path if resumed else None)
 
         from suite.controller.assembly import assemble  # these import torch, while the workers load
         from suite.controller.loop import LoadedRun
 
-        loading.wait()
-        run = stack.enter_context(assemble(config, workers, inputs, rewards, method, done, order.steps))
-        yield LoadedRun(run, workers, inputs, order, writer, method, resumed.progress.owed if resumed else None)
+        await_models()
+        run = stack.enter_context(
+            assemble(config, workers, processes.fleets, inputs, rewards, method, done, order.steps)
+        )
+        yield LoadedRun(run, processes, inputs, order, writer, method, resumed.progress.owed if resumed else None)
 
 
 @contextlib.contextmanager
@@ -212,4 +210,7 @@ def _describe(config: Config, inputs: Inputs, dtype: str) -> Description:
 
 def _order(config: Config, rows: int, resumed: Checkpoint | None) -> RowOrder:
     order = config.order(rows)
-    return dataclasses.replace(order, done=resumed.progress.step, rows_done=resumed.progress.rows) if resumed else order
+    if not resumed:
+        return order
+    progress = resumed.progress
+    return dataclasses.replace(order, done=progress.step, rows_done=progress.rows, overtaken=progress.overtaken)

@@ -47,7 +47,7 @@ def _one_batch(config: Config, inputs: Inputs, method: Method, workers: MadeUpWo
     data, settings, order = inputs.data, config.algorithm, config.order(len(inputs.data.train))
     steps = range(1, min(settings.steps_per_batch, order.steps) + 1)
     rows = ([data.train[index] for index in order.indices(step)] for step in steps)
-    with assemble(config, workers, inputs, None, method, done=0, total=order.steps) as run:
+    with assemble(config, workers, None, inputs, None, method, done=0, total=order.steps) as run:
         run = _with_made_up_samples(run, config)
         if len(data.validation) and config.run.eval_iters:
             batch = list(itertools.islice(data.validation, config.rows_per_step))
@@ -61,12 +61,12 @@ def _with_made_up_samples(run: Run, config: Config) -> Run:
     if not run._feed.sampling:
         return run
     names = list(config.rewards.names) if config.rewards else []
-    if config.sampling and config.sampling.environment:
-        names.append("environment")
+    if config.sampling and (config.sampling.environment or config.sampling.agent):
+        names.append("agent" if config.sampling.agent else "environment")
     if "reward" in config.models:
         names.append("reward_model")
     sampling = MadeUpSampling(**vars(run._feed.sampling), reward_names=names)
-    schedule = run._feed.schedule._replace(batches_ahead=0)
+    schedule = run._feed.schedule._replace(batches_ahead=0, partial=False)
     return dataclasses.replace(run, _feed=dataclasses.replace(run._feed, sampling=sampling, schedule=schedule))
 
 

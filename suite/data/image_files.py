@@ -49,7 +49,7 @@ class ImageFinder:
         name = "its content" if isinstance(source, bytes) else brief(source)
         try:
             path, content = self._read(source)
-            size = _checked_size(content, self.settings.image_pixel_limit)
+            size = checked_size(content, self.settings.image_pixel_limit)
         except (OSError, ValueError, SyntaxError, http.client.HTTPException) as error:
             cause = getattr(error, "strerror", None) or str(error)
             raise RowError("one of its images cannot be read; mend the file", f"{name}: {cause[:100]}") from None
@@ -88,7 +88,7 @@ class ImageFinder:
             if not path.exists() and not in_queued_job():
                 with urllib.request.urlopen(address, timeout=_FETCH_SECONDS) as reply:
                     content = reply.read(_MOST_BYTES)
-                _checked_size(content, self.settings.image_pixel_limit)  # an error page must not be kept
+                checked_size(content, self.settings.image_pixel_limit)  # an error page must not be kept
                 _write(path, content)
         finally:
             self.consulted.append(file_state(str(path)))
@@ -121,7 +121,7 @@ def _write(path: Path, content: bytes) -> None:
         raise ConfigError(f"An image cannot be written to {path.parent}: {error.strerror}. Make room there.") from None
 
 
-def _checked_size(content: bytes, limit: int) -> Size:
+def checked_size(content: bytes, limit: int) -> Size:
     """Upright. All of the image is decoded, since a cut file shows only then."""
     import PIL.Image
 

@@ -36,6 +36,12 @@ def turn(role: str, content: str) -> ChatMessage:
     return {"role": role, "content": content}
 
 
+def as_messages(prompt: str | list[ChatMessage] | None, system: str | None) -> list[ChatMessage]:
+    """A row's prompt as the model was shown it. `system` is for rows that have none."""
+    messages = [turn("user", prompt or "")] if not isinstance(prompt, list) else prompt
+    return [turn("system", system), *messages] if system and messages[0]["role"] != "system" else messages
+
+
 def as_turns(value: Any) -> list[Any] | None:
     """The turns in a cell that may hold either text or a chat."""
     if not value or (isinstance(value, str) and not _LIST_OF_OBJECTS.match(value)):

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -105,6 +106,11 @@ class Tokenizer:
     def response_template(self) -> dict[str, Any] | None:
         """transformers' description of how to parse the model's replies, if its makers wrote one."""
         return self._hf.response_template
+
+    def opened_reasoning(self, prompt: Any) -> str:
+        """The <think> with which an array of tokens ends, or nothing."""
+        found = re.search(r"<think>\s*\Z", self.spell(prompt[-8:].tolist()))
+        return found[0] if found else ""
 
     def token_id(self, text: str) -> int:
         tokens = self.encode(text).ids

@@ -60,6 +60,11 @@ class Device:
         torch.cuda.set_device(gpu_index)
         return cls(torch.device("cuda", gpu_index), gpu=True)
 
+    def make_current(self) -> None:
+        """In a further thread, whose first CUDA call would otherwise make a context on the first GPU."""
+        if self.gpu:
+            torch.cuda.set_device(self.handle)
+
     @property
     def gpu_branches(self) -> bool:
         """Whether to make a GPU's choices, where they need no CUDA call."""

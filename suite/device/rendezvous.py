@@ -89,6 +89,15 @@ class Link:
             if self._staged and not self._sender:
                 tensor.copy_(self._host[: len(tensor)])
 
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        """Copy a flat tensor from any rank to all the others, and wait for that."""
+        data = tensor.view(torch.uint8)
+        wire = data.cpu() if self._staged else data
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        self._group.broadcast([wire], options).wait()
+        data.copy_(wire)
+
     def pass_on(self, tensor: Tensor, source: int, target: int, bucket_bytes: int) -> None:
         """Copy a flat host tensor from one rank to another, which both call this."""
         if not len(tensor):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from suite.device.kernels import copy_rows
 from suite.engine.row import PackedRow
-from suite.engine.vocabulary import DistillTarget, Divergence, LogProbs, TeacherLogits, VocabShard
+from suite.engine.vocabulary import DistillTarget, Divergence, LogProbs, VocabShard
 from suite.losses.loss import HeadSpec
 from suite.models.verdict import LogitTransform
 
@@ -26,7 +26,6 @@ class OutputHead(nn.Module):
         self.sequence_parallel = sequence_parallel
         self.transform = LogitTransform()
         self.bias: Tensor | None = None
-        self.teacher = TeacherLogits()
         self.tp, self.cp = mpu.get_tensor_model_parallel_group(), mpu.get_context_parallel_group()
 
     def transform_logits(self, transform: LogitTransform, rows: int, dtype: torch.dtype) -> None:
@@ -64,7 +63,9 @@ class OutputHead(nn.Module):
             labels = row.labels - first
             return LogProbs.apply(hidden, weight, labels, shard, row.loss_grad, self.bias, head_spec.entropy)
         smaller = replace(shard, chunk=self.chunk // 4)  # several tensors of a chunk's size exist at once
-        target = DistillTarget(row.teacher_states, row.teacher_head, head_spec.beta, head_spec.top_k, self.teacher)
+        target = DistillTarget(
+            row.teacher_states, row.teacher_head, head_spec.beta, head_spec.top_k, row.teacher_logits
+        )
         columns = [Divergence.apply(hidden, weight, target, smaller, self.bias)]
         if head_spec.labels:
             untempered = replace(shard, temperature=1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
@@ -17,21 +18,33 @@ from suite.device.flops import pass_flops
 from suite.device.pager import PagedPart
 from suite.engine.model import Model
 from suite.engine.row import PackedRow
-from suite.engine.vocabulary import FusedLossGrad
+from suite.engine.vocabulary import FusedLossGrad, TeacherLogits
 from suite.losses.loss import Outputs, Sums
 from suite.rpc.messages import Forward, Forwarded
 from suite.weights.pieces import Pieces
 
 
+@dataclass(frozen=True)
+class TeacherHead:
+    """On the student's last stage: the rows of a teacher's head that match the student's own."""
+
+    weight: Tensor
+    logits: TeacherLogits
+    pieces: Pieces
+    part: PagedPart
+
+
 @dataclass
 class TeacherOutputs:
-    """What passes from the teacher to the student. The states wait in host memory, by their sequence's place."""
+    """What passes from teachers to the student. The states wait in pinned host memory, by their sequence's place."""
 
     states: dict[int, Tensor] = field(default_factory=dict)
-    undelivered: dict[int, dict[int, Tensor]] = field(default_factory=dict)  # the teacher's, by batch
-    head: Tensor | None = None  # on the student's last stage
-    pieces: Pieces = field(default_factory=lambda: Pieces([]))
-    parts: list[PagedPart] = field(default_factory=list)
+    undelivered: dict[int, dict[int, Tensor]] = field(default_factory=dict)  # the teachers', by batch
+    heads: dict[str, TeacherHead] = field(default_factory=dict)  # by teacher
+
+    @property
+    def parts(self) -> list[PagedPart]:
+        return [head.part for head in self.heads.values()]
 
 
 def run_pass(
@@ -91,9 +104,9 @@ class _Pass:
         self.balance_losses.append(row.balance_losses)
         objective = None
         if getattr(chunk, "module", chunk).post_process:
-            if (teacher_head := self.teacher_outputs.head) is not None:
-                row.teacher_states = self._teacher_states(index, row, teacher_head)
-                row.teacher_head = teacher_head
+            if head := self.teacher_outputs.heads.get(self.command.microbatches[index].teacher):
+                row.teacher_states = self._teacher_states(index, row, head.weight)
+                row.teacher_head, row.teacher_logits = head.weight, head.logits
             if self.command.loss and len(batch.lengths):
                 objective = _Objective(self.command, index, batch, model.device)
                 if torch.is_grad_enabled() and self.command.loss.fusable:
@@ -101,17 +114,30 @@ class _Pass:
         return chunk(row, self.command.head_spec), lambda values: self._finish(values, index, objective)
 
     def _teacher_states(self, index: int, row: PackedRow, head: Tensor) -> Tensor:
-        states = [self.teacher_outputs.states.pop(place) for place in self.command.microbatches[index].places]
-        if not states:
-            return head.new_zeros(0, head.size(1))
-        return torch.cat(states)[torch.from_numpy(row.own_outputs)].to(head.device, non_blocking=True)
+        """The first of the ranks that share the microbatch has them, and hands them on."""
+        states = head.new_empty(row.output_count, head.size(1))
+        if not row.output_count:
+            return states
+        if self.reports:
+            own = states.split(self.batches[index].lengths.tolist())
+            for place, part in zip(self.command.microbatches[index].places, own, strict=True):
+                part.copy_(self.teacher_outputs.states.pop(place), non_blocking=True)
+        tp, cp = mpu.get_tensor_model_parallel_group(), mpu.get_context_parallel_group()
+        if cp.size() > 1:
+            if tp.rank() == 0:
+                dist.broadcast(states, group=cp, group_src=0)
+            states = states[row.outputs]
+        if tp.size() > 1 and len(states):
+            dist.broadcast(states, group=tp, group_src=0)
+        return states
 
     def _finish(self, values: Tensor, index: int, objective: "_Objective | None") -> tuple[Tensor, int, Any]:
         """The loss is already divided by the whole step's denominator, so Megatron's token count goes unused."""
         command, batch = self.command, self.batches[index]
         if command.head_spec.kind == "hidden":
             if self.reports and len(batch.lengths):
-                states = values.cpu().split(batch.lengths.tolist())
+                on_host = self.model.device.host_buffer(values.numel(), values.dtype).view(values.shape)
+                states = on_host.copy_(values, non_blocking=True).split(batch.lengths.tolist())
                 held = self.teacher_outputs.undelivered.setdefault(command.batch, {})
                 held |= zip(command.microbatches[index].places, states, strict=True)
             return values.new_zeros(()), 0, values.new_zeros(0, dtype=torch.float32)

@@ -10,12 +10,13 @@ from megatron.core import parallel_state as mpu
 
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
+from suite.config.placement import Pool
 from suite.config.sections import Layout, OptimizerSettings, PagingSettings
 from suite.device.device import Device
 from suite.device.pager import Pager
 from suite.engine.kernel_check import check_kernels
 from suite.engine.model import Model
-from suite.engine.passes import TeacherOutputs
+from suite.engine.passes import TeacherHead, TeacherOutputs
 from suite.engine.resident import FrozenModel, Learner
 from suite.engine.trainer import Trainer
 from suite.engine.vocabulary import TeacherLogits
@@ -66,8 +67,8 @@ class TrainRole(_Role):
         else:
             self._load_for_training()
         self.teacher_outputs = TeacherOutputs()
-        if config.algorithm.needs_teacher_states:
-            self._make_room_for_teacher_head()
+        if config.algorithm.needs_teacher_states and self._models["policy"].model.chunks[-1].post_process:
+            self.teacher_outputs.heads = {name: self._empty_teacher_head(name) for name in config.algorithm.teachers}
 
     def forward(self, command: Forward[Any]) -> Forwarded:
         distils = command.head_spec.kind == "divergence"
@@ -133,12 +134,9 @@ class TrainRole(_Role):
         self._models[name] = self._learners[folder] = learner
         return learner
 
-    def _make_room_for_teacher_head(self) -> None:
-        """The last stage holds the rows of the teacher's head that match its own."""
+    def _empty_teacher_head(self, name: str) -> TeacherHead:
         student = self._models["policy"].model
-        if not student.chunks[-1].post_process:
-            return
-        teacher = run_architecture(self._config, self._load.models["teacher"])
+        teacher = run_architecture(self._config, self._load.models[name])
         share = -(-student.architecture.vocab // student.layout.tp)
         first = share * mpu.get_tensor_model_parallel_rank()
         rows = range(first, min(first + share, self._load.vocab))
@@ -148,21 +146,21 @@ class TrainRole(_Role):
         if teacher.logits.bias_name:
             bias = head.new_empty(len(rows))
             pieces.append(Piece(teacher.logits.bias_name, rows, range(1), bias))
-        student.chunks[-1].output_layer.teacher = TeacherLogits(teacher.logits, bias)
-        self.teacher_outputs.head = head
-        self.teacher_outputs.pieces = Pieces(pieces)
         paged = bool(self._paging.offload_model or self._paging.offload_teacher_model)
-        self.teacher_outputs.parts = [self._pager.add("teacher head", [head], paged=paged, constant=True)]
+        part = self._pager.add(f"{name} head", [head], paged=paged, constant=True)
+        return TeacherHead(head, TeacherLogits(teacher.logits, bias), Pieces(pieces), part)
 
 
 class TeacherRole(_Role):
-    """A teacher, a reward model, or both."""
+    """The pool's teachers, and any reward model."""
 
-    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
+    def __init__(
+        self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings, pool: Pool
+    ) -> None:
         super().__init__(config, load, device, pager, paging)
-        layout = config.layout_of("teacher")
+        layout = config.layout_of(pool.name)
         paged = paging.offload_teacher_model
-        self.models = {name: self._frozen(name, layout, paged) for name in config.algorithm.teachers}
+        self.models = {name: self._frozen(name, layout, paged) for name in config.teachers_in(pool)}
         self.teacher_outputs = TeacherOutputs()
 
     def forward(self, command: Forward[Any]) -> Forwarded:

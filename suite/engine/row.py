@@ -8,7 +8,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from suite.batch.microbatch import Microbatch
 from suite.device.device import Device
 from suite.device.kernels import Rotary, Segments
-from suite.engine.vocabulary import FusedLossGrad
+from suite.engine.vocabulary import FusedLossGrad, TeacherLogits
 
 
 def share(size: int, group: torch.distributed.ProcessGroup) -> range:
@@ -25,6 +25,7 @@ class PackedRow(PackedSeqParams):
 
     teacher_states: torch.Tensor  # for a divergence: the teacher's hidden states at this rank's outputs
     teacher_head: torch.Tensor
+    teacher_logits: TeacherLogits
     loss_grad: FusedLossGrad | None = None  # where the head can differentiate the loss as it goes
 
     def __init__(
@@ -45,7 +46,6 @@ class PackedRow(PackedSeqParams):
 
         outputs = np.flatnonzero((batch.reads >= mine.start) & (batch.reads < mine.stop))
         self.output_count = len(batch.reads)
-        self.own_outputs = outputs
         self.outputs = device.put(outputs)  # the ones that this rank computes
         self.reads = device.put(batch.reads[outputs] - mine.start)
         # The last layer's MLP runs only at these tokens, if that saves a tenth of them.

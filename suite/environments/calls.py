@@ -153,7 +153,7 @@ def formats(own: dict[str, Any] | None) -> list[Format]:
 
 def _typed(name: str, pairs: list[tuple[str, str]], tools: dict[str, Schema]) -> ToolCall:
     """Values that are written bare are JSON, unless the tool takes text."""
-    kinds = tools[name]["function"]["parameters"]["properties"] if name in tools else {}
+    kinds = tools[name]["function"].get("parameters", {}).get("properties", {}) if name in tools else {}
     arguments = {}
     for key, value in pairs:
         parsed = _json(value)

@@ -24,7 +24,7 @@ class Dialogue:
     def __init__(self, tokenizer: Tokenizer, tools: list[Schema]) -> None:
         if tokenizer.template is None:
             raise ConfigError(
-                "`tools` and `environment` need a chat template, and the model has none. Set `chat_template` to "
+                "Conversations of several turns need a chat template, and the model has none. Set `chat_template` to "
                 "plain, to chatml (if it has <|im_start|>), or to a .jinja file."
             )
         self._tokenizer, self._template = tokenizer, tokenizer.template
@@ -50,8 +50,14 @@ class Dialogue:
 
     def opening(self, messages: list[ChatMessage], observation: str, shown: ShownImages = _NO_IMAGES) -> list[int]:
         """`shown` has the images of both."""
-        messages = shown.in_messages(self.with_observation(messages, self._quoted(observation, shown)))
-        return self._marked(self._encode(self._render(Chat(messages, self.tools or None))), shown)
+        if observation:
+            messages = self.with_observation(messages, self._quoted(observation, shown))
+        return self._marked(self._encode(self._render(Chat(shown.in_messages(messages), self.tools or None))), shown)
+
+    def prompt(self, messages: list[ChatMessage], shown: ShownImages = _NO_IMAGES) -> list[int]:
+        """For the next turn of a conversation that came as text. All but the model's own turns are only text."""
+        quoted = [each if each["role"] == "assistant" else self._as_text(each, shown) for each in messages]
+        return self.opening(quoted, "", shown)
 
     def read(self, tokens: list[int], first_call: int) -> tuple[ChatMessage, list[ToolCall]]:
         """A turn as rewards see it, and its calls. Those that it only considers in its reasoning do not count."""
@@ -67,20 +73,21 @@ class Dialogue:
         listed = [_listed(call, number) for number, call in enumerate(calls, first_call)]
         return turn("assistant", (reasoning + closing + said).strip()) | {"tool_calls": listed}, calls
 
-    def between(self, replies: list[ChatMessage], shown: ShownImages = _NO_IMAGES) -> list[int]:
-        """The tokens from after a turn's stop token to the start of the next turn.
+    def between(self, replies: list[ChatMessage], shown: ShownImages = _NO_IMAGES, has_ended: bool = True) -> list[int]:
+        """The tokens from a turn's end to the start of the next. Unless it `has_ended`, a stop token leads them.
 
         They are cut from a stand-in conversation. The real one is never rendered: that would tokenise the model's
         turns again, and some templates rewrite them.
         """
         answer = turn("assistant", _MARK)
         if replies[0]["role"] == "tool":
-            calls = [ToolCall(reply["name"], {"x": _MARK if reply is replies[-1] else ""}) for reply in replies]
+            results = [reply for reply in replies if reply["role"] == "tool"]
+            calls = [ToolCall(reply["name"], {"x": _MARK if reply is results[-1] else ""}) for reply in results]
             listed = [
-                _listed(call, 0) | {"id": reply["tool_call_id"]} for call, reply in zip(calls, replies, strict=True)
+                _listed(call, 0) | {"id": reply["tool_call_id"]} for call, reply in zip(calls, results, strict=True)
             ]
             answer = turn("assistant", "") | {"tool_calls": listed}
-        quoted = [reply | {"content": self._quoted(reply["content"], shown)} for reply in replies]
+        quoted = [self._as_text(reply, shown) for reply in replies]
         if replies[0]["role"] == "tool":  # few templates take images there, so they are written in afterwards
             text = shown.in_text(self._render(Chat([turn("user", "?"), answer, *quoted])), self._template)
         else:
@@ -88,7 +95,7 @@ class Dialogue:
         if not (stop := self._template.marks.end.search(text, text.find(_MARK))):
             raise RowError(NO_END)
         # Encoded after the stop token, since SentencePiece would start a text of its own with a space.
-        return self._marked(self._encode(text[stop.start() :])[len(self._encode(stop[0])) :], shown)
+        return self._marked(self._encode(text[stop.start() :])[len(self._encode(stop[0])) if has_ended else 0 :], shown)
 
     def _find_formats(self) -> list[Format]:
         """Those that read a call back as the template writes it."""
@@ -111,6 +118,9 @@ class Dialogue:
 
     def _render(self, chat: Chat) -> str:
         return self._template.render(self._template.dialect.adapt(chat, []), generation_prompt=True)
+
+    def _as_text(self, message: ChatMessage, shown: ShownImages) -> ChatMessage:
+        return message | {"content": self._quoted(message["content"], shown)}
 
     def _quoted(self, text: str, shown: ShownImages) -> str:
         """With stand-ins for what looks like a special token, so that a tool's text cannot end its own turn."""

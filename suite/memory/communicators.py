@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from suite.config.config import Config
+from suite.config.links import links as config_links
 from suite.config.placement import Pool
 from suite.config.sections import Layout
 from suite.models.architecture import Architecture
@@ -30,16 +31,16 @@ def communicators(config: Config, models: Models, pool: Pool) -> list[str]:
 
 def _groups(config: Config, models: Models, pool: Pool) -> Iterator[tuple[str, int]]:
     layout = config.pool_layout(pool)
-    hosts_vllm = config.uses_vllm and "rollout" in pool.roles
-    if layout or hosts_vllm:
-        yield "world", pool.gpus
+    engines = {name: own.replica_size for name, own in config.samplers_in(pool).items() if own.uses_vllm}
+    if layout or engines:
+        yield "world", config.replica_size_in(pool) if config.has_failover(pool) else pool.gpus
     if layout:
         yield from _megatron_groups(config, models, pool, layout)
-    if hosts_vllm:
-        yield "vllm tp", config.replica_size
-        yield "vllm tp (torch)", config.replica_size  # vLLM's own communicator does not serve every collective
-        if "policy" in models and models["policy"].experts:
-            yield "vllm ep", config.replica_size
+    for name, size in engines.items():
+        yield "vllm tp", size
+        yield "vllm tp (torch)", size  # vLLM's own communicator does not serve every collective
+        if name in models and models[name].experts:
+            yield "vllm ep", size
     if config.runtime.transport == "gloo":
         return
     for name, ranks in links(config, pool):
@@ -48,18 +49,16 @@ def _groups(config: Config, models: Models, pool: Pool) -> Iterator[tuple[str, i
 
 def links(config: Config, pool: Pool) -> Iterator[tuple[str, int]]:
     """The links that the pool takes part in, each with its number of ranks."""
-    if config.algorithm.samples and not config.inference and ("train" in pool.roles) != ("rollout" in pool.roles):
-        yield "weights", 1 + config.pool("rollout").gpus
-    if config.algorithm.needs_teacher_states and pool.roles != ("rollout",):
-        yield "teacher", sum(each.gpus for each in config.pools if each.roles != ("rollout",))
+    for name, members in config_links(config).items():
+        if (pool.name, 0) in members:
+            yield name, len(members)
 
 
 def _megatron_groups(config: Config, models: Models, pool: Pool, layout: Layout) -> Iterator[tuple[str, int]]:
     """Of the twenty that Megatron forms, those that the run uses. engine/warm_up.py knows them by these names."""
-    teachers = config.algorithm.teachers
-    held = {name for name in config.models if ("teacher" if name in teachers else "train") in pool.roles}
+    held = {name for name in config.models if name != "judge" and config.role_of(name) in pool.roles}
     trained = set() if config.inference else held & {"policy", "critic"}
-    streamed = trained | (held & {"teacher"}) if config.algorithm.needs_teacher_states else trained
+    streamed = trained | (held & set(config.algorithm.distilled)) if config.algorithm.needs_teacher_states else trained
     sparse = {name for name in held if (models[name].experts if name in models else layout.ep > 1)}
     heads = {"policy": config.algorithm.head, "critic": "score", "reward": "score"}
     yield "tp", layout.tp

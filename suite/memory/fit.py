@@ -121,8 +121,7 @@ def _layouts(config: Config, models: Models, pool: Pool, gpus: int, per_node: in
     if (current := config.pool_layout(pool)) is None:
         yield {}
         return
-    teachers = config.algorithm.teachers
-    held = [model for name, model in models.items() if ("teacher" if name in teachers else "train") in pool.roles]
+    held = [model for name, model in models.items() if name != "judge" and config.role_of(name) in pool.roles]
     can_spread = pool.name != "train" or models["policy"].experts  # a dense policy allows no expert parallelism
     divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
     recompute = {current.recompute_granularity, *["full"] * (pool.name == "train")}

@@ -8,7 +8,7 @@ from suite.config.placement import Pool
 from suite.memory.communicators import Models, links
 from suite.memory.gpus import GIB
 from suite.memory.pinned import pinned
-from suite.memory.rank import RankEstimate, ranks
+from suite.memory.rank import RankEstimate, on_gpus, ranks
 from suite.models.hub import config_folder
 
 # Allowances for the processes themselves, in GiB: on CPUs, and with a CUDA build of torch.
@@ -35,7 +35,7 @@ def host_needs(config: Config, models: Models, pool: Pool, nodes: int) -> dict[s
 
 
 def _node_needs(config: Config, pool: Pool, workers: list[RankEstimate], first: bool) -> Iterator[tuple[str, float]]:
-    gpu, vllm = workers[0].gpu, "rollout" in pool.roles and config.uses_vllm
+    gpu, vllm = workers[0].gpu, any(own.uses_vllm for own in config.samplers_in(pool).values())
     yield "workers", len(workers) * (_WORKER[gpu] + _VLLM[gpu] * vllm) * GIB
     yield "tensors", 0 if gpu else sum(worker.peak for worker in workers)
     yield "paging", sum(worker.paged for worker in workers)
@@ -44,12 +44,27 @@ def _node_needs(config: Config, pool: Pool, workers: list[RankEstimate], first: 
         yield "pinning", max(0, rounding) + len(workers) * _staging(config, pool)
     yield "saving", sum(worker.staged for worker in workers) + first * workers[0].gathered
     yield "teacher states", sum(worker.states for worker in workers)
-    if first and pool.name == config.pools[0].name:
-        yield "controller", _CONTROLLER[gpu] * GIB
-        yield "rewards", (config.rewards.processes if config.rewards else 0) * _REWARD[gpu] * GIB
-        if sampling := config.sampling:
-            processes = sampling.tool_workers * (bool(sampling.tools) + bool(sampling.environment))
-            yield "tools", processes * _TOOL[gpu] * GIB
+    yield "weights for replicas", _snapshots(config, workers[0], pool, first)
+    if first and pool.name == config.pools[0].name and not pool.slurm.plugin_partition:
+        yield from controller_needs(config).items()
+
+
+def controller_needs(config: Config) -> dict[str, float]:
+    """With the processes of users' code."""
+    gpu = on_gpus(config, config.pools[0])
+    rewards, episodes = config.plugin_processes
+    return {
+        "controller": _CONTROLLER[gpu] * GIB,
+        "rewards": rewards * _REWARD[gpu] * GIB,
+        "tools": episodes * _TOOL[gpu] * GIB,
+    }
+
+
+def _snapshots(config: Config, worker: RankEstimate, pool: Pool, first: bool) -> float:
+    """The trainer's first node has a copy of the trained weights, as has each node that samples."""
+    if config.inference or not (config.algorithm.samples and config.has_failover(config.pool("rollout"))):
+        return 0
+    return worker.trained_bytes if pool.name == "rollout" or (first and pool.name == "train") else 0
 
 
 def _staging(config: Config, pool: Pool) -> float:

@@ -46,15 +46,15 @@ class RankEstimate:
         self.staged = self.gathered = 0.0  # of a checkpoint, in host memory: on every rank, and further on rank 0
         self.overfill = self._loading = 0.0
         self._needs: list[tuple[str, tuple[str, ...], float]] = []  # a phase, its parts, and its further bytes
-        if "teacher" in pool.roles:
-            for name in config.algorithm.teachers:
-                self._frozen(name, "teacher", self._paging.offload_teacher_model)
+        for name in config.teachers_in(pool):
+            self._frozen(name, config.role_of(name), self._paging.offload_teacher_model)
         if "train" in pool.roles:
             self._train_role()
-        if "teacher" in pool.roles and config.algorithm.teacher_samples:
-            self._sampler("teacher sampler", "teacher", bool(self._paging.offload_teacher_model), kept=True)
-        if "rollout" in pool.roles:
-            self._sampler("sampler", "policy", bool(self._paging.sleep_level), kept=self._paging.sleep_level == 1)
+        for name, own in config.samplers_in(pool).items():
+            if name == "policy":
+                self._sampler("sampler", name, own, bool(self._paging.sleep_level), kept=self._paging.sleep_level == 1)
+            else:
+                self._sampler(f"{name} sampler", name, own, bool(self._paging.offload_teacher_model), kept=True)
         if config.algorithm.samples and not config.inference and {"train", "rollout"} & set(pool.roles):
             self._publish()
 
@@ -80,9 +80,10 @@ class RankEstimate:
     def limit(self, phase: str) -> float:
         """The most that a phase may need. vLLM fills its share with cache, after measuring what else it needs."""
         config = self._config
-        vllm_runs = "rollout" in self._pool.roles and (phase == "generate" or len(self._pool.roles) == 1)
-        if vllm_runs and config.uses_vllm and config.sampling and not config.sampling.max_cache_tokens:
-            return self.size
+        if phase == "generate" or len(self._pool.roles) == 1:
+            for own in config.samplers_in(self._pool).values():
+                if own.uses_vllm and own.sampling and not own.sampling.max_cache_tokens:
+                    return self.size
         return (1 - MARGIN) * self.size
 
     @property
@@ -116,8 +117,16 @@ class RankEstimate:
         if not (config.algorithm.needs_teacher_states and layout and self._stage == layout.pp - 1):
             return 0
         tokens = work.completion if config.algorithm.rows == "prompt" else work.longest
-        sequences = work.sequences * (1 + config.batches_ahead) / layout.dp(self._pool.gpus)
-        return sequences * tokens * self.width * self._models["teacher"].hidden
+        sequences = (
+            work.sequences * (1 + config.batches_ahead) / (self._pool.gpus // layout.pp)
+        )  # one rank of each replica has them
+        return sequences * tokens * self.width * max(self._models[name].hidden for name in config.algorithm.teachers)
+
+    @property
+    def trained_bytes(self) -> float:
+        """Of the whole policy's weights that training changes."""
+        lora = self._config.lora if self._config.lora.enabled else None
+        return self.width * Footprint(self._models["policy"], self.width, self.gpu, Layout(), lora=lora).trained
 
     def _resident(self, *needed: str) -> float:
         return sum(part.size for name, part in self.parts.items() if name in needed or not part.paged)
@@ -154,7 +163,7 @@ class RankEstimate:
         reading = "divergence" if distils else "logprobs" if config.algorithm.reads_vocabulary else "score"
         policy = self._learner("policy", config.algorithm.head, reading)
         if distils and policy.last:
-            size = self.width * policy.words * self._models["teacher"].hidden
+            size = self.width * policy.words * sum(self._models[name].hidden for name in config.algorithm.teachers)
             self._load({"teacher head": PartEstimate(size, bool(paging.offload_model or paging.offload_teacher_model))})
 
     def _learner(self, name: str, head: Head, reading: str) -> Footprint:
@@ -203,8 +212,9 @@ class RankEstimate:
         self.gathered += 2 * whole if config.run.async_save else min(whole, _WEIGHTS_FILE)
         return model
 
-    def _sampler(self, name: str, source: str, paged: bool, kept: bool) -> None:
-        config, with_vllm = self._config, source == "policy" and self._config.uses_vllm
+    def _sampler(self, name: str, source: str, config: Config, paged: bool, kept: bool) -> None:
+        """`config` has the model `source` as its policy."""
+        with_vllm = config.uses_vllm
         tp = config.replica_size if with_vllm else 1
         split = Layout(tensor_model_parallel_size=tp, expert_model_parallel_size=tp)
         lora = config.lora if source == "policy" and config.lora.enabled else None
@@ -221,12 +231,12 @@ class RankEstimate:
         self.samplers[name] = found
         self.parts[f"{name} cache"] = PartEstimate(found.cache, paged or not with_vllm, kept=False)
         self._needs.append(("generate", (name, f"{name} cache", *borrowed), found.working))
-        self.overfill = found.overfill
+        self.overfill = max(self.overfill, found.overfill)
 
     def _publish(self) -> None:
         """Between a whole policy and the built-in sampler, weights move in place, but for small ones between pools."""
         config, model = self._config, self._models["policy"]
-        if not both_whole(config):
+        if not both_whole(config) or config.has_failover(config.pool("rollout")):
             packed = model.parameters
         elif {"train", "rollout"} <= set(self._pool.roles):
             packed = 0

@@ -35,7 +35,7 @@ def built_in(config: Config, work: Workload, model: Footprint, replicas: int, fr
     prompt, completion, state = (
         -(-each // PAGE) * PAGE for each in (work.prompt, work.completion, shape.row_tokens(width))
     )
-    claim = completion + state  # a completion's recurrent states count as so many tokens
+    claim = completion + state  # at its longest. Its recurrent states count as so many tokens.
     wanted = prompts * prompt + samples * claim
     limit = config.sampling.max_cache_tokens or (free / 2 if model.gpu else _CPU_CACHE) / token_bytes
     tokens = max(prompt + claim, min(wanted, limit))

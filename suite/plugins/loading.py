@@ -12,7 +12,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -73,11 +73,35 @@ def awaited(result: Any) -> Any:
     """The result of a plain or an async function."""
     if not inspect.isawaitable(result):
         return result
-    task = asyncio.ensure_future(result, loop=_event_loop())
+    task = asyncio.ensure_future(result, loop=event_loop())
     try:
-        return _event_loop().run_until_complete(task)
+        return event_loop().run_until_complete(task)
     finally:
         task.cancel()  # after a time-out
+
+
+def then(
+    call: Callable[[], Any], finish: Callable[[Any], Any], on_error: Callable[[BaseException], Any] | None = None
+) -> Any:
+    """`finish` of a plain call's result. For an async call, an awaitable of that, which can run beside others."""
+
+    def failed(error: BaseException) -> Any:
+        if on_error is None:
+            raise error
+        return on_error(error)
+
+    async def later(pending: Awaitable[Any]) -> Any:
+        try:
+            result = await pending
+        except (Exception, SystemExit) as error:
+            return failed(error)
+        return finish(result)
+
+    try:
+        result = call()
+    except (Exception, SystemExit) as error:
+        return failed(error)
+    return later(result) if inspect.isawaitable(result) else finish(result)
 
 
 def is_finite_number(value: Any) -> bool:
@@ -89,7 +113,7 @@ def is_finite_number(value: Any) -> bool:
 
 
 # One for all calls, since the clients that a plug-in keeps are bound to the loop that made them.
-_event_loop: Callable[[], asyncio.AbstractEventLoop] = functools.cache(asyncio.new_event_loop)
+event_loop: Callable[[], asyncio.AbstractEventLoop] = functools.cache(asyncio.new_event_loop)
 
 
 @functools.cache

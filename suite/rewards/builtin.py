@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from suite.rewards.answers import is_right
+from suite.rewards.judge import judge
 from suite.rewards.row_answers import accepted_answers, answer_columns, row_answer
 
 Options = dict[str, Any]
@@ -81,4 +82,5 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "repetition": repetition,
     "soft_overlong": soft_overlong,
     "cosine": cosine,
+    "judge": judge,
 }

@@ -1,10 +1,11 @@
 """Running reward functions in their processes: side by side, again after a failure, and within a time limit."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -12,10 +13,11 @@ from typing import Any, Self
 from suite.common import debugger
 from suite.common.errors import ConfigError, RunError
 from suite.common.secrets import redact
-from suite.config.sections import RewardSettings
-from suite.plugins.pool import CallFailed, PluginPool, PluginProcess, ProcessDied
+from suite.config.rewards import RewardSettings
+from suite.plugins.loading import awaited
+from suite.plugins.process import CallFailed, PluginProcess, ProcessDied
 from suite.rewards.builtin import Options
-from suite.rewards.functions import Keywords, RewardResult, call_reward, check_keywords, load_rewards
+from suite.rewards.functions import Keywords, RewardResult, call_reward, check_keywords, is_async, load_rewards
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ class RewardCall:
     home: int  # calls with the same home share a process
     keywords: Keywords
     sources: list[str]  # each completion's row
-    state: dict[str, Any]
+    shared: dict[str, Any]  # the keywords that are one object for all of them
 
     def select(self, indices: Sequence[int]) -> Self:
         keywords = {name: [values[index] for index in indices] for name, values in self.keywords.items()}
@@ -53,18 +55,28 @@ class RewardCaller:
         self._settings, self._options = settings, options
         specs, count = settings.reward_funcs, settings.processes
         shares = [specs if settings.split_rewards else specs[home::count] for home in range(count)]
-        self._pool = PluginPool([PluginProcess("reward", partial(load_rewards, *share)) for share in shares])
+        self._processes = [PluginProcess("reward", partial(load_rewards, *share)) for share in shares]
+        self._in_turn = [ThreadPoolExecutor(1) for _ in shares]  # so that a crash is blamed on the right function
+        self._side_by_side = ThreadPoolExecutor(max(1, len(specs) * count))
+        self._async: set[str] = set()
         self._failure = ""  # what to report if the time runs out while a failure is looked into
 
     def start(self, watch: Callable[[], None]) -> None:
         specs, count = self._settings.reward_funcs, self._settings.processes
         if not count:
             load_rewards(*specs)
-        loading = {self._pool.submit(PluginProcess.start, home): specs[home % len(specs)] for home in range(count)}
-        self._wait(loading, "loading", max(self._settings.reward_timeout, 300), watch)
+            return
+        homes = range(max(count, len(specs)))
+        pairs = zip(homes, itertools.cycle(specs))
+        loading = {self._process(home).submit(is_async, spec): spec for home, spec in pairs}
+        found = self._wait(loading, "loading", max(self._settings.reward_timeout, 300), watch)
+        self._async = {spec for spec, flag in zip(loading.values(), found, strict=True) if flag}
 
     def close(self) -> None:
-        self._pool.close()
+        for process in self._processes:
+            process.close()
+        for threads in (self._side_by_side, *self._in_turn):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def check_keywords(self, columns: Iterable[str]) -> None:
         for home, spec in enumerate(self._settings.reward_funcs):
@@ -73,7 +85,7 @@ class RewardCaller:
                 check_keywords(*arguments)
                 continue
             try:
-                self._pool.submit(partial(_call_in, check_keywords, arguments), home).result()
+                self._process(home).call(check_keywords, *arguments)
             except CallFailed as refusal:
                 raise ConfigError(str(refusal)) from None
 
@@ -82,9 +94,16 @@ class RewardCaller:
         if not self._settings.processes:
             return [self._insist(call, None) for call in calls]
         self._failure = ""
-        running = {self._pool.submit(partial(self._insist, call), call.home): call.spec for call in calls}
+        running = {self._submit(call): call.spec for call in calls}
         rows = list(dict.fromkeys(source for call in calls for source in call.sources))
         return self._wait(running, f"scoring the rows {', '.join(rows[:4])}", self._settings.reward_timeout, watch)
+
+    def _process(self, home: int) -> PluginProcess:
+        return self._processes[home % len(self._processes)]
+
+    def _submit(self, call: RewardCall) -> Future[RewardResult]:
+        threads = self._side_by_side if call.spec in self._async else self._in_turn[call.home % len(self._in_turn)]
+        return threads.submit(self._insist, call, self._process(call.home))
 
     def _insist(self, call: RewardCall, process: PluginProcess | None) -> RewardResult:
         retries = 0
@@ -105,9 +124,11 @@ class RewardCaller:
                 return result
 
     def _attempt(self, call: RewardCall, process: PluginProcess | None) -> RewardResult:
-        arguments = (call.spec, call.keywords, call.sources, self._options, call.state)
+        arguments = (call.spec, call.keywords, call.sources, self._options, call.shared)
         try:
-            result = RewardResult(*(process.call(call_reward, *arguments) if process else call_reward(*arguments)))
+            result = RewardResult(
+                *(process.call(call_reward, *arguments) if process else awaited(call_reward(*arguments)))
+            )
         except ProcessDied as death:
             raise _Failure(call.spec, "failed", f" {death}.") from None
         if result.trace:
@@ -138,7 +159,3 @@ class RewardCaller:
                 late = next(spec for call, spec in calls.items() if call in waiting)
                 problem = f"the reward {late} was still {doing} after {limit:g} s"
                 raise RunError(self._failure or f"{problem}. If it is slow, raise `reward_timeout`.")
-
-
-def _call_in(function: Callable[..., Any], arguments: Sequence[Any], process: PluginProcess) -> Any:
-    return process.call(function, *arguments)

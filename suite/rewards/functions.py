@@ -12,7 +12,7 @@ import msgspec
 from suite.batch.groups import Image
 from suite.common.errors import ConfigError, RunError
 from suite.data.image_processor import read_image
-from suite.plugins.loading import call_by_keyword, check_spec, declared, is_finite_number, load
+from suite.plugins.loading import check_spec, declared, is_finite_number, load, then
 from suite.rewards import foreign
 from suite.rewards.builtin import BUILT_IN, Options
 
@@ -20,6 +20,7 @@ Keywords = dict[str, list[Any]]  # one entry per completion
 
 _ALWAYS_OFFERED = ("prompts", "completions", "completion_ids", "log_metric", "trainer_state", "images")
 SHOWN = "shown images"  # the references that become `images`, under a name that no function takes
+ATTRIBUTES = "attributes of environments"  # likewise for `environments`
 
 
 class RewardResult(NamedTuple):
@@ -51,6 +52,10 @@ def load_rewards(*specs: str) -> None:
         load_reward(spec)
 
 
+def is_async(spec: str) -> bool:
+    return inspect.iscoroutinefunction(load_reward(spec))
+
+
 def check_keywords(spec: str, columns: list[str]) -> None:
     """Refuse a function that needs an argument which no call would give it."""
     if spec in BUILT_IN:
@@ -63,10 +68,11 @@ def check_keywords(spec: str, columns: list[str]) -> None:
             raise ConfigError(f"{problem}. Rename the argument, or a column with `columns: {{yours: {name}}}`.")
 
 
-def call_reward(
-    spec: str, keywords: Keywords, sources: list[str], options: Options, state: dict[str, Any]
-) -> RewardResult:
-    """`sources` names each completion's row. `options` are the built-in rewards', and `state` the trainer's."""
+def call_reward(spec: str, keywords: Keywords, sources: list[str], options: Options, shared: dict[str, Any]) -> Any:
+    """A RewardResult, or an awaitable of one. `sources` names each completion's row.
+
+    `options` are the built-in rewards'. `shared` has the keywords that are one object for all completions.
+    """
     function = functools.partial(BUILT_IN[spec], options) if spec in BUILT_IN else load_reward(spec)
     logged: dict[str, float] = {}
 
@@ -79,17 +85,24 @@ def call_reward(
         keywords |= _pictures(shown)
     elif "images" in inspect.signature(function).parameters:
         keywords.setdefault("images", [[] for _ in sources])
-    offered = keywords | {"log_metric": log_metric, "trainer_state": SimpleNamespace(**state)}
-    try:
-        returned = call_by_keyword(function, offered)
-    except (Exception, SystemExit) as error:
-        return RewardResult([], {}, trace="".join(traceback.format_exception(error)).rstrip())
+    if ATTRIBUTES in keywords:
+        keywords["environments"] = [SimpleNamespace(**each) for each in keywords.pop(ATTRIBUTES)]
+    objects = {name: SimpleNamespace(**fields) for name, fields in shared.items() if fields is not None}
+    offered = keywords | objects | {"log_metric": log_metric}
+    return then(
+        lambda: function(**declared(function, offered)),
+        lambda returned: RewardResult(_checked(returned, spec, sources), logged),
+        on_error=lambda error: RewardResult([], {}, trace="".join(traceback.format_exception(error)).rstrip()),
+    )
+
+
+def _checked(returned: Any, spec: str, sources: list[str]) -> list[float | None]:
     values = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(values, list | tuple) or len(values) != len(sources):
         found = f"{len(values)} values" if isinstance(values, list | tuple) else repr(values)[:80]
         problem = f"the reward {spec} returned {found} for {len(sources)} completions, from {sources[0]} on"
         raise RunError(f"{problem}. Return a list with one number, or None, per completion.")
-    return RewardResult([_number(value, spec, source) for value, source in zip(values, sources, strict=True)], logged)
+    return [_number(value, spec, source) for value, source in zip(values, sources, strict=True)]
 
 
 def _pictures(shown: list[Any]) -> Keywords:

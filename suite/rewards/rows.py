@@ -8,7 +8,7 @@ import numpy as np
 
 from suite.batch.groups import Example
 from suite.common.errors import ConfigError
-from suite.config.sections import RewardSettings
+from suite.config.rewards import RewardSettings
 from suite.data.dataset import Data
 from suite.rewards.builtin import NEED_ANSWERS
 from suite.rewards.row_answers import accepted_answers, answer_columns, row_answer
@@ -37,6 +37,8 @@ class RewardRows:
         ]
         rows = cls(columns, _task_column(settings, columns, sample))
         graded = [each for each in sample if set(NEED_ANSWERS) & set(rows.rewards_of(each, settings))]
+        if "judge" in settings.reward_funcs and not (settings.judge_rubric or "rubric" in columns):
+            raise ConfigError("the reward `judge` needs a rubric. Set `judge_rubric`, or give the rows a `rubric`.")
         has_images = any(example.group.images for example in sample)
         return cls(columns, rows.task_column, tuple(_check_answers(graded, columns)), has_images)
 

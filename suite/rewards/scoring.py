@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,11 +11,11 @@ import numpy as np
 
 from suite.batch.groups import Array, Example, Image
 from suite.common.metrics import Mean, Metrics, combine
-from suite.config.sections import RewardSettings
+from suite.config.rewards import RewardSettings
 from suite.data.messages import ChatMessage, turn
 from suite.rewards.builtin import BUILT_IN, SHAPING, whole_reply
 from suite.rewards.calls import RewardCall, RewardCaller
-from suite.rewards.functions import SHOWN, Keywords
+from suite.rewards.functions import ATTRIBUTES, SHOWN, Keywords
 from suite.rewards.rows import RewardRows
 
 
@@ -28,6 +28,8 @@ class Attempt:
     ids: list[int]
     opens_reasoning: bool = False  # the prompt ends in <think>
     images: tuple[Image, ...] = ()
+    environment: dict[str, Any] | None = None  # its public attributes
+    failed: bool = False  # its episode is left out, so it gets no reward
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Scores:
     passed: Array | None  # 1 or 0
     metrics: Metrics
     by_name: dict[str, Array] = field(default_factory=dict)
+    logged: Metrics = field(default_factory=dict)  # by the functions; `metrics` has them too
 
 
 class Rewards:
@@ -59,21 +62,31 @@ class Rewards:
     def __exit__(self, *_: object) -> None:
         self._caller.close()
 
-    def expect(self, rows: RewardRows) -> None:
-        """Call once the data is read."""
-        self._caller.check_keywords({*rows.columns, "image"} if rows.has_images else rows.columns)
+    def expect(self, rows: RewardRows, further: Iterable[str] = ()) -> None:
+        """Call once the data is read. The run also offers the `further` keywords."""
+        self._caller.check_keywords({*rows.columns, *further, *(["image"] if rows.has_images else [])})
         self._rows = rows
 
     def score(
         self,
         attempts: Sequence[Attempt],
-        others: Mapping[str, Sequence[float]] = {},
+        others: Mapping[str, Sequence[float | None]] = {},
         state: Mapping[str, Any] = {},
         watch: Callable[[], None] = lambda: None,
+        judge: dict[str, str] | None = None,
     ) -> Scores:
         """`others` are rewards from elsewhere, which follow the functions'. `state` becomes their `trainer_state`."""
-        by_name, logged = self._call_functions(attempts, dict(state), watch)
+        by_name, logged = self._call_functions(attempts, {"trainer_state": dict(state), "judge": judge}, watch)
         by_name |= {name: np.array(values, np.float64) for name, values in others.items()}
+        return self._added_up(attempts, by_name, logged)
+
+    def part_of(self, scores: Scores, attempts: Sequence[Attempt], part: slice) -> Scores:
+        """Those of some of the attempts, with their share of what the functions logged."""
+        share = len(attempts[part]) / len(attempts)
+        logged: Metrics = {name: Mean(*np.multiply(mean, share).tolist()) for name, mean in scores.logged.items()}
+        return self._added_up(attempts[part], {name: values[part] for name, values in scores.by_name.items()}, logged)
+
+    def _added_up(self, attempts: Sequence[Attempt], by_name: dict[str, Array], logged: Metrics) -> Scores:
         if not by_name:  # the teacher alone guides the run
             return Scores(np.zeros(len(attempts)), None, {"reward": Mean(0, 0)})
         values = np.stack(list(by_name.values()))
@@ -87,7 +100,7 @@ class Rewards:
         for task, own in self._tasks(attempts).items():
             means = {name: Mean.of(row[own]) for name, row in series.items()}
             metrics |= {f"tasks/{task}/{name}": mean for name, mean in means.items() if mean.size}
-        return Scores(total, _passed(by_name), metrics | logged, by_name)
+        return Scores(total, _passed(by_name), metrics | logged, by_name, logged)
 
     def _tasks(self, attempts: Sequence[Attempt]) -> dict[str, Array]:
         """For each task, which of the completions have it."""
@@ -95,7 +108,7 @@ class Rewards:
         return {task: np.array([each == task for each in tasks]) for task in dict.fromkeys(tasks) if task is not None}
 
     def _call_functions(
-        self, attempts: Sequence[Attempt], state: dict[str, Any], watch: Callable[[], None]
+        self, attempts: Sequence[Attempt], shared: dict[str, Any], watch: Callable[[], None]
     ) -> tuple[dict[str, Array], Metrics]:
         """Each function's rewards, and what it logged."""
         settings = self._settings
@@ -104,9 +117,9 @@ class Rewards:
         sources = [attempt.example.source for attempt in attempts]
         calls, places = [], []
         for number, (spec, name) in enumerate(zip(settings.reward_funcs, settings.names, strict=True)):
-            given = keywords | {"completions": replies} if spec in BUILT_IN else keywords
+            given = keywords | {"completions": replies} if spec in BUILT_IN and spec != "judge" else keywords
             for part, indices in enumerate(self._shares(name, attempts)):
-                calls.append(RewardCall(spec, number + part, given, sources, state).select(indices))
+                calls.append(RewardCall(spec, number + part, given, sources, shared).select(indices))
                 places.append((name, indices))
         with self._scoring:
             results = self._caller.call(calls, watch)
@@ -123,6 +136,7 @@ class Rewards:
         """The completions of each call of one function. A prompt's completions stay together."""
         settings = self._settings
         own = [index for index, each in enumerate(attempts) if name in self._rows.rewards_of(each.example, settings)]
+        own = [index for index in own if not attempts[index].failed]
         groups = [list(group) for _, group in itertools.groupby(own, lambda index: id(attempts[index].example))]
         parts = min(len(groups), settings.processes if settings.split_rewards else 1)
         for part in range(parts):
@@ -145,6 +159,8 @@ def _keywords(rows: RewardRows, attempts: Sequence[Attempt]) -> Keywords:
     keywords: Keywords = {name: [example.columns.get(name) for example in examples] for name in names}
     if rows.has_images or any(attempt.images for attempt in attempts):
         keywords[SHOWN] = [msgspec.to_builtins(attempt.images) for attempt in attempts]
+    if any(attempt.environment is not None for attempt in attempts):
+        keywords[ATTRIBUTES] = [attempt.environment for attempt in attempts]
     return keywords | {
         "prompts": [example.prompt for example in examples],
         "completions": list(map(_completion, attempts)),

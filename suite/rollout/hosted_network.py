@@ -18,7 +18,7 @@ from suite.hosted.router_block import Routing
 from suite.hosted.stage import Stage
 from suite.hosted.stored_names import StoredWeight, pieces_of
 from suite.models.traced import TracedArchitecture
-from suite.rollout.contexts import DecodingContext, PrefillContext
+from suite.rollout.contexts import DecodingContext, ExtendingContext, PrefillContext
 from suite.rollout.kv_cache import Cache
 from suite.rollout.prompts import Prompts
 from suite.weights.adapters import Adapters
@@ -60,7 +60,8 @@ class HostedNetwork:
         if self.model.cache_shape.paged:
             batch, tower = prompts.batch, self.model.tower
             features = self.encoder.features(batch.images, range(len(batch.tokens))) if self.encoder else None
-            context = PrefillContext(cache, prompts, self.device, two_way=bool(tower and tower.two_way))
+            kind = ExtendingContext if prompts.histories else PrefillContext
+            context = kind(cache, prompts, self.device, two_way=bool(tower and tower.two_way))
             hidden, experts = self._packed(context, features)
         elif prompts.batch.images:
             raise ConfigError(
@@ -70,7 +71,7 @@ class HostedNetwork:
             cached = not self.model.cache_shape.own_cache_problem
             cache.lone_sequence = LoneSequence(self._stage, self._embedding, prompts.longest.item(), cached)
             hidden, experts = self._alone(cache.lone_sequence, self.device.put(prompts.batch.tokens))
-        return hidden[self.device.put(prompts.batch.reads)], experts
+        return hidden[self.device.put(prompts.reads)], experts
 
     def decode(self, cache: Cache, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
         """One more token of each row of the cache."""

@@ -27,6 +27,20 @@ _PAGE = np.dtype([("owner", np.int64), ("number", np.int64)])  # a prompt or a r
 
 
 @dataclass(frozen=True)
+class History:
+    """One sequence's part of the cache, outside the pages."""
+
+    length: int
+    layers: list[list[Tensor]]  # for each layer, its k and any v, as [tokens, kv_heads, dim]
+    states: dict[int, Tensor]
+    shift: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*itertools.chain(*self.layers), *self.states.values()))
+
+
+@dataclass(frozen=True)
 class _Step:
     """The indices that layers with the same heads share for one token. A slot is one head of a row reading one page."""
 
@@ -62,6 +76,14 @@ class Cache:
     def longest(self) -> Array:
         return self._rows["longest"]
 
+    @property
+    def prompt_pages(self) -> int:
+        return len(self._shared)
+
+    @property
+    def used_pages(self) -> int:
+        return len(self._shared) + len(self._own)
+
     def resize(self, pages: int) -> None:
         """One layer at a time, so that the old memory and the new never exist together."""
         shared, own = len(self._shared), len(self._own)
@@ -76,15 +98,38 @@ class Cache:
         """Those of the rows that were added last."""
         self.states[number] = torch.cat([self.states[number], states]) if number in self.states else states
 
-    def add(self, lengths: Array, samples: Array, longest: Array, shifts: Array | int = 0) -> CacheWriter:
-        """Append `samples` rows for each prompt. The result stores the keys of these prompts, laid end to end."""
+    def add(
+        self, lengths: Array, samples: Array, longest: Array, shifts: Array | int = 0, drawn: Array | int = 0
+    ) -> CacheWriter:
+        """Append `samples` rows for each prompt. `shifts` and `drawn`, the tokens that it already has, are per row.
+
+        The result stores keys that lie end to end: those of each prompt, and then those of its rows' drawn tokens.
+        """
+        page = self._page
         prompts = self._rows["prompt"].max(initial=-1) + 1 + np.arange(len(lengths))
-        counts = -(-lengths // self._page)
-        positions, first_pages = _counting(lengths), len(self._shared) + counts.cumsum() - counts
-        self._shared = _append(self._shared, prompts.repeat(counts), _counting(counts))
-        columns = prompts, lengths, lengths - 1, longest, np.broadcast_to(shifts, len(lengths))
-        self._rows = _append(self._rows, *(column.repeat(samples) for column in columns))
-        return self._storing(first_pages.repeat(lengths) + positions // self._page, positions % self._page)
+        rows = len(self._rows) + np.arange(samples.sum())
+        shifts, drawn = np.broadcast_to(shifts, len(rows)), np.broadcast_to(drawn, len(rows))
+        owners, starts = prompts.repeat(samples), lengths.repeat(samples)
+        self._rows = _append(self._rows, owners, starts, starts + drawn - 1, longest.repeat(samples), shifts)
+        self._shared, shared_pages = _with_pages(self._shared, prompts, lengths, page)
+        self._own, own_pages = _with_pages(self._own, rows, drawn, page)
+
+        order = np.concatenate([prompts.repeat(lengths), owners.repeat(drawn)]).argsort(kind="stable")
+        pages = np.concatenate([shared_pages, self.capacity - 1 - own_pages])
+        offsets = np.concatenate([_counting(lengths), _counting(drawn)]) % page
+        return self._storing(pages[order], offsets[order])
+
+    def history(self, row: int) -> History:
+        """A copy of all that the row has read."""
+        prompt, start, position, _, shift = self._rows[row].item()
+        before, after = np.arange(start), np.arange(position + 1 - start)
+        shared = _pages_of(self._shared, prompt)[before // self._page]
+        own = self.capacity - 1 - _pages_of(self._own, row)[after // self._page]
+        places = np.stack([np.concatenate([shared, own]), np.concatenate([before, after]) % self._page])
+        page, offset = self._device.put(places)
+        layers = [[memory[page, :, offset] for memory in memories] for memories in self._layers]
+        states = {number: states[row].clone() for number, states in self.states.items()}
+        return History(position + 1, layers, states, shift)
 
     def advance(self) -> Tensor:
         """Make room for one more token of each row, and return its position."""
@@ -222,6 +267,20 @@ def _counting(sizes: Array) -> Array:
 
 def _append(records: Array, *columns: Array) -> Array:
     return np.concatenate([records, np.stack(columns, axis=1).view(records.dtype)[:, 0]])
+
+
+def _with_pages(shelf: Array, owners: Array, lengths: Array, page: int) -> tuple[Array, Array]:
+    """The shelf with pages for so many tokens of each owner, and each token's page."""
+    counts = -(-lengths // page)
+    first_pages = len(shelf) + counts.cumsum() - counts
+    longer = _append(shelf, owners.repeat(counts), _counting(counts))
+    return longer, first_pages.repeat(lengths) + _counting(lengths) // page
+
+
+def _pages_of(shelf: Array, owner: int) -> Array:
+    """Their places on the shelf, in the order of their tokens."""
+    places = np.flatnonzero(shelf["owner"] == owner)
+    return places[shelf["number"][places].argsort()]
 
 
 def _close_gaps(pages: Array, kept: Array) -> tuple[Array, Array]:

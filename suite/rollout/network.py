@@ -88,16 +88,17 @@ class Network:
         self.pieces = Pieces(self._pieces)
 
     def prefill(self, cache: Cache, prompts: Prompts) -> tuple[Tensor, Tensor | None]:
-        """Give each completion a row of the cache. Return each prompt's last hidden state, and all tokens' experts."""
-        put, batch = self.device.put, prompts.batch
-        segments = kernels.Segments.of(batch, self.device)
-        store = cache.add(prompts.lengths, prompts.samples, prompts.longest)
+        """Give each completion a row of the cache. Return the hidden states at `reads`, and all tokens' experts."""
+        put = self.device.put
+        segments = prompts.segments(self.device)
+        store = prompts.claim(cache)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            k, v = prompts.with_histories(layer, k, v)
             store(layer, k, v)
             return kernels.attention(q, k, v, segments, self.model.windows[layer])
 
-        return self.hidden(put(batch.tokens), put(batch.positions), attend, put(batch.reads))
+        return self.hidden(put(prompts.batch.tokens), put(prompts.positions), attend, put(prompts.reads))
 
     def decode(self, cache: Cache, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
         """One more token of each row of the cache."""

@@ -11,39 +11,49 @@ class PendingRequest:
     """A request, and what has come of it so far."""
 
     request: Request
-    arrival: int
     temperature: float
-    completions: dict[int, Completion] = field(default_factory=dict)
-    prompt_experts: Array | None = None
+    drawn: list[Completion]  # what each sample has when it next starts
+    unfinished: set[int]
+    unreported: dict[int, Completion] = field(default_factory=dict)
+    prompt_experts: Array | None = None  # of the prompt's last tokens: all but those of a kept turn
+    has_reported_experts: bool = False
+
+    def note_prompt_experts(self, routing: Array) -> None:
+        """Those of the first pass count."""
+        if self.prompt_experts is None:
+            self.prompt_experts = routing
+
+    def report(self) -> Sampled:
+        samples = sorted(self.unreported)
+        experts = None if self.has_reported_experts else self.prompt_experts
+        self.has_reported_experts = self.prompt_experts is not None
+        return Sampled(self.request.key, samples, [self.unreported.pop(sample) for sample in samples], experts)
 
 
 class PendingRequests:
     def __init__(self, temperature: float) -> None:
         """`temperature` is for the requests that name none."""
         self._temperature = temperature
-        self.open: dict[int, PendingRequest] = {}  # by arrival
-        self._arrivals = 0
-        self._done: list[PendingRequest] = []
+        self.open: dict[int, PendingRequest] = {}  # by key
+        self._ready: dict[int, PendingRequest] = {}
 
     def add(self, request: Request) -> PendingRequest:
-        if not (len(request.prompt) and request.seeds and request.max_tokens > 0):
-            raise ValueError(f"request {request.key} needs a prompt, a seed, and room for at least one token")
+        if not (len(request.prompt) and request.seeds and request.max_tokens > 0) or request.key in self.open:
+            raise ValueError(f"request {request.key} needs a prompt, a seed, room for a token, and a key of its own")
         temperature = self._temperature if request.temperature is None else request.temperature
-        pending = self.open[self._arrivals] = PendingRequest(request, self._arrivals, temperature)
-        self._arrivals += 1
+        drawn = list(request.drawn) or [Completion.unstarted()] * len(request.seeds)
+        pending = self.open[request.key] = PendingRequest(request, temperature, drawn, set(range(len(drawn))))
         return pending
 
     def finish(self, pending: PendingRequest, sample: int, completion: Completion) -> None:
-        pending.completions[sample] = completion
-        if len(pending.completions) == len(pending.request.seeds):
-            self._done.append(self.open.pop(pending.arrival))
+        pending.unreported[sample] = completion
+        pending.unfinished.remove(sample)
+        if not pending.unfinished:
+            del self.open[pending.request.key]
+        if pending.request.is_turn or not pending.unfinished:
+            self._ready[pending.request.key] = pending
 
     def collect(self) -> list[Sampled]:
-        """The requests that have ended since the last call, in the order of their arrival."""
-        done, self._done = sorted(self._done, key=lambda pending: pending.arrival), []
-        return [
-            Sampled(
-                pending.request.key, [each for _, each in sorted(pending.completions.items())], pending.prompt_experts
-            )
-            for pending in done
-        ]
+        """What has ended since the last call, in the order of the keys."""
+        ready, self._ready = self._ready, {}
+        return [ready[key].report() for key in sorted(ready)]

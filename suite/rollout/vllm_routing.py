@@ -41,8 +41,8 @@ def collect_on_first_rank_only(engine: Any) -> None:
 
 
 def first_routed_token(pending: PendingRequest, sample: int) -> int:
-    """The samples share their prompt's routing, so only the first asks for all of it."""
-    return 0 if sample == 0 else len(pending.request.prompt) - 1
+    """The samples share their prompt's routing, so only the first asks for it, unless each is returned alone."""
+    return 0 if sample == 0 or pending.request.is_turn else len(pending.request.prompt) - 1
 
 
 def take_routing(pending: PendingRequest, sample: int, output: Any) -> Array | None:
@@ -51,9 +51,12 @@ def take_routing(pending: PendingRequest, sample: int, output: Any) -> Array | N
         return None
     routing = output.routed_experts.astype(np.int16)  # [tokens, layers, top_k], with zeros for dense layers
     of_prompt = len(pending.request.prompt) - first_routed_token(pending, sample)
-    if len(routing) != (expected := of_prompt + len(output.token_ids) - 1):
+    begun = pending.drawn[sample]
+    if len(routing) != (expected := of_prompt + len(begun.tokens) + len(output.token_ids) - 1):
         problem = f"vLLM reported the experts of {len(routing)} tokens, not {expected}"
         raise RuntimeError(f"{problem}. Set `moe_routing_replay: false`.")
-    if sample == 0:
-        pending.prompt_experts = routing[:of_prompt]
+    if of_prompt == len(pending.request.prompt):
+        pending.note_prompt_experts(routing[:of_prompt])
+    if begun.experts is not None:  # each token keeps the routing of its first pass
+        routing[of_prompt : of_prompt + len(begun.experts)] = begun.experts
     return routing[of_prompt:]

@@ -1,17 +1,17 @@
 """vLLM as the sampler. All ranks of a replica get the same calls, and so schedule alike."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from torch import Tensor
 
 from suite.batch.groups import Array
 from suite.common import heartbeat
 from suite.common.errors import ConfigError
-from suite.config.sections import SamplingSettings
+from suite.config.sampling import SamplingSettings
 from suite.models.architecture import Architecture
 from suite.models.traced import TracedArchitecture
 from suite.rollout import vllm_weights
@@ -20,7 +20,7 @@ from suite.rollout.prompts import shown_images
 from suite.rollout.vllm_images import ImagePrompts
 from suite.rollout.vllm_routing import first_routed_token, take_routing
 from suite.rollout.vllm_weights import NamedWeights
-from suite.rpc.messages import Completion, Generate, Sampled
+from suite.rpc.messages import Completion, Request
 from suite.weights.adapters import Adapters
 
 
@@ -34,7 +34,8 @@ class VllmSampler:
         images: ImagePrompts | None,
     ) -> None:
         self._engine, self._settings, self._stop_tokens, self._seed = engine, settings, list(stop_tokens), seed
-        self._pending = PendingRequests(settings.temperature)
+        self.pending = PendingRequests(settings.temperature)
+        self._ids: dict[tuple[int, int], str] = {}  # vLLM's own for each unfinished sample, by its key and number
         self._images = images
         self._adapter: Any = None
         self._has_loaded = False
@@ -42,7 +43,7 @@ class VllmSampler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._pending.open)
+        return bool(self.pending.open)
 
     @property
     def room(self) -> int:
@@ -50,31 +51,53 @@ class VllmSampler:
         config = self._engine.vllm_config
         likely = math.ceil(1.5 * self._finished_tokens / self._finished) if self._finished else math.inf
         claimed = running = 0
-        for pending in self._pending.open.values():
-            samples = len(pending.request.seeds) - len(pending.completions)
+        for pending in self.pending.open.values():
+            samples = len(pending.unfinished)
             claimed += len(pending.request.prompt) + samples * int(min(likely, pending.request.max_tokens))
             running += samples
         tokens = self._settings.max_cache_tokens or config.cache_config.num_gpu_blocks * config.cache_config.block_size
         return tokens - claimed if running < config.scheduler_config.max_num_seqs else min(0, tokens - claimed)
 
-    def generate(self, command: Generate) -> list[Sampled]:
-        """The requests that end during this call."""
+    def add(self, requests: Sequence[Request]) -> None:
         if self._images:
-            self._images.loader.expect(shown_images(command.requests))
-        for request in command.requests:
-            self._submit(self._pending.add(request))
-        for _ in itertools.count() if command.steps is None else range(command.steps):
-            if not self.busy:
-                break
-            heartbeat.beat()
-            for output in self._engine.step():
-                arrival, sample = map(int, output.request_id.split("."))
-                pending, (completed,) = self._pending.open[arrival], output.outputs
-                experts = take_routing(pending, sample, completed)
-                self._pending.finish(pending, sample, self._completion(completed, experts))
+            self._images.loader.expect(shown_images(requests))
+        for request in requests:
+            self._submit(self.pending.add(request))
+
+    def step(self) -> None:
+        heartbeat.beat()
+        for output in self._engine.step():
+            key, sample = map(int, output.request_id.split("."))
+            pending, (completed,) = self.pending.open[key], output.outputs
+            del self._ids[key, sample]
+            self.pending.finish(pending, sample, self._completion(pending, sample, completed))
         if not self.busy:
             self._drain()
-        return self._pending.collect()
+
+    def pause(self, keys: Collection[int]) -> None:
+        """End these requests as they stand. vLLM returns nothing of an aborted one, so its next token is its last."""
+        for key, sample in [place for place in self._ids if place[0] in keys]:
+            scheduled, pending = self._scheduled(key, sample), self.pending.open[key]
+            if scheduled.num_output_tokens:
+                scheduled.max_tokens = min(scheduled.max_tokens, scheduled.num_output_tokens + 1)
+            else:
+                self._engine.abort_request([self._ids.pop((key, sample))], internal=True)
+                self.pending.finish(pending, sample, pending.drawn[sample])
+        while not self.pending.open.keys().isdisjoint(keys):
+            self.step()
+        if not self.busy:
+            self._drain()
+
+    def draft(self, pending: PendingRequest) -> Array:
+        """The tokens that the request's first completion has so far."""
+        new = self._scheduled(pending.request.key, 0).output_token_ids
+        return np.array([*pending.drawn[0].tokens, *new], np.int32)
+
+    def forget(self) -> None:
+        """Earlier turns lie in vLLM's prefix cache, which it empties when it sleeps or gets new weights."""
+
+    def _scheduled(self, key: int, sample: int) -> Any:
+        return self._engine.engine_core.engine_core.scheduler.requests[self._ids[key, sample]]
 
     def _drain(self) -> None:
         """On a GPU vLLM schedules a step ahead, so one is still under way when the last completion has ended.
@@ -116,17 +139,17 @@ class VllmSampler:
         if len(request.prompt) >= (limit := self._engine.model_config.max_model_len):
             problem = f"a prompt of {len(request.prompt)} tokens leaves no room in the {limit} that vLLM takes"
             raise ConfigError(f"{problem}. Raise `vllm_max_model_len`, or lower `max_length`.")
-        prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
-        if self._images and any(shown_images([request])):
-            prompt = self._images.prompt(request)
+        prompt = self._prompt(request)
         for sample, seed in enumerate(request.seeds):
-            (mixed,) = np.random.SeedSequence([self._seed, len(seed), *seed]).generate_state(1, np.uint64)
+            drawn = pending.drawn[sample].tokens
+            entropy = [self._seed, len(seed), *seed, *([len(drawn)] if len(drawn) else [])]
+            (mixed,) = np.random.SeedSequence(entropy).generate_state(1, np.uint64)
             parameters = SamplingParams(
                 seed=int(mixed) >> 1,  # vLLM keeps it as a signed 64-bit number
                 temperature=pending.temperature,
                 top_p=settings.top_p,
                 top_k=max(settings.top_k, 0),
-                max_tokens=min(request.max_tokens, limit - len(request.prompt)),
+                max_tokens=self._limit(request) - len(drawn),
                 stop_token_ids=self._stop_tokens,
                 ignore_eos=True,
                 routed_experts_prompt_start=first_routed_token(pending, sample),
@@ -135,15 +158,30 @@ class VllmSampler:
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
-            self._engine.add_request(f"{pending.arrival}.{sample}", prompt, parameters, lora_request=self._adapter)
+            own = self._prompt(replace(request, prompt=np.append(request.prompt, drawn))) if len(drawn) else prompt
+            name = f"{request.key}.{sample}"
+            self._ids[request.key, sample] = self._engine.add_request(name, own, parameters, lora_request=self._adapter)
 
-    def _completion(self, output: Any, experts: Array | None) -> Completion:
-        tokens = np.array(output.token_ids, np.int32)
+    def _prompt(self, request: Request) -> Any:
+        if self._images and any(shown_images([request])):
+            return self._images.prompt(request)
+        return {"type": "token", "prompt_token_ids": request.prompt.tolist()}
+
+    def _limit(self, request: Request) -> int:
+        return min(request.max_tokens, self._engine.model_config.max_model_len - len(request.prompt))
+
+    def _completion(self, pending: PendingRequest, sample: int, output: Any) -> Completion:
+        begun = pending.drawn[sample]
+        tokens = np.array([*begun.tokens, *output.token_ids], np.int32)
         logprobs = np.array(output.logprobs.logprobs, np.float32)[output.logprobs.start_indices]
+        logprobs = np.concatenate([begun.logprobs, logprobs])
         if output.finish_reason not in ("stop", "length") or len(logprobs) != len(tokens):
             raise RuntimeError(f"vLLM ended a completion early: {output.finish_reason}")
         if not np.isfinite(logprobs).all():
             raise FloatingPointError("the sampler's probabilities are not finite: the weights have diverged")
-        self._finished += 1
-        self._finished_tokens += len(tokens)
-        return Completion(tokens, logprobs, int(tokens[-1]) not in self._stop_tokens, experts)
+        truncated = int(tokens[-1]) not in self._stop_tokens
+        paused = truncated and len(tokens) < self._limit(pending.request)
+        if not paused:
+            self._finished += 1
+            self._finished_tokens += len(tokens)
+        return Completion(tokens, logprobs, truncated, take_routing(pending, sample, output), paused)

@@ -3,14 +3,22 @@
 import contextlib
 import hmac
 import secrets
+import selectors
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from suite.rpc.messages import Access
+
 _HANDSHAKE_SECONDS = 30
+
+
+class WrongSecret(ConnectionRefusedError):
+    pass
 
 
 def _encode_array(value: Any) -> Any:
@@ -24,12 +32,20 @@ def _decode_array(_: type, value: Any) -> Any:
     return np.frombuffer(data, dtype).reshape(shape).copy()
 
 
+def encode(message: Any) -> bytes:
+    return msgspec.msgpack.encode(message, enc_hook=_encode_array)
+
+
+def decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(kind, dec_hook=_decode_array)
+
+
 class Channel:
     def __init__(self, connection: socket.socket, secret: bytes, accepting: bool, receives: Any) -> None:
         """Raise OSError unless the other end proves that it has the secret."""
         self._socket = connection
         self._lock = threading.Lock()
-        self._decoder = msgspec.msgpack.Decoder(receives, dec_hook=_decode_array)
+        self._decoder = decoder(receives)
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -41,13 +57,34 @@ class Channel:
             raise
 
     def send(self, message: msgspec.Struct) -> None:
-        data = msgspec.msgpack.encode(message, enc_hook=_encode_array)
+        data = encode(message)
         with self._lock:
             self._socket.sendall(len(data).to_bytes(8) + data)
 
     def receive(self) -> Any:
         """Raise OSError once the other end is gone."""
         return self._decoder.decode(self._read(int.from_bytes(self._read(8))))
+
+    def send_bytes(self, data: memoryview) -> None:
+        """Bulk data, whose size the other end knows."""
+        with self._lock:
+            self._socket.sendall(data)
+
+    def receive_into(self, data: memoryview) -> None:
+        while data:
+            if not (count := self._socket.recv_into(data)):
+                raise ConnectionResetError("the connection was closed")
+            data = data[count:]
+
+    def has_news(self, seconds: float) -> bool:
+        """Wait so long for a message to begin, or for the other end to go."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            return bool(selector.select(seconds))
+
+    def limit_silence(self, seconds: float) -> None:
+        """From now on, raise OSError where a transfer stalls for so long."""
+        self._socket.settimeout(seconds)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # already disconnected
@@ -62,13 +99,45 @@ class Channel:
         if not hmac.compare_digest(
             self._read(32), hmac.digest(secret, bytes([not accepting]) + mine + theirs, "sha256")
         ):
-            raise ConnectionRefusedError("the other end does not have this run's secret")
+            raise WrongSecret("the other end does not have this run's secret")
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
-        missing = memoryview(data)
-        while missing:
-            if not (count := self._socket.recv_into(missing)):
-                raise ConnectionResetError("the connection was closed")
-            missing = missing[count:]
+        self.receive_into(memoryview(data))
         return data
+
+
+class Listener:
+    """Accepts channels on a free port, and serves each in a thread of its own until it breaks."""
+
+    def __init__(
+        self, address: str, receives: Any, serve: Callable[[Channel], None], refused: Callable[[], None] = lambda: None
+    ) -> None:
+        """`refused` is called for each peer that lacks the secret."""
+        self._receives, self._serve, self._refused = receives, serve, refused
+        self._socket = socket.create_server((address, 0), backlog=4096)
+        self.access = Access(address, self._socket.getsockname()[1], secrets.token_bytes(32))
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):  # closed
+            while True:
+                threading.Thread(target=self._attend, args=self._socket.accept()[:1], daemon=True).start()
+
+    def _attend(self, connection: socket.socket) -> None:
+        try:
+            channel = Channel(connection, self.access.secret, accepting=True, receives=self._receives)
+        except OSError:
+            return self._refused()
+        with contextlib.closing(channel), contextlib.suppress(OSError):  # the peer has gone
+            self._serve(channel)
+
+
+def connect(access: Access, receives: Any) -> Channel:
+    connection = socket.create_connection((access.address, access.port), timeout=60)
+    return Channel(connection, access.secret, accepting=False, receives=receives)

@@ -2,16 +2,17 @@
 
 from typing import Generic, Literal, TypeVar
 
+import numpy as np
 from msgspec import Struct
 
 from suite.batch.groups import Array, Group, Image
 from suite.common.checksums import Checksum
+from suite.config.sampler_sizes import growth
 from suite.losses.loss import HeadSpec, Loss
 from suite.models.architecture import Architecture
 from suite.rpc.usage import Usage
 
 L = TypeVar("L", bound=Loss)
-ModelName = Literal["policy", "reference", "critic", "teacher", "reward"]
 
 
 class Message(Struct, tag=True):
@@ -81,7 +82,9 @@ class Probed(Message):
     why_no_gpus: str | None = None  # on a machine whose GPUs torch cannot use
 
 
-class StoreAccess(Struct):
+class Access(Struct):
+    """All that it takes to open a channel."""
+
     address: str
     port: int
     secret: bytes
@@ -91,24 +94,74 @@ class Join(Message):
     """Select a device and form all groups."""
 
     gpu: int | None
-    store: StoreAccess
+    store: Access
 
 
 class Load(Message):
-    models: dict[str, str]  # folders, by ModelName
+    models: dict[str, str]  # folders, by each model's part in the run
     vocab: int  # the tokens that softmaxes cover
     checkpoint: str | None
     steps: int
     stop_tokens: tuple[int, ...]
     debug: bool = False  # stop in the debugger first
     images: bool = False  # prompts may have some
+    judge_stop_tokens: tuple[int, ...] = ()
+    dtype: str | None = None  # the run's precision, for a replica that may have another kind of device
 
 
 class Publish(Message):
-    """Sent to the train and the rollout pool together."""
+    """Sent to the train pool together with the rollout pool, where that lives and dies with it."""
 
     version: int
     everything: bool  # also the weights that training cannot change
+
+
+class Snapshot(Message):
+    """Have the trainer copy its weights to the host of its first rank, from where replicas fetch them."""
+
+    version: int
+
+
+class Serve(Message):
+    """Start handing out this worker's snapshots. It is answered with Serving."""
+
+    address: str  # to listen on, if the worker reaches the controller over loopback
+
+
+class Serving(Message):
+    access: Access
+    device: str | None  # the GPU's name
+
+
+class Prefetch(Message):
+    """Copy a snapshot to this worker's host, outside the order of commands. Prefetched follows, even if that fails."""
+
+    version: int
+    sources: list[Access]  # to try in turn
+
+
+class Prefetched(Message):
+    version: int
+    model: str = "policy"
+
+
+class TakeWeights(Message):
+    """Have a replica load a snapshot of this version, or of a later one."""
+
+    version: int
+    sources: list[Access]
+
+
+class Completion(Struct):
+    tokens: Array
+    logprobs: Array
+    truncated: bool
+    experts: Array | None  # for all tokens but the last
+    paused: bool = False  # it is unfinished, and a later request may go on from it
+
+    @classmethod
+    def unstarted(cls) -> "Completion":
+        return cls(np.zeros(0, np.int32), np.zeros(0, np.float32), truncated=True, experts=None, paused=True)
 
 
 class Request(Struct):
@@ -118,37 +171,44 @@ class Request(Struct):
     max_tokens: int
     images: tuple[Image, ...] = ()  # all whose marks stand in the prompt
     temperature: float | None = None  # in place of the run's; 0 takes the likeliest token
+    drawn: list[Completion] = []  # for each seed, the paused completion to go on from; or none at all
+    is_turn: bool = False  # of episodes: each completion is returned as it ends, and its keys are kept for the next
+    after: tuple[int, int] | None = None  # the key and the sample of the turn that the prompt continues
+    watched: bool = False  # its first completion's tokens are reported as they come
 
     @property
     def cache_tokens(self) -> int:
-        return len(self.prompt) + len(self.seeds) * self.max_tokens
+        """About as many as it claims at its start."""
+        drawn = sum(len(each.tokens) for each in self.drawn)
+        return len(self.prompt) + drawn + len(self.seeds) * growth(self.max_tokens)
 
 
 class Generate(Message):
-    """Sent to all ranks of a replica. The requests join those that earlier calls left unfinished."""
+    """Sent to all ranks of a replica. The requests join the running ones, and results come as Progress.
+
+    It is answered once the sampler is idle, or a further command for that sampler has come.
+    """
 
     version: int
     requests: list[Request]
-    steps: int | None = None  # decode at most this many tokens of each; None: until all have finished
-    model: Literal["policy", "teacher"] = "policy"
-
-
-class Completion(Struct):
-    tokens: Array
-    logprobs: Array
-    truncated: bool
-    experts: Array | None
+    model: str = "policy"
+    pause: list[int] = []  # the keys of requests to return as they stand
 
 
 class Sampled(Struct):
     key: int
+    samples: list[int]  # which of the request's
     completions: list[Completion]
-    prompt_experts: Array | None
+    prompt_experts: Array | None  # once for each request
 
 
-class Generated(Message):
-    results: list[Sampled]  # the requests whose last completion ended during this call
+class Progress(Message):
+    model: str
+    version: int  # of the weights that drew all that is new in it
+    results: list[Sampled]
     room: int  # the cache's tokens that no unfinished request claims; negative while some wait for room
+    received: int  # the `cache_tokens` of all requests so far
+    drafts: dict[int, Array] = {}  # the tokens so far of watched requests, by key
 
 
 class MicrobatchInput(Struct):
@@ -157,12 +217,13 @@ class MicrobatchInput(Struct):
     groups: list[Group]
     places: list[int]  # of its sequences in the whole batch
     targets: dict[str, Array]
+    teacher: str = "teacher"  # whose states its sequences have, if the loss reads any
 
 
 class Forward(Message, Generic[L]):
     """Return the head's outputs; or, given a loss, its sums; and given a step, also train on it."""
 
-    model: ModelName
+    model: str  # its part in the run
     microbatches: list[MicrobatchInput]
     head_spec: HeadSpec
     loss: L | None = None
@@ -171,6 +232,7 @@ class Forward(Message, Generic[L]):
     dropout_step: int | None = None  # for a pass without gradients, the step whose dropout masks it draws
     step_tokens: int = 1  # that all ranks compute together
     batch: int = 0  # a teacher holds the hidden states under this number until they are delivered
+    relayed: bool = False  # only the first rank of each data-parallel replica got the microbatches, and passes them on
 
 
 class Forwarded(Message):
@@ -187,14 +249,19 @@ class MixReference(Message):
 
 
 class SendHead(Message):
-    """Sent to the teacher and the train pool together, as is Deliver."""
+    """Sent to the teachers' pools and the train pool together, as is Deliver."""
+
+    teacher: str
 
 
 class Transfer(Struct):
-    source: int  # a teacher rank
-    target: int  # a train rank
-    places: list[int]
-    sizes: list[int]  # each sequence's scored tokens
+    """One sequence's hidden states, between two ranks of the teachers' link."""
+
+    source: int
+    target: int  # the first of those that compute the sequence's loss. It hands the others their part on the device.
+    teacher: str
+    place: int
+    tokens: int
 
 
 class Deliver(Message):
@@ -253,15 +320,17 @@ class Profile(Message):
 
 def phase_of(command: Message) -> str:
     if isinstance(command, Forward):
-        frozen = {"reference": "reference", "teacher": "teacher", "reward": "reward"}
-        return frozen.get(command.model, "train")
-    phases = {Generate: "generate", Publish: "publish", Deliver: "teacher", Save: "save", Commit: "save"}
+        part = command.model.partition(".")[0]
+        return part if part in ("reference", "teacher", "reward") else "train"
+    if isinstance(command, Publish | Snapshot | TakeWeights):
+        return "publish"
+    phases = {Generate: "generate", Deliver: "teacher", Save: "save", Commit: "save"}
     return phases.get(type(command), "start")
 
 
 # Forward, of any loss, is a command too.
-_Starting = Probe | Join | Measure | Check | Load | SendHead
-Command = _Starting | Publish | Generate | MixReference | Deliver | Save | Commit | Profile
-Aside = AskStacks | Typed
-Reply = Done | Probed | Measured | Checked | Generated | Forwarded | Committed
-Notice = Hello | Usage | Heartbeat | Note | Failure | Signalled | Stacks | DebuggerPrompt
+_Starting = Probe | Join | Measure | Check | Load | Serve | SendHead
+Command = _Starting | Publish | Snapshot | TakeWeights | Generate | MixReference | Deliver | Save | Commit | Profile
+Aside = AskStacks | Typed | Prefetch
+Reply = Done | Probed | Measured | Checked | Serving | Forwarded | Committed
+Notice = Hello | Usage | Heartbeat | Note | Failure | Signalled | Stacks | DebuggerPrompt | Progress | Prefetched

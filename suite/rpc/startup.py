@@ -23,7 +23,7 @@ class Startup:
         self._compare_versions(found)
         joins = [(worker, Join(gpu, self._workers.store.access)) for worker, gpu in zip(workers, gpus, strict=True)]
         self._workers.call_each(joins, "start", *self._limit)
-        return gpus[0] is not None
+        return any(gpu is not None for gpu in gpus)
 
     def _wants_gpu(self, worker: Worker, found: list[Probed]) -> bool:
         """`device: auto` takes the CPU only where there is no GPU, never because torch cannot use one."""
@@ -50,7 +50,7 @@ class Startup:
 
     def _compare_versions(self, found: list[Probed]) -> None:
         for worker, probed in zip(self._workers.all, found, strict=True):
-            staged = self._config.runtime.transport == "gloo" and worker.pool != self._config.pools[0]
+            staged = self._config.runtime.transport == "gloo" and worker.pool != self._workers.all[0].pool
             if probed.versions.get("nccl") != found[0].versions.get("nccl") and not staged:
                 raise ConfigError(
                     f"{worker} has {probed.versions}, but {self._workers.all[0]} has {found[0].versions}. "

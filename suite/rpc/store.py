@@ -3,16 +3,12 @@
 torch's own TCPStore would let any user who can reach its port read, set and delete them.
 """
 
-import contextlib
-import secrets
-import socket
 import threading
 from typing import Literal
 
 from msgspec import Struct
 
-from suite.rpc.channel import Channel
-from suite.rpc.messages import StoreAccess
+from suite.rpc.channel import Channel, Listener
 
 Verb = Literal["set", "get", "wait", "add", "compare_set", "delete", "count"]
 
@@ -31,33 +27,23 @@ class Answer(Struct, array_like=True):
 
 class StoreServer:
     def __init__(self, address: str) -> None:
-        self._listener = socket.create_server((address, 0), backlog=4096)
-        self.access = StoreAccess(address, self._listener.getsockname()[1], secrets.token_bytes(32))
         self._values: dict[str, bytes] = {}
         self._lock = threading.Lock()
         self._awaited: dict[str, threading.Event] = {}  # per key, so that a new one wakes only those who want it
         self._closed = False
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._listener = Listener(address, Request, self._serve)
+        self.access = self._listener.access
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         with self._lock:
             self._closed = True
             for event in self._awaited.values():
                 event.set()
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):  # closed
-            while True:
-                threading.Thread(target=self._serve, args=self._listener.accept()[:1], daemon=True).start()
-
-    def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError):  # a stranger, or a worker that has gone
-            channel = Channel(connection, self.access.secret, accepting=True, receives=Request)
-            while True:
-                channel.send(Answer(self._answer(channel.receive())))
+    def _serve(self, channel: Channel) -> None:
+        while True:
+            channel.send(Answer(self._answer(channel.receive())))
 
     def _answer(self, request: Request) -> bytes | None:
         if request.verb in ("get", "wait") and not all(self._wait_for(key, request.seconds) for key in request.keys):

@@ -2,26 +2,26 @@
 
 import collections
 import contextlib
-import os
-import secrets
-import signal
-import socket
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
+
+from msgspec.structs import replace
 
 from suite.common import debugger, phases
 from suite.common.errors import RunError
 from suite.config.placement import Pool
 from suite.rpc import faults, messages
-from suite.rpc.channel import Channel
-from suite.rpc.launcher import Launcher, Process, Ticket
-from suite.rpc.messages import Hello, Message, Notice, Reply, phase_of
+from suite.rpc.channel import Channel, Listener
+from suite.rpc.launcher import Launcher, Process, Ticket, end_processes
+from suite.rpc.messages import Hello, Message, Notice, Prefetched, Progress, Reply, phase_of
 from suite.rpc.store import StoreServer
 from suite.rpc.usage import Usage
 
@@ -37,6 +37,7 @@ class Call(Future[Any]):
     def __init__(self, worker: "Worker", phase: str) -> None:
         super().__init__()
         self.worker, self.phase = worker, phase
+        self.sent = debugger.clock()
 
 
 @dataclass(eq=False)
@@ -49,6 +50,8 @@ class Worker:
     awaited: collections.deque[Call] = field(default_factory=collections.deque)
     heard: float = 0.0  # when it last made progress
     stack: Future[str] | None = None
+    # By model, who takes the news of its sampler.
+    listeners: dict[str, Callable[[Progress | Prefetched], None]] = field(default_factory=dict)
     # Sends wait for the connection, and block on a frozen worker, so each worker has a thread for them.
     outbox: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
@@ -66,33 +69,37 @@ class Workers:
         observe: Callable[[Hello, Usage], None] = lambda *_: None,
         warn: Callable[[int], None] = lambda _: None,
         say: Callable[[str], None] = print,
+        ranks: range | None = None,
     ) -> None:
         """`observe` gets the workers' measurements, `warn` their signals, and `say` each of their notes once.
 
-        Any thread may use the methods.
+        With `ranks`, they are only those of one replica. Any thread may use the methods.
         """
         self._observe, self._warn, self._say = observe, warn, say
         self._noted: dict[str, Worker] = {}  # who sent each text first
         self.launcher, self._pools, self._logs = launcher, pools, logs
-        self.all = [Worker(pool, rank) for pool in pools for rank in range(pool.gpus)]
+        self._ranks = {pool.name: ranks or range(pool.gpus) for pool in pools}
+        self.all = [Worker(pool, rank) for pool in pools for rank in self._ranks[pool.name]]
+        self.further_checks: list[Callable[[], None]] = []  # that raise for faults elsewhere
         self._by_place = {(worker.pool.name, worker.rank): worker for worker in self.all}
-        self._secret = secrets.token_bytes(32)
         self._faults: list[tuple[Worker, messages.Failure | None]] = []  # None: it vanished
         self._sending = threading.RLock()
         self._closed = False
         self._thread = threading.local()
 
     def __enter__(self) -> Self:
-        self._listener = socket.create_server((self.launcher.address, 0), backlog=4096)
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._listener = Listener(self.launcher.address, Reply | Notice, self._read)
         self.store = StoreServer(self.launcher.address)
-        address, port = self._listener.getsockname()
+        access = self._listener.access
         try:
             for pool in self._pools:
-                ticket = Ticket(address, port, self._secret.hex(), pool.name, str(self._logs))
-                started = self.launcher.start(pool, ticket)
-                for worker in self.of(pool.name):
-                    worker.process = started[worker.rank % len(started)]
+                ranks, logs = self._ranks[pool.name], str(self._logs)
+                ticket = Ticket(
+                    access.address, access.port, access.secret.hex(), pool.name, logs, first_rank=ranks.start
+                )
+                started = self.launcher.start(pool, ticket, ranks)
+                for worker, process in zip(self.of(pool.name), itertools.cycle(started)):
+                    worker.process = process
         except BaseException:
             self.__exit__()
             raise
@@ -101,8 +108,6 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         """A worker exits when its connection closes. Signals deal with those that cannot."""
         self._closed = True
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         with self._sending:
             for worker in self.all:
@@ -110,19 +115,24 @@ class Workers:
                 worker.outbox.shutdown(wait=False, cancel_futures=True)
                 if worker.channel:
                     worker.channel.close()
-        running = {worker.process for worker in self.all if worker.process}
-        patience = 3 if all(worker.channel for worker in self.all) else 0
-        for number, seconds in ((signal.SIGCONT, patience), (signal.SIGTERM, 7), (signal.SIGKILL, 5)):
-            for process in running:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, number)
-            deadline = time.monotonic() + seconds
-            while (running := {p for p in running if p.poll() is None}) and time.monotonic() < deadline:
-                time.sleep(0.02)
+        processes = [worker.process for worker in self.all if worker.process]
+        end_processes(processes, patience=3 if all(worker.channel for worker in self.all) else 0)
         self.store.close()
 
     def of(self, *roles: str) -> list[Worker]:
         return [worker for worker in self.all if set(roles) & set(worker.pool.roles)]
+
+    def on_megatron(self) -> list[Worker]:
+        """The trainer's and the teachers'."""
+        return [worker for worker in self.all if set(worker.pool.roles) - {"rollout", "judge"}]
+
+    def load(self, command: messages.Load, debugged: str | None, timeout: float, key: str) -> Callable[[], object]:
+        """Return at once. The result waits until all have loaded their models."""
+        calls = []
+        for worker in self.all:
+            names = [f"{role}-{worker.rank}" for role in worker.pool.roles]
+            calls.append(self.send(worker, replace(command, debug=debugged in names)))
+        return partial(self.wait, calls, "start", timeout, key)
 
     def together(self) -> contextlib.AbstractContextManager[Any]:
         """Around the sends of one collective, so that all workers get several threads' commands in one order."""
@@ -165,6 +175,8 @@ class Workers:
             raise RunError(_CLOSED)
         ended = [worker for worker in self.all if worker.process and worker.process.poll() is not None]
         if not (self._faults or ended):
+            for check in self.further_checks:
+                check()
             return
         time.sleep(_GRACE_SECONDS)
         ended.sort(key=lambda worker: worker.channel is not None)
@@ -173,6 +185,20 @@ class Workers:
         worker, failure = self._faults[0]
         assert failure
         raise faults.failure(worker, failure)
+
+    def check_progress(self, timeout: float, key: str, phase: str | None = None) -> None:
+        """Where nobody waits for the replies: raise if a command, of any or of this phase, stalls for so long."""
+        with contextlib.suppress(IndexError):  # it has just been answered
+            calls = [worker.awaited[0] for worker in self.all if worker.awaited]
+            if late := [call for call in calls if phase in (None, call.phase)]:
+                since = max(min(call.sent for call in late), *(call.worker.heard for call in late))
+                if debugger.clock() - since > timeout:
+                    raise faults.hang(self.stacks([call.worker for call in late]), late[0].phase, timeout, key)
+
+    def tell(self, worker: Worker, aside: Message) -> None:
+        """Send what stands outside the order of commands."""
+        with self._sending:
+            self._post(worker, aside)
 
     def stacks(self, workers: Sequence[Worker]) -> dict[Worker, str | None]:
         """None for a worker that does not answer."""
@@ -197,21 +223,12 @@ class Workers:
             worker.awaited.append(call)
         worker.outbox.submit(deliver)
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):  # the listener was closed
-            while True:
-                threading.Thread(target=self._read, args=(self._listener.accept()[0],), daemon=True).start()
-
-    def _read(self, connection: socket.socket) -> None:
-        try:
-            channel = Channel(connection, self._secret, accepting=True, receives=Reply | Notice)
-            hello = channel.receive()
-        except OSError:
-            return  # a stranger
+    def _read(self, channel: Channel) -> None:
+        hello = channel.receive()
         worker = self._by_place[hello.pool, hello.rank]
         with self._sending:
             if not worker.hello.set_running_or_notify_cancel():
-                return channel.close()  # the run ended while it was starting
+                return  # the run ended while it was starting
             worker.channel = channel
             worker.hello.set_result(hello)
         try:
@@ -233,6 +250,9 @@ class Workers:
                 worker.stack.set_result(message.text)
             case messages.DebuggerPrompt() if worker.channel:
                 worker.channel.send(messages.Typed(debugger.converse(message.text)))
+            case Progress() | Prefetched():
+                worker.heard = debugger.clock()
+                worker.listeners[message.model](message)
             case messages.Failure():
                 self._faults.append((worker, message))
             case _:

@@ -10,6 +10,7 @@ from suite.common.phases import BACKGROUND
 from suite.config.config import Config
 from suite.config.placement import Pool
 from suite.device.flops import peak_flops
+from suite.rpc.fleet import JOINED
 from suite.rpc.messages import Hello
 from suite.rpc.usage import PhaseSpan, Sample, Usage, Work
 from suite.telemetry import timeline
@@ -66,6 +67,7 @@ class UsageAccounting:
         self._step: _Step | None = None
 
         before = {roles: pool_usage.gpus for roles, pool_usage in record.pools.items() if pool_usage.gpus}
+        before.pop(JOINED, None)
         if (before, record.max_lag) != (self._gpus, config.max_lag):
             record.steps, record.ranks, record.max_lag = Steps(), {}, config.max_lag
         for pool_usage in record.pools.values():
@@ -85,6 +87,12 @@ class UsageAccounting:
             pool_usage.held += pool_usage.gpus * (now - record.elapsed)
         record.elapsed = now
         return now
+
+    def resize(self, name: str, gpus: int) -> None:
+        """For a pool whose GPUs come and go."""
+        self.advance()
+        self.record.pools.setdefault(name, PoolUsage()).gpus = gpus
+        self._roles[name], self._gpus[name], self._stage_size[name] = name, max(gpus, 1), 1 << 30
 
     def event(self, kind: str, text: str) -> None:
         events = self.record.events
@@ -106,6 +114,8 @@ class UsageAccounting:
 
     def receive(self, worker: Hello, usage: Usage, arrived: float) -> tuple[str, float]:
         """Return the worker's roles, and what turns its clock into the run's."""
+        if worker.pool not in self._roles:  # it is still starting
+            self.resize(worker.pool, 0)
         roles = self._roles[worker.pool]
         place = (roles, worker.rank)
         offset = arrived - self._origin - usage.clock

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _KEPT = 12  # prompts, spread over the run
 _LONGEST = 1500  # characters
 _MOST_IMAGES = 4
+_MOST_TURNS = 60
 _THUMBNAIL = 192, 192
 
 
@@ -29,7 +30,7 @@ def keep(shown: list[Shown], step: int, steps_in_all: int, rows: list[LogRow]) -
     """Add the first prompt of `rows`. The run's first and latest steps are always kept, and some evenly between."""
     group = sorted((row for row in rows if _question(row) == _question(rows[0])), key=_reward, reverse=True)
     best_and_worst = [group[0], group[-1]] if len(group) > 1 else group
-    ends = [(_text(row["completion"]), row["reward"]) for row in best_and_worst]
+    ends = [(_completion(row), row["reward"]) for row in best_and_worst]
     every = math.ceil(steps_in_all / _KEPT)
     shown[:] = [each for each in shown if each.step < step and (each is shown[0] or each.step % every == 0)]
     del shown[1:-_KEPT]  # a run that was made longer has more
@@ -63,6 +64,24 @@ def _reward(row: LogRow) -> float:
     return -math.inf if row["reward"] is None else row["reward"]
 
 
+def _completion(row: LogRow) -> str:
+    """An episode is shown whole: each branch with its turns and calls, where each long turn loses its middle."""
+    if row.get("failure"):
+        return _text(f"[left out] {row['failure']}")
+    if branches := row.get("branches"):
+        return "\n\n".join(
+            f"[branch {number}]\n{_turns(each)}" for number, each in enumerate(branches[:_MOST_TURNS], 1)
+        )
+    return _turns(row["messages"]) if row.get("messages") else _text(row["completion"])
+
+
+def _turns(messages: list[LogRow]) -> str:
+    texts = [_text([message]) for message in messages]
+    if len(texts) > _MOST_TURNS:
+        texts[_MOST_TURNS // 2 : -_MOST_TURNS // 2] = [f"[... {len(texts) - _MOST_TURNS} turns ...]"]
+    return "\n".join(texts)
+
+
 def _text(value: Any) -> str:
     text = redact(value if isinstance(value, str) else "\n".join(map(_turn, value or ())))
     if len(text) > _LONGEST:
@@ -72,4 +91,5 @@ def _text(value: Any) -> str:
 
 def _turn(message: LogRow) -> str:
     calls = json.dumps(message["tool_calls"], ensure_ascii=False, default=str) if message.get("tool_calls") else ""
-    return f"{message.get('role')}: {message.get('content') or ''}{calls}"
+    reasoning = f"<think>{message['reasoning_content']}</think>" if message.get("reasoning_content") else ""
+    return f"{message.get('role')}: {reasoning}{message.get('content') or ''}{calls}"

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from suite.rpc.fleet import JOINED
 from suite.telemetry.units import duration
 from suite.telemetry.usage_record import CONTROLLER, ByPhase, RankUsage, UsageRecord, add
 
@@ -86,7 +87,7 @@ def _idle_pools(record: UsageRecord) -> Iterator[Finding]:
 
 def _splits(record: UsageRecord) -> Iterator[Finding]:
     steps = record.steps
-    gpus = {roles: pool.gpus for roles, pool in record.pools.items() if pool.gpus}
+    gpus = {roles: pool.gpus for roles, pool in record.pools.items() if pool.gpus and roles != JOINED}
     if len(gpus) < 2:
         return
     now = sum(steps.seconds.values()) / steps.count

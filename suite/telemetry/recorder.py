@@ -145,6 +145,11 @@ class Recorder:
             if self._accounting and rows:
                 completions.keep(self._accounting.record.shown, step, self._accounting.record.steps_in_all, rows)
 
+    def resize(self, pool: str, gpus: int) -> None:
+        with self._harmless("counting the GPUs that have joined"), self._lock:
+            if self._accounting and (gpus or pool in self._accounting.record.pools):
+                self._accounting.resize(pool, gpus)
+
     def event(self, kind: str, text: str) -> None:
         """Such as a restart or a requeue."""
         with self._harmless("recording an event"), self._lock:

@@ -13,8 +13,9 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Literal, NoReturn
 
 import msgspec
 import psutil
@@ -26,6 +27,7 @@ from suite.common.secrets import redact
 from suite.rpc import messages
 from suite.rpc.channel import Channel
 from suite.rpc.launcher import TICKET, Ticket, worker_log
+from suite.worker.inbox import Inbox
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +37,9 @@ def main() -> NoReturn:
     signal.signal(signal.SIGUSR2, lambda number, _: warnings.put(number))
     ticket = msgspec.json.decode(os.environ.pop(TICKET), type=Ticket)
     if ticket.rank is None:
-        rank, local_rank = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_LOCALID"])
+        rank, local_rank = ticket.first_rank + int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_LOCALID"])
     else:
-        rank = local_rank = ticket.rank
+        rank, local_rank = ticket.rank, ticket.rank - ticket.first_rank
     _log_to(worker_log(Path(ticket.logs), ticket.pool, rank))
     _set_environment()
 
@@ -54,14 +56,16 @@ def main() -> NoReturn:
     commands = messages.Command | messages.Aside | messages.Forward[AnyLoss | UserPolicyLoss | CustomLoss]
     channel = Channel(connection, bytes.fromhex(ticket.secret), accepting=False, receives=commands)
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    channel.send(messages.Hello(ticket.pool, rank, local_rank, node, os.getpid()))
+    channel.send(messages.Hello(ticket.pool, rank, ticket.first_local_rank + local_rank, node, os.getpid()))
     heartbeat.listen(lambda: channel.send(messages.Heartbeat()))
     notices.listen(lambda text: channel.send(messages.Note(text)))
     signal.signal(signal.SIGTERM, lambda number, _: warnings.put(number))  # preemption, with time left to save
 
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    inbox = Inbox()
+    monitor = WorkerMonitor(ticket.pool, rank, channel.send)
+    host = RoleHost(ticket.pool, rank, address, monitor, inbox, channel.send)
     typed: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, inbox, typed), daemon=True).start()
+    threading.Thread(target=_listen, args=(channel, inbox, typed, host.prefetch), daemon=True).start()
     threading.Thread(target=_pass_on, args=(warnings, channel), daemon=True).start()
 
     def ask(text: str) -> str:
@@ -69,8 +73,6 @@ def main() -> NoReturn:
         return typed.get()
 
     debugger.install(f"{ticket.pool} {rank}", ask)
-    monitor = WorkerMonitor(ticket.pool, rank, channel.send)
-    host = RoleHost(ticket.pool, rank, address, monitor)
     try:
         while True:
             with monitor.measuring(command := inbox.get()):
@@ -99,7 +101,9 @@ def _kind(error: BaseException, trace: str) -> Literal["config", "memory", "disk
     return "memory" if re.search("MemoryError|out of memory|can't allocate memory", trace) else "other"
 
 
-def _listen(channel: Channel, inbox: queue.SimpleQueue[Any], typed: queue.SimpleQueue[str]) -> None:
+def _listen(
+    channel: Channel, inbox: Inbox, typed: queue.SimpleQueue[str], prefetch: Callable[[messages.Prefetch], None]
+) -> None:
     """End the process when the controller goes, even while the main thread is stuck in a collective."""
     try:
         while True:
@@ -108,6 +112,8 @@ def _listen(channel: Channel, inbox: queue.SimpleQueue[Any], typed: queue.Simple
                     channel.send(messages.Stacks(debugger.main_stack()))
                 case messages.Typed():
                     typed.put(message.line)
+                case messages.Prefetch():
+                    threading.Thread(target=prefetch, args=(message,), daemon=True).start()
                 case _:
                     inbox.put(message)
     except OSError:

@@ -1,9 +1,11 @@
 """A worker's replica of a sampler, and what it keeps while it sleeps."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 import torch.distributed as dist
 
 from suite.common import heartbeat
@@ -20,10 +22,11 @@ from suite.rollout.vllm_engine import start_engine
 from suite.rollout.vllm_images import ImagePrompts
 from suite.rollout.vllm_sampler import VllmSampler
 from suite.rollout.vllm_sleep import SleepingCache, SleepingWeights
-from suite.rpc.messages import Generate, Generated, Load
+from suite.rpc.messages import Load
 from suite.weights.adapters import choose_adapters
 from suite.weights.pieces import matrix_shape
 from suite.weights.stream import Bucket, Rows, buckets, whole_weights
+from suite.worker.snapshots import Download
 
 if TYPE_CHECKING:
     from suite.engine.resident import Learner
@@ -42,7 +45,9 @@ class RolloutRole:
         self._shapes = model.shapes() | self._trained_shapes
         self._folder = Path(load.models["policy"])
         self._cache: list[PagedPart] = []
+        self._is_frozen = config.inference is not None  # no trainer publishes its weights
         self.version: int | None = None  # of the weights; there are none before the first publish
+        self.reports = True  # for its whole replica
 
     def weights(self, everything: bool = True) -> list[PagedPart]:
         raise NotImplementedError
@@ -51,19 +56,29 @@ class RolloutRole:
         """Replace the weights that training changes, or all of them."""
         raise NotImplementedError
 
-    def read_files(self, version: int) -> None:
+    def read_files(self) -> None:
         """Take the model's own weights, where no trainer publishes any."""
-        files = open_weights(self._folder, self._model)
-        files.check(self._shapes)
-
-        def stream() -> Iterator[Rows]:
-            for name, shape in self._shapes.items():
-                heartbeat.beat()
-                yield name, 0, files.read(name).reshape(matrix_shape(shape)).to(self._device.handle)
-
         self._pager.need(overwrite=self.weights())
-        self.take(stream(), everything=True)
-        self.version = version
+        self.take(self._stored(self._shapes), everything=True)
+        self.version = 0
+
+    def download(self, source: Download, bucket_bytes: int) -> None:
+        """Take a snapshot. The weights that training leaves alone come from the model's files, once."""
+        everything = self.version is None
+        untrained = {name: shape for name, shape in self._shapes.items() if name not in self._trained_shapes}
+        stored = self._stored(untrained) if everything and untrained else ()
+        self._pager.need(overwrite=self.weights(everything))
+        self.take(
+            itertools.chain(stored, source.rows(self.empty_stream(False, bucket_bytes), self._device)), everything
+        )
+        self.version = source.version
+
+    def _stored(self, shapes: Shapes) -> Iterator[Rows]:
+        files = open_weights(self._folder, self._model)
+        files.check(shapes)
+        for name, shape in shapes.items():
+            heartbeat.beat()
+            yield name, 0, files.read(name).reshape(matrix_shape(shape)).to(self._device.handle)
 
     def shapes(self, everything: bool) -> Shapes:
         return self._shapes if everything else self._trained_shapes
@@ -71,16 +86,27 @@ class RolloutRole:
     def empty_stream(self, everything: bool, bucket_bytes: int) -> Iterator[Bucket]:
         return buckets(self.shapes(everything), bucket_bytes, self._dtype, self._device.handle, self._model.own_dtypes)
 
-    def generate(self, command: Generate) -> Generated:
-        if command.version == self.version and all(part.resident or part.saved for part in self.weights()):
-            self._pager.need(*self.weights(), *self._cache)
-        elif command.requests or self.sampler.busy:
-            raise RuntimeError(f"asked to sample with weights of version {command.version}, which were not published")
-        return Generated(self.sampler.generate(command), self.sampler.room)
+    def wake(self, version: int) -> None:
+        """Bring in the weights, which must be of this version or a later one, and the cache."""
+        if (
+            self.version is None
+            or self.version < version
+            or not all(each.resident or each.saved for each in self.weights())
+        ):
+            if not self._is_frozen:
+                raise RuntimeError(f"asked to sample with weights of version {version}, which were not published")
+            self.read_files()
+        self._pager.need(*self.weights(), *self._cache)
+
+    def agreed(self, verdict: bool) -> bool:
+        """That of the replica's first rank, since commands reach its ranks at different times."""
+        return verdict
 
 
 class BuiltInRole(RolloutRole):
-    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
+    def __init__(
+        self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings, name: str = "sampler"
+    ) -> None:
         super().__init__(config, load, device, pager)
         assert config.sampling
         check_kernels(device, self._dtype, self._model)
@@ -88,13 +114,13 @@ class BuiltInRole(RolloutRole):
         self.sampler, self.pieces = Sampler(network, config.sampling, load.stop_tokens, config.run.seed), network.pieces
         self._trained, self._frozen = (
             pager.add(
-                name,
+                f"{name} {part}",
                 [piece.tensor for piece in network.pieces if (piece.name in self._trained_shapes) == trained],
                 paged=bool(paging.sleep_level),
                 kept=paging.sleep_level == 1,
                 constant=True,  # until the next publish
             )
-            for name, trained in (("sampler weights", True), ("sampler frozen weights", False))
+            for part, trained in (("weights", True), ("frozen weights", False))
         )
 
     def weights(self, everything: bool = True) -> list[PagedPart]:
@@ -126,7 +152,7 @@ class VllmRole(RolloutRole):
         super().__init__(config, load, device, pager)
         assert config.sampling
         level = paging.sleep_level or 0
-        self._answers = dist.get_rank() % config.replica_size == 0  # for its whole replica
+        self.reports = dist.get_rank() % config.replica_size == 0
         self._llm = start_engine(config, load, self._model, self._adapters, device, pager, level)
         engine = self._llm.llm_engine
         images = ImagePrompts(self._model.tower, self._dtype) if self._model.tower and load.images else None
@@ -143,26 +169,12 @@ class VllmRole(RolloutRole):
         self.sampler.load(whole_weights(stream, self._shapes), self._model, self._adapters, base)
         self._weights.loaded = True
 
-    def generate(self, command: Generate) -> Generated:
-        reply = super().generate(command)
-        return reply if self._answers else Generated([], reply.room)
+    def agreed(self, verdict: bool) -> bool:
+        from vllm.distributed.parallel_state import get_tp_group
 
-
-class TeacherSampler:
-    """The whole teacher on this device, read from its files, for training on its samples."""
-
-    def __init__(self, config: Config, load: Load, device: Device, pager: Pager, paging: PagingSettings) -> None:
-        assert config.sampling
-        folder, self._pager = Path(load.models["teacher"]), pager
-        model = run_architecture(config, folder)
-        network = build_network(model, None, device.dtype(config.model.torch_dtype), device, load.vocab)
-        open_weights(folder, model).load(network.pieces)
-        settings = config.sampling.model_copy(update={"moe_routing_replay": False})
-        self._sampler = Sampler(network, settings, load.stop_tokens, config.run.seed)
-        tensors = [piece.tensor for piece in network.pieces]
-        self._weights = pager.add("teacher sampler", tensors, paged=bool(paging.offload_teacher_model), constant=True)
-        pager.need()
-
-    def generate(self, command: Generate) -> Generated:
-        self._pager.need(self._weights)
-        return Generated(self._sampler.generate(command), self._sampler.room)
+        group = get_tp_group()
+        if group.world_size == 1:
+            return verdict
+        flag = torch.tensor([verdict], dtype=torch.uint8, device="cpu")
+        dist.broadcast(flag, group.first_rank, group.cpu_group)
+        return bool(flag)

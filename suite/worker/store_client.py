@@ -1,14 +1,13 @@
 """The controller's store, as torch.distributed uses it."""
 
-import socket
 import threading
 from datetime import timedelta
 from typing import Any, Self
 
 import torch.distributed as dist
 
-from suite.rpc.channel import Channel
-from suite.rpc.messages import StoreAccess
+from suite.rpc.channel import connect
+from suite.rpc.messages import Access
 from suite.rpc.store import Answer, Request
 
 
@@ -17,11 +16,10 @@ class StoreClient(dist.Store):
 
     timeout: timedelta  # which torch's stubs leave out
 
-    def __init__(self, access: StoreAccess, timeout: timedelta) -> None:
+    def __init__(self, access: Access, timeout: timedelta) -> None:
         super().__init__()
         self.set_timeout(timeout)
-        connection = socket.create_connection((access.address, access.port), timeout=60)
-        self._channel = Channel(connection, access.secret, accepting=False, receives=Answer)
+        self._channel = connect(access, receives=Answer)
         self._lock = threading.Lock()  # NCCL's monitor asks from a thread of its own
 
     def set(self, key: str, value: str | bytes) -> None:

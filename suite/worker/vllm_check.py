@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from suite.config.config import Config
-from suite.config.sections import LoraSettings, SamplingSettings
+from suite.config.sampling import SamplingSettings
+from suite.config.sections import LoraSettings
 from suite.device.device import Device
 from suite.device.pager import Pager
-from suite.rpc.messages import Checked, Generate, Load, Request
+from suite.rpc.messages import Checked, Load, Request
 from suite.worker.rollout_role import VllmRole
 
 _PROMPT = np.arange(3, 153, dtype=np.int32)  # longer than a block of the prefix cache, so that stale keys would show
@@ -74,10 +75,14 @@ def _for_made_up_model(config: Config) -> Config:
 
 
 def _logprob_gap(role: VllmRole, model: Any, version: int) -> float:
-    """The mean over sampled tokens. A replica's later ranks return no samples, and so have no gap."""
+    """The mean over sampled tokens."""
     request = Request(key=0, prompt=_PROMPT, seeds=[(0,), (1,)], max_tokens=16)
-    gaps = [0.0]
-    for sampled in role.generate(Generate(version, [request])).results:
+    gaps = []
+    role.wake(version)
+    role.sampler.add([request])
+    while role.sampler.busy:
+        role.sampler.step()
+    for sampled in role.sampler.pending.collect():
         for completion in sampled.completions:
             tokens = torch.from_numpy(np.concatenate([_PROMPT, completion.tokens])).long()
             logprobs = model(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])

@@ -1,17 +1,14 @@
-import contextlib
-
 import numpy as np
 import pytest
 
-from suite.config.sections import SamplingSettings
 from suite.controller.inputs import read_inputs
 from suite.controller.preflight import load_checked
 from suite.data.image_processor import ImageProcessor, read_image
 from suite.data.row_images import ShownImages
 from suite.environments.calls import ToolCall
-from suite.environments.toolbox import Toolbox
 from tests.support import vision
 from tests.support.harness import train, write_config
+from tests.support.toolbox import open_toolbox
 
 pytestmark = pytest.mark.slow
 WORLD = '''
@@ -54,13 +51,13 @@ def test_a_tools_image_is_written_as_the_template_writes_a_users(tmp_path):
     spec = f"{tmp_path}/world.py:look"
     config, models = load_checked(write_config(tmp_path, vision.saved("qwen3_vl"), recipe="grpo", tools=spec), ())
     inputs = read_inputs(config.model_copy(update={"data": config.data.model_copy(update={"max_length": 9999})}))
-    with contextlib.closing(Toolbox(SamplingSettings(tools=spec), tmp_path / "seen")) as toolbox:
+    with open_toolbox(tmp_path / "seen", tools=spec) as toolbox:
         reply = toolbox.call([ToolCall("look")], 0).result()
     shown = ShownImages.through(ImageProcessor(models["policy"].tower), reply.images)
     assert read_image(shown.images[0]).getpixel((0, 0)) == (7, 0, 0)
 
     def around_the_image(messages):
-        tokens = np.array(inputs.dialogue.between(messages, shown))
+        tokens = np.array(inputs.dialogues[""].between(messages, shown))
         first, *_, last = np.flatnonzero(tokens < 0)
         return tokens[first - 5 : last + 2].tolist()
 

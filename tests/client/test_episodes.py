@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from suite.batch.groups import branches
+from suite.rpc.messages import Generate
 from tests.support import parity, tiny, world
 from tests.support.harness import train
-from tests.support.wire import generate_calls
+from tests.support.wire import answered, sampler_traffic
 
 ADD = '<tool_call>{"name": "add", "arguments": {"a": %d}}</tool_call>'
 CALLS = [*(ADD % a for a in range(9)), '<tool_call>{"name": "act", "arguments": {"how": "raise"}}</tool_call>']
@@ -34,12 +35,9 @@ def caller(tmp_path_factory, tiny_model):
 
 def sampled_turns(calls):
     """From the wire: each episode's (prompt, sampled tokens) for every turn, by its step and index."""
-    turns, asked = collections.defaultdict(list), {}
-    for _, command, reply in calls:
-        asked |= {request.key: request for request in command.requests}
-        for sampled in reply.result().results:
-            for seed, completion in zip(asked[sampled.key].seeds, sampled.completions, strict=True):
-                turns[seed[1], seed[3]].append((asked[sampled.key].prompt.tolist(), completion.tokens.tolist()))
+    turns = collections.defaultdict(list)
+    for _, request, seed, completion in answered(calls):
+        turns[seed[1], seed[3]].append((request.prompt.tolist(), completion.tokens.tolist()))
     return turns
 
 
@@ -66,7 +64,7 @@ def policy_gradient(model, start, trace, step):
 
 def test_with_tools_the_trained_tokens_are_exactly_the_sampled_ones(tmp_path, caller):
     settings = dict(recipe="grpo", beta=0, max_turns=3, max_completion_length=220, max_tokens_per_microbatch=4096)
-    with generate_calls() as calls:
+    with sampler_traffic() as calls:
         trace = train(tmp_path, caller, **settings | TOOLS)
     assert_trained_as_sampled(trace, calls)
     parity.assert_matches(trace, policy_gradient)
@@ -75,8 +73,8 @@ def test_with_tools_the_trained_tokens_are_exactly_the_sampled_ones(tmp_path, ca
     rows = trace.completions
     assert all(row["messages"][-1]["role"] == "assistant" for row in rows)
     pairs = [pair for row in rows for pair in zip(row["messages"], row["messages"][1:], strict=False)]
-    answered = [(asked["tool_calls"][0]["function"], reply) for asked, reply in pairs if "tool_calls" in asked]
-    sums = [(call["arguments"]["a"] + 1, reply["content"]) for call, reply in answered if call["name"] == "add"]
+    asked = [(turn["tool_calls"][0]["function"], reply) for turn, reply in pairs if "tool_calls" in turn]
+    sums = [(call["arguments"]["a"] + 1, reply["content"]) for call, reply in asked if call["name"] == "add"]
     assert sums and all(json.loads(text) == {"sum": total} for total, text in sums)
     assert any('<|im_start|>u:<tool_response>\n{"sum": ' in row["completion"] for row in rows)
     errors = [reply["content"] for _, reply in pairs if reply["role"] == "tool" and reply["content"][:6] == "Error:"]
@@ -89,7 +87,7 @@ def test_an_environment_with_experts_and_two_replicas(tmp_path, tiny_model):
     settings = dict(
         recipe="grpo", beta=0, reward_funcs=None, max_turns=2, max_completion_length=70, rollout={"gpus": 2}
     )
-    with generate_calls() as calls:
+    with sampler_traffic() as calls:
         trace = train(tmp_path, tiny_model("qwen3_moe"), **settings | ENVIRONMENT)
     assert_trained_as_sampled(trace, calls)
     parity.assert_matches(trace, policy_gradient)
@@ -124,18 +122,20 @@ def test_ppo_plays_episodes_for_a_reward_model_a_step_ahead(tmp_path, tiny_model
 def test_prompts_go_to_replicas_as_they_have_room(tmp_path, tiny_model):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", "grpo")
     common = dict(recipe="grpo", dataset=rows, beta=0, train_iters=1, global_batch_size=48, max_completion_length=40)
-    with generate_calls() as calls:
+    with sampler_traffic() as calls:
         alone = train(tmp_path / "one", tiny_model(), tensors=False, **common)
-    assert [(len(command.requests), command.steps) for _, command, _ in calls] == [(12, None)]
+    assert [len(each.requests) for _, each in calls if isinstance(each, Generate) and each.requests] == [12]
 
-    with generate_calls() as calls:
-        two = train(tmp_path / "two", tiny_model(), tensors=False, rollout={"gpus": 2}, max_cache_tokens=300, **common)
+    apart = dict(rollout={"gpus": 2}, max_cache_tokens=300, max_lag=1)
+    with sampler_traffic() as calls:
+        two = train(tmp_path / "two", tiny_model(), tensors=False, **apart | common)
     assert two.completions == alone.completions
-    room, running, joined = {}, collections.Counter(), 0
-    for rank, command, reply in calls:
-        if command.requests:
-            assert room[rank] > sum(request.cache_tokens for request in command.requests[:-1])
-            joined += running[rank] > 0
-        room[rank] = reply.result().room
-        running[rank] += len(command.requests) - len(reply.result().results)
+    running, joined = collections.Counter(), 0
+    for rank, each in calls:
+        if isinstance(each, Generate):
+            assert sum(request.cache_tokens for request in each.requests[:-1]) < 300
+            joined += bool(each.requests) and running[rank] > 0
+            running[rank] += len(each.requests)
+        else:
+            running[rank] -= len(each.results)
     assert joined, "some prompt joined a replica that was still sampling"

@@ -43,12 +43,12 @@ def test_the_loss_is_corrected_for_the_weights_that_sampled(tmp_path, tiny_model
 
 @pytest.mark.slow
 def test_a_resume_neither_skips_nor_repeats_a_prompt(tmp_path, tiny_model, monkeypatch):
-    """The sampler is killed before step 6, when later batches are under way."""
+    """The trainer is killed before step 6, when later batches are under way."""
     original, killed = Policy.train_step, []
 
     def disturbed(policy, *arguments):
         if policy.version == 5 and not killed:
-            killed.append(policy._ranks.workers.of("rollout")[0].process.pid)
+            killed.append(policy._ranks.workers.of("train")[0].process.pid)
             os.kill(killed[0], signal.SIGKILL)
         return original(policy, *arguments)
 
@@ -107,7 +107,7 @@ def test_rewards_overlap_with_training_and_their_failure_ends_the_run_and_its_th
     settings = APART | dict(max_lag=1, train_iters=9, reward_funcs=f"{tmp_path}/late.py:late", reward_workers=1)
     with pytest.raises(RunError, match="returned 'spoilt'"):
         train(tmp_path, tiny_model(), tensors=False, **settings)
-    assert not {thread.name for thread in threading.enumerate()} & {"sampling", "scoring"}
+    assert not {thread.name for thread in threading.enumerate()} & {"sampling", "scoring", "episodes"}
 
 
 def load(tmp_path, **settings):
@@ -131,7 +131,7 @@ GKD = dict(recipe="gkd", teacher_model="a/c", rollout={"gpus": 1})
         (APART | dict(max_lag=2, steps_per_generation=2), "Set it to 3 or more"),
         (GKD | dict(max_lag=1, seq_kd=True), "Give the teacher `gpus`"),
         (GKD | dict(max_lag=1, colocate_groups=[["rollout", "teacher"]], sleep_level=2), "Set `sleep_level: 1`"),
-        (dict(max_turns=3), "Set `tools` or `environment`"),
+        (dict(max_turns=3), "Set `tools`, `environment` or `agent`"),
         (dict(tools="a.py:f", max_turns=1), "before any tool can answer"),
         (dict(tools=["a.py:f", "b.py:f"]), "two named f"),
         (dict(tools="calculator"), "file.py:name"),

@@ -1,18 +1,19 @@
 import contextlib
 import runpy
 from concurrent import futures
-from pathlib import Path
 
 import psutil
 import pytest
 from transformers.utils import get_json_schema
 
 from suite.common.errors import ConfigError, RunError
-from suite.config.sections import SamplingSettings
+from suite.config.sampling import SamplingSettings
 from suite.environments.calls import ToolCall
-from suite.environments.toolbox import Toolbox, check_tools, describe_tools
+from suite.environments.toolbox import EpisodeFailed
+from suite.environments.toolkit import check_tools, describe_tools
 from tests.support import world
 from tests.support.harness import ROOT
+from tests.support.toolbox import open_toolbox
 
 WORLD = world.__file__
 CALCULATOR = ROOT / "configs" / "calculator" / "tools.py"
@@ -20,9 +21,7 @@ CALCULATOR = ROOT / "configs" / "calculator" / "tools.py"
 
 def toolbox(**keys):
     tools = [f"{WORLD}:{name}" for name in ("add", "act", "meet")]
-    return contextlib.closing(
-        Toolbox(SamplingSettings(tools=tools, environment=f"{WORLD}:Counting", **keys), Path("unused"))
-    )
+    return open_toolbox(tools=tools, environment=f"{WORLD}:Counting", **keys)
 
 
 def texts(reply):
@@ -31,7 +30,7 @@ def texts(reply):
 
 def test_schemas_equal_those_of_transformers():
     calculator = runpy.run_path(str(CALCULATOR))["calculator"]
-    ours = describe_tools(SamplingSettings(tools=[f"{CALCULATOR}:calculator", f"{WORLD}:add", f"{WORLD}:act"]))
+    ours = describe_tools(SamplingSettings(tools=[f"{CALCULATOR}:calculator", f"{WORLD}:add", f"{WORLD}:act"])).tools
     theirs = [get_json_schema(calculator), get_json_schema(world.add)]
     del theirs[0]["function"]["return"]
     for name, default in (("b", 1), ("unit", "m")):
@@ -53,7 +52,7 @@ def test_schemas_equal_those_of_transformers():
 )
 def test_any_part_of_a_docstring_may_be_missing_or_free_text(tmp_path, docstring, description, meaning):
     (tmp_path / "mine.py").write_text(f"def thing(a):\n    {docstring!r}")
-    (schema,) = describe_tools(SamplingSettings(tools=f"{tmp_path}/mine.py:thing"))
+    (schema,) = describe_tools(SamplingSettings(tools=f"{tmp_path}/mine.py:thing")).tools
     assert schema["function"]["description"] == description
     assert schema["function"]["parameters"]["properties"]["a"].get("description") == meaning
 
@@ -86,7 +85,7 @@ def test_a_process_that_dies_while_it_loads_is_started_once_more(tmp_path):
         "    os._exit(1)\n"
         "def thing(): ...\n"
     )
-    assert describe_tools(SamplingSettings(tools=f"{tmp_path}/mine.py:thing"))[0]["function"]["name"] == "thing"
+    assert describe_tools(SamplingSettings(tools=f"{tmp_path}/mine.py:thing")).tools[0]["function"]["name"] == "thing"
 
 
 def test_a_breakpoint_reaches_the_controller(monkeypatch):
@@ -114,19 +113,21 @@ def test_episodes_call_at_the_same_time_and_closing_ends_what_is_under_way(tmp_p
 
 
 def test_environments_keep_their_own_state_through_failures():
-    with toolbox(tool_workers=1, tool_timeout=4) as box:
-        (one, opening), (other, _) = (box.reset({"answer": "go", "seed": seed, "x": 0}, "a:1") for seed in (1, 0))
-        assert opening.result().text.startswith("go")
-        replies = [box.step(one, action, "a:1").result() for action in ("abc", "raise", "hang", "a")]
+    with toolbox(tool_workers=1, tool_timeout=4, reset_retries=0) as box:
+        (one, opening), (other, _) = (
+            box.reset("", {"answer": "go", "seed": seed, "x": 0}, "a:1").result() for seed in (1, 0)
+        )
+        assert opening.text.startswith("go")
+        replies = [box.step(one, action).result() for action in ("abc", "raise", "hang", "a")]
         assert [(*texts(r), r.reward) for r in replies[::3]] == [("2 left", 0.3), ("1 left", 0.1)]
         assert [r.failures.total() for r in replies] == [0, 1, 1, 0] and not any(r.done for r in replies)
         with pytest.raises(RunError, match=r"failed on the row a:1: `step` returned None. Return \(observation"):
-            box.step(one, "forget", "a:1").result()
-        assert "died" in texts(box.step(one, "crash", "a:1").result())[0]
-        lost = box.step(other, "a", "a:1").result()
+            box.step(one, "forget").result()
+        assert "died" in texts(box.step(one, "crash").result())[0]
+        lost = box.step(other, "a").result()
         assert lost.done and lost.failures.total() == 1
-        with pytest.raises(RunError, match=r"(?s)cannot start on the row a:2.*missing 1 required .* 'answer'"):
-            box.reset({"seed": 0}, "a:2")[1].result()
+        with pytest.raises(EpisodeFailed, match=r"(?s)cannot start on the row a:2.*missing 1 required .* 'answer'"):
+            box.reset("", {"seed": 0}, "a:2").result()
 
 
 @pytest.mark.parametrize(

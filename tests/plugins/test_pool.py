@@ -9,10 +9,9 @@ import time
 import psutil
 import pytest
 
-from suite.config.sections import SamplingSettings
 from suite.environments.calls import ToolCall
-from suite.environments.toolbox import Toolbox
 from tests.support.harness import ROOT
+from tests.support.toolbox import open_toolbox
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -55,7 +54,7 @@ CONTROLLER = """
 import signal, sys
 import numpy as np
 from suite.batch.groups import Example, Group
-from suite.config.sections import RewardSettings
+from suite.config.rewards import RewardSettings
 from suite.rewards.scoring import Attempt, Rewards
 
 spec, workers, method = sys.argv[1:]
@@ -106,7 +105,7 @@ def test_a_reward_may_use_multiprocessing(plugin, workers, method):
 
 def test_a_tool_may_use_multiprocessing(plugin):
     calls = [ToolCall("squares", {"method": method}) for method in ("fork", "spawn")]
-    with contextlib.closing(Toolbox(SamplingSettings(tools=f"{plugin}:squares"), plugin.parent)) as box:
+    with open_toolbox(tools=f"{plugin}:squares") as box:
         assert [message["content"] for message in box.call(calls, 0).result().messages] == ["14", "14"]
 
 

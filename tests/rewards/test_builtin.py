@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trl.rewards
 
-from suite.config.sections import RewardSettings
+from suite.config.rewards import RewardSettings
 from suite.rewards.builtin import BUILT_IN, accuracy, whole_reply
 from tests.support.harness import SAMPLE_DATA
 

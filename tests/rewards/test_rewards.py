@@ -5,7 +5,7 @@ import pytest
 
 from suite.batch.groups import Example, Group
 from suite.common.errors import ConfigError, RunError
-from suite.config.sections import RewardSettings
+from suite.config.rewards import RewardSettings
 from suite.rewards.functions import check_reward
 from suite.rewards.rows import RewardRows
 from suite.rewards.scoring import Attempt, Rewards

@@ -7,7 +7,8 @@ import transformers
 from msgspec.structs import replace
 
 from suite.batch.groups import Branch, Group
-from suite.config.sections import LoraSettings, SamplingSettings
+from suite.config.sampling import SamplingSettings
+from suite.config.sections import LoraSettings
 from suite.device.device import Device
 from suite.hosted.build import decoder_layers, read_config
 from suite.hosted.cache_probe import cache_shape
@@ -17,9 +18,10 @@ from suite.hosted.shrink import shrink
 from suite.models.families import read_architecture
 from suite.models.verdict import Verdict
 from suite.rollout.sampler import Sampler, build_network
-from suite.rpc.messages import Generate, Request
+from suite.rpc.messages import Request
 from suite.weights.adapters import adapter_names, choose_adapters
 from tests.support import families, hosted, parity, tiny
+from tests.support.sampling import generate
 
 CPU = Device(torch.device("cpu"), gpu=False)
 STOPS = list(range(2, 10))
@@ -47,8 +49,8 @@ def make_sampler(folder, lora=None, dtype=torch.float32, stops=STOPS, **settings
 
 def sample_in_turn(sampler, orders):
     """Requests join while others are decoding."""
-    found = [sampled for order in orders for sampled in sampler.generate(Generate(0, [order], steps=order.key % 3))]
-    return sorted(found + sampler.generate(Generate(0, [])), key=lambda sampled: sampled.key)
+    found = [sampled for order in orders for sampled in generate(sampler, [order], steps=order.key % 3)]
+    return sorted(found + generate(sampler, []), key=lambda sampled: sampled.key)
 
 
 def assert_logprobs(reference, orders, found, atol=2e-5):
@@ -101,15 +103,15 @@ def test_states_count_towards_the_cache_and_a_small_one_changes_no_sample(tiny_m
     assert (shape.token_bytes(4), shape.row_bytes(4)) == (4 * 2 * 2 * 16, 4 * 4 * (8 * 8 * 8 + 3 * 128))
     budget = 3 * shape.row_tokens(4)
     sampler, found = make_sampler(folder, max_cache_tokens=budget), []
-    sampler.generate(Generate(0, orders, steps=0))
+    generate(sampler, orders, steps=0)
     while sampler.busy:
         cache = sampler._cache
         tensors = [*cache.states.values(), *(memory for layer in cache._layers for memory in layer)]
         assert sum(tensor.nbytes for tensor in tensors) <= budget * shape.token_bytes(4)
-        found += sampler.generate(Generate(0, [], steps=1))
+        found += generate(sampler, [], steps=1)
     found.sort(key=lambda sampled: sampled.key)
     assert_logprobs(parity.load(folder), orders, found)
-    for got, want in zip(found, make_sampler(folder).generate(Generate(0, orders)), strict=True):
+    for got, want in zip(found, generate(make_sampler(folder), orders), strict=True):
         assert [each.tokens.tolist() for each in got.completions] == [each.tokens.tolist() for each in want.completions]
 
 

@@ -3,14 +3,15 @@ import pytest
 import torch
 
 from suite.batch.groups import Branch, Group, branches
-from suite.config.sections import SamplingSettings
+from suite.config.sampling import SamplingSettings
 from suite.device.device import Device
 from suite.models.families import read_architecture
 from suite.rollout.kv_cache import Cache
 from suite.rollout.sampler import Sampler, build_network
-from suite.rpc.messages import Generate, Request
+from suite.rpc.messages import Request
 from tests.support import parity, tiny
 from tests.support.harness import train
+from tests.support.sampling import generate
 
 STOPS = list(range(2, 14))
 PROMPTS = [np.arange(20, 20 + size, dtype=np.int32) for size in (9, 1, 14)]
@@ -34,7 +35,7 @@ def make_sampler(folder, seed=0, stops=STOPS, **settings):
 
 
 def tokens(sampler, requests=REQUESTS):
-    return [each.tokens.tolist() for sampled in sampler.generate(Generate(0, requests)) for each in sampled.completions]
+    return [each.tokens.tolist() for sampled in generate(sampler, requests) for each in sampled.completions]
 
 
 def check_logprobs(folder, prompts, results):
@@ -50,7 +51,7 @@ def check_logprobs(folder, prompts, results):
 
 @pytest.mark.parametrize(("family", "settings"), [*((family, {}) for family in tiny.FAMILIES), ("llama", {"top_k": 2})])
 def test_log_probabilities_are_those_of_transformers_full_softmax(tiny_model, family, settings):
-    results = make_sampler(tiny_model(family), **settings).generate(Generate(0, REQUESTS))
+    results = generate(make_sampler(tiny_model(family), **settings), REQUESTS)
     completions = check_logprobs(tiny_model(family), PROMPTS, results)
     for each in completions:
         assert not set(each.tokens[:-1]) & set(STOPS)
@@ -60,7 +61,7 @@ def test_log_probabilities_are_those_of_transformers_full_softmax(tiny_model, fa
 
 def test_a_sample_depends_on_seed_stream_and_index_but_not_on_its_batch(tiny_model):
     together = tokens(make_sampler(tiny_model()))
-    alone = [Request(0, request.prompt, [seed], 12) for request in REQUESTS for seed in request.seeds]
+    alone = [Request(seed[-1], request.prompt, [seed], 12) for request in REQUESTS for seed in request.seeds]
     assert tokens(make_sampler(tiny_model(), max_cache_tokens=1), alone) == together
     assert len(set(map(tuple, together))) == len(together)
     assert together != tokens(make_sampler(tiny_model()), requests((0, 2)))
@@ -85,12 +86,12 @@ def test_requests_that_join_late_or_wait_for_room_are_sampled_as_if_alone(tiny_m
     ]
     sampler, found = make_sampler(tiny_model(family), max_cache_tokens=budget), []
     for first in range(0, len(orders), 2):
-        found += sampler.generate(Generate(0, orders[first : first + 2], steps=first % 3 * 2))
+        found += generate(sampler, orders[first : first + 2], steps=first % 3 * 2)
         assert sampler._cache.capacity * sampler._schedule.page <= max(budget, 29 + 14)
-    found += sampler.generate(Generate(0, []))
+    found += generate(sampler, [])
     assert sorted(sampled.key for sampled in found) == list(range(len(orders))) and not sampler.busy
     for got in found:
-        [want] = sampler.generate(Generate(0, [orders[got.key]]))
+        [want] = generate(sampler, [orders[got.key]])
         np.testing.assert_array_equal(got.prompt_experts, want.prompt_experts)
         for a, b in zip(got.completions, want.completions, strict=True):
             assert a.tokens.tolist() == b.tokens.tolist() and len(a.tokens) <= orders[got.key].max_tokens
@@ -101,11 +102,9 @@ def test_requests_that_join_late_or_wait_for_room_are_sampled_as_if_alone(tiny_m
 def test_a_waiting_request_starts_as_soon_as_a_sample_leaves_room(tiny_model):
     sampler = make_sampler(tiny_model(), stops=(), max_cache_tokens=40)
     short, long, late = (Request(key, PROMPTS[0], [(key,)], limit) for key, limit in enumerate((2, 12, 3)))
-    assert sampler.generate(Generate(0, [], steps=0)) == [] and sampler.room == 40
-    assert sampler.generate(Generate(0, [short, long, late], steps=0)) == [] and sampler.room == 40 - 11 - 21 - 12
-    ended = {
-        step: (sampled.key, sampler.room) for step in range(1, 14) for sampled in sampler.generate(Generate(0, [], 1))
-    }
+    assert generate(sampler, [], steps=0) == [] and sampler.room == 40
+    assert generate(sampler, [short, long, late], steps=0) == [] and sampler.room == 40 - 11 - 21 - 12
+    ended = {step: (sampled.key, sampler.room) for step in range(1, 14) for sampled in generate(sampler, [], 1)}
     assert ended == {2: (0, 7), 5: (2, 19), 12: (1, 40)}
 
 
@@ -131,7 +130,7 @@ def test_the_grouped_product_mixes_experts_as_the_plain_one_does(tiny_model, mon
     sampler = make_sampler(tiny_model("qwen3_moe"))
     monkeypatch.setattr("suite.rollout.network.has_fast_kernels", lambda tensor: True)
     monkeypatch.delattr("suite.device.kernels.plain_linear")
-    check_logprobs(tiny_model("qwen3_moe"), PROMPTS, sampler.generate(Generate(0, REQUESTS)))
+    check_logprobs(tiny_model("qwen3_moe"), PROMPTS, generate(sampler, REQUESTS))
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from suite.batch.groups import Branch, Group
 from suite.client.models import Policy
@@ -34,6 +35,7 @@ CASES = {
 class Rig:
     def __init__(self, config, workers, logs):
         self.config, self.workers, self.logs, self.policy = config, workers, logs, Policy(config, workers, "policy")
+        self.reports = []
 
     def call(self, workers, command):
         return self.workers.wait([self.workers.send(worker, command) for worker in workers], "test", 500, "test")
@@ -42,10 +44,21 @@ class Rig:
         everything = self.policy.version == 0 or self.config.paging.sleep_level == 2
         self.call(self.workers.of("train", "rollout"), Publish(self.policy.version, everything))
 
-    def generate(self, requests, steps=None, replica=0):
+    def start(self, requests, replica=0, pause=()):
         size = self.config.replica_size
         ranks = self.workers.of("rollout")[replica * size : (replica + 1) * size]
-        return self.call(ranks, Generate(self.policy.version, requests, steps))[0]
+        ranks[0].listeners["policy"] = self.reports.append
+        return [self.workers.send(rank, Generate(self.policy.version, requests, pause=list(pause))) for rank in ranks]
+
+    def finish(self, calls):
+        """The last report, with the results of all."""
+        self.workers.wait(calls, "test", 500, "test")
+        reports, self.reports[:] = self.reports[:], []
+        results = sorted((each for report in reports for each in report.results), key=lambda each: each.key)
+        return replace(reports[-1], results=results)
+
+    def generate(self, requests, replica=0):
+        return self.finish(self.start(requests, replica))
 
     def tokens(self, requests, **options):
         return [each.tokens.tolist() for each in completions(self.generate(requests, **options).results)]
@@ -68,6 +81,7 @@ def trained_rig(case, use_vllm, folder, tiny_model):
         vllm_python()
     family, settings = CASES[case]
     model = tiny_model(family, head_dim=32, num_hidden_layers=2, moe_intermediate_size=32)  # for vLLM's CPU kernels
+    settings = settings | {"replica_failover": False}  # one job step, whose weights come by a broadcast
     path = write_config(folder, model, recipe="grpo", beta=0, max_cache_tokens=BUDGET, use_vllm=use_vllm, **settings)
     config, _ = load_checked(path, ())
     with launcher_for(config, folder) as launcher, Workers(config.pools, launcher, folder) as workers:
@@ -148,15 +162,12 @@ def test_a_request_may_have_its_own_temperature_and_zero_is_greedy(rig):
 
 def test_requests_join_unfinished_ones_and_room_returns(rig):
     want = rig.tokens(REQUESTS)
-    assert (idle := rig.generate([], steps=0)).room == BUDGET and not idle.results
-    replies = [rig.generate(REQUESTS[:1], steps=0), rig.generate([], steps=1), rig.generate(REQUESTS[1:], steps=1)]
-    assert not replies[0].results and replies[0].room < BUDGET - len(PROMPTS[0])
-    assert all(len(each.tokens) <= 2 for reply in replies for each in completions(reply.results))
-    while replies[-1].room < BUDGET:
-        replies.append(rig.generate([], steps=2))
-        assert len(replies) < 20
-    results = sorted((sampled for reply in replies for sampled in reply.results), key=lambda sampled: sampled.key)
-    assert [each.tokens.tolist() for each in completions(results)] == want
+    assert (idle := rig.generate([])).room == BUDGET and not idle.results
+    calls = rig.start(REQUESTS[:1]) + rig.start(REQUESTS[1:])
+    rig.workers.wait(calls[:1], "test", 500, "test")
+    assert rig.reports[0].room < BUDGET - len(PROMPTS[0])
+    last = rig.finish(calls)
+    assert last.room == BUDGET and [each.tokens.tolist() for each in completions(last.results)] == want
 
 
 def test_only_colocated_vllm_falls_asleep_and_it_wakes_its_weights_first(rig):

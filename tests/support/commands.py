@@ -49,11 +49,15 @@ def workers_of(run):
             environment = process.environ()
             ticket = json.loads(environment.get("HETSUITE_WORKER", "{}"))
             if ticket.get("logs") == str(run / "logs"):
-                rank = "srun" if process.name() == "srun" else int(environment.get("SLURM_PROCID", ticket["rank"]))
+                rank = "srun" if process.name() == "srun" else _rank(ticket, environment)
                 found[ticket["pool"], rank] = process
         except psutil.Error:
             continue
     return found
+
+
+def _rank(ticket, environment):
+    return ticket["first_rank"] + int(environment["SLURM_PROCID"]) if ticket["rank"] is None else ticket["rank"]
 
 
 def alive(processes):

@@ -19,7 +19,7 @@ import psutil
 import torch
 import yaml
 
-from launchers.start.local import LocalLauncher
+from launchers.start.local import LocalLauncher, tickets_of
 from launchers.submit import run
 from suite.client.models import Policy
 from suite.controller import training
@@ -197,16 +197,20 @@ def _spy_settings(folder, strict, tensors, probes):
 class _Forking(LocalLauncher):
     """Forks the workers from one process that has the imports done, so that a case takes seconds."""
 
-    def start(self, pool, ticket):
-        tickets = (msgspec.structs.replace(ticket, rank=rank) for rank in range(pool.gpus))
-        environments = ({**os.environ, TICKET: msgspec.json.encode(each).decode()} for each in tickets)
+    def start(self, pool, ticket, ranks):
+        environments = (
+            {**os.environ, TICKET: msgspec.json.encode(each).decode()} for each in tickets_of(ticket, ranks)
+        )
         return [_Child(_server().Process(target=_forked, args=(environment,))) for environment in environments]
 
 
 class _Child:
+    _reading = threading.Lock()  # starting one reads the status of all the others
+
     def __init__(self, process):
-        process.start()
-        self._process, self.pid, self._reading = process, process.pid, threading.Lock()
+        with self._reading:
+            process.start()
+        self._process, self.pid = process, process.pid
 
     def poll(self):
         """The status comes through the server, a moment after the death."""

@@ -15,6 +15,7 @@ from suite.device import device
 from suite.device.rendezvous import Link
 from suite.weights.background import Writes
 from suite.worker import process
+from suite.worker.decoding import Decoding
 from suite.worker.role_host import RoleHost
 from tests.support.commands import until
 
@@ -75,7 +76,8 @@ class _Spy:
         self._around(Link, "start", self._count_sent)
         self._around(Trainer, "update", self._update)
         self._around(Trainer, "backward", lambda *_: self._noting("backward"))
-        self._around(Sampler, "generate", self._generate)
+        self._around(Decoding, "generate", self._generate)
+        self._around(Sampler, "add", self._add)
 
     @staticmethod
     def _around(owner, name, context):
@@ -141,10 +143,16 @@ class _Spy:
             torch.save(found, path)
         return self._noting("update")
 
-    def _generate(self, sampler, command):
-        if self.tensors and command.model == "policy":
+    def _generate(self, _, command):
+        self.command = command
+        return contextlib.nullcontext()
+
+    def _add(self, sampler, requests):
+        if not requests:
+            return contextlib.nullcontext()
+        if self.tensors and self.command.model == "policy":
             weights = {piece.name: piece.data.cpu() for piece in sampler.network.pieces}
-            torch.save(weights, self.folder / f"sampler-{command.version}-{self.name}.pt")
+            torch.save(weights, self.folder / f"sampler-{self.command.version}-{self.name}.pt")
         return self._noting("generate")
 
 

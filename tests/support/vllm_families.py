@@ -19,9 +19,10 @@ from suite.device import rendezvous
 from suite.device.device import Device
 from suite.device.pager import Pager
 from suite.rollout.vllm_engine import import_vllm
-from suite.rpc.messages import Generate, Load, Request
+from suite.rpc.messages import Load, Request
 from suite.weights.pieces import matrix_shape
 from suite.worker.rollout_role import VllmRole
+from tests.support.sampling import generate
 
 
 def sample(path):
@@ -40,7 +41,7 @@ def sample(path):
         shapes = role.shapes(everything=True)
         rows = [(name, 0, scale * weights[name].view(matrix_shape(shape))) for name, shape in shapes.items()]
         role.take(((name, 0, x if name in own_dtypes else x.to(dtype)) for name, _, x in rows), everything=True)
-        results = role.sampler.generate(Generate(0, requests))
+        results = generate(role.sampler, requests)
     samples = [
         [sampled.key, each.tokens.tolist(), each.logprobs.tolist()]
         for sampled in results

@@ -43,12 +43,12 @@ TOPICS = ("rivers", "bridges", "bees", "clocks", "deserts", "ships", "maps", "br
 
 
 class OneCoreEach(LocalLauncher):
-    def start(self, pool: Pool, ticket: Ticket) -> list[Process]:
+    def start(self, pool: Pool, ticket: Ticket, ranks: range) -> list[Process]:
         """A process inherits the cores of the thread that starts it."""
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, [cores[pool.name == "rollout"]])
         try:
-            return super().start(pool, ticket)
+            return super().start(pool, ticket, ranks)
         finally:
             os.sched_setaffinity(0, cores)
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from turns import wait_for_turn
 
-from suite.config.sections import SamplingSettings
+from suite.config.sampling import SamplingSettings
 from suite.device.device import Device
 from suite.models.families import read_architecture
 from suite.models.hub import weight_files
 from suite.rollout.sampler import Sampler, build_network
-from suite.rpc.messages import Generate, Request
+from suite.rpc.messages import Request
 from suite.weights.files import WeightFiles
 
 PROMPT, COMPLETION = 64, 32
@@ -29,7 +29,10 @@ def main(kind: str, model: str) -> None:
     requests = [Request(key, prompt, [(key, n) for n in range(8)], COMPLETION) for key, prompt in enumerate(prompts)]
     while True:
         wait_for_turn()
-        sampler.generate(Generate(0, requests))
+        sampler.add(requests)
+        while sampler.busy:
+            sampler.step()
+        sampler.pending.collect()
 
 
 if __name__ == "__main__":

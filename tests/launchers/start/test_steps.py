@@ -70,7 +70,7 @@ def start(launcher, pool, folder):
     """Return srun, and what each of the new workers saw."""
     pattern = f"seen-{pool.name}-*.json"
     before = set(folder.glob(pattern))
-    (srun,) = launcher.start(pool, Ticket("127.0.0.1", 1, "", pool.name, str(folder)))
+    (srun,) = launcher.start(pool, Ticket("127.0.0.1", 1, "", pool.name, str(folder)), range(pool.gpus))
     until(lambda: len(set(folder.glob(pattern)) - before) == pool.gpus or srun.poll() is not None, 60)
     return srun, [json.loads(path.read_text()) for path in set(folder.glob(pattern)) - before]
 

@@ -78,7 +78,7 @@ class _Rank:
         shared = config, load, device, self.pager, config.paging.resolve(colocated=len(pool.roles) > 1, gpu=True)
         self._built = []  # the models, in the order of their loading
         with mock.patch.object(Model, "load", lambda model, *_, **__: self._built.append(model)):  # there are no files
-            self._teacher = TeacherRole(*shared) if "teacher" in pool.roles else None
+            self._teacher = TeacherRole(*shared, pool) if "teacher" in pool.roles else None
             self._train = TrainRole(*shared) if "train" in pool.roles else None
 
     def step(self):
@@ -128,7 +128,8 @@ class _Rank:
             names = ["advantages", "sampler", *(["reference"] if loss.beta else [])]
             targets = dict.fromkeys(names, np.zeros(scored_tokens(groups), np.float32))
         places = np.arange(count * len(sequences)).reshape(count, -1).tolist()
-        if isinstance(loss, DistillationLoss) and (head := self._train.teacher_outputs.head) is not None:
+        if isinstance(loss, DistillationLoss) and (held := self._train.teacher_outputs.heads.get("teacher")):
+            head = held.weight
             states = [head.new_empty(int(each.scored.sum()), head.size(1), device="cpu") for each in sequences]
             self._train.teacher_outputs.states |= enumerate(states * count)
         return [MicrobatchInput(groups, own, targets) for own in places]
