@@ -71,6 +71,7 @@ class RoleHost:
                 return self._serve(command)
             case messages.Generate() if command.model in self._samplers:
                 self._samplers[command.model].generate(command)
+                return messages.Done()  # it has read all its results from the device
             case Forward():
                 return self._forward(command)
             case Publish():

@@ -12,10 +12,11 @@ from suite.batch.groups import Branch, Group
 from suite.client.models import Policy
 from suite.controller.preflight import load_checked
 from suite.losses.likelihood import CrossEntropy
-from suite.rpc.messages import Generate, Load, Publish, Request
+from suite.rpc.messages import Generate, Load, Publish, Request, Sampled
 from suite.rpc.startup import Startup
 from suite.rpc.workers import Workers
 from tests.support import parity, tiny
+from tests.support.commands import until
 from tests.support.harness import layout, write_config
 from tests.support.vllm_env import launcher_for, vllm_python
 
@@ -168,6 +169,29 @@ def test_requests_join_unfinished_ones_and_room_returns(rig):
     assert rig.reports[0].room < BUDGET - len(PROMPTS[0])
     last = rig.finish(calls)
     assert last.room == BUDGET and [each.tokens.tolist() for each in completions(last.results)] == want
+
+
+def test_a_paused_completion_goes_on_under_new_weights(rig):
+    """Its first tokens have the log-probabilities of the old weights, and the rest those of the new."""
+    request = Request(0, PROMPTS[2], [(0, n) for n in range(8)], 200, watched=True)
+
+    def trainers(completions):
+        return rig.policy.logprobs(groups([Sampled(2, [], completions, None)]), temperature=0.7)
+
+    calls = rig.start([request])
+    until(lambda: any(report.drafts or report.results for report in rig.reports), pause=0.001)
+    before = rig.finish(calls + rig.start([], pause=[0])).results[0].completions
+    seeds, paused = zip(*(pair for pair in zip(request.seeds, before, strict=True) if pair[1].paused), strict=True)
+    old = trainers(list(paused))
+    rig.policy.train_step(groups([Sampled(2, [], before, None)]), CrossEntropy())
+    rig.publish()
+    after = rig.generate([replace(request, seeds=list(seeds), drawn=list(paused))]).results[0].completions
+    for first, whole, earlier, later in zip(paused, after, old, trainers(after), strict=True):
+        cut = len(first.tokens)
+        assert 0 < cut < len(whole.tokens) <= 200 and whole.tokens[:cut].tolist() == first.tokens.tolist()
+        np.testing.assert_allclose(whole.logprobs, [*earlier, *later[cut:]], atol=1e-4)
+        assert np.abs(earlier - later[:cut]).max() > 1e-3
+    rig.publish()
 
 
 def test_only_colocated_vllm_falls_asleep_and_it_wakes_its_weights_first(rig):

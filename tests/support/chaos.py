@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import random
+import re
 import signal
 import time
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from suite.checkpoint.damage import is_state
 from suite.checkpoint.run_folder import read_status
 from suite.config.online import RECIPES
 from tests.support import tiny
-from tests.support.commands import alive, until
+from tests.support.commands import alive, start, until
 from tests.support.harness import launch, read_lines, unmeasured, write_config
 
 STEPS = 9
@@ -75,7 +76,7 @@ class Chaos:
 
     def config(self, name, recipe):
         special = {
-            "grpo": dict(rollout={"gpus": 1}),
+            "grpo": dict(rollout={"gpus": 2}),
             "gkd": dict(teacher={"gpus": 1, "model": self.model(1)}, lmbda=0.5),
             "sft": dict(train={"gpus": 2}),
             "dpo": dict(tuner_type="lora", lora_dropout=0.1),
@@ -97,14 +98,29 @@ class Chaos:
 
     def trial(self, seed, trouble=None):
         """Seeds go through the troubles and the recipes in turn. Return what was done."""
-        trouble = trouble or list(TROUBLES)[seed % len(TROUBLES)]
-        recipes = REWARDED if trouble == "reward" else sorted(RECIPES)
-        recipe = recipes[seed // len(TROUBLES) % 2 if trouble == "reward" else seed % len(recipes)]
+        trouble = trouble or KINDS[seed % len(KINDS)]
+        if trouble == "partial":
+            return f"seed {seed}: grpo, {self._partial_trial(seed)}"
+        recipes = ["grpo"] if trouble == "replica" else REWARDED if trouble == "reward" else sorted(RECIPES)
+        recipe = recipes[(seed // len(KINDS) if trouble == "reward" else seed) % len(recipes)]
         expected, path = self.unbroken(recipe), self.config(f"{trouble}-{seed}", recipe)
         done = TROUBLES[trouble](random.Random(seed), path, path.parent / "run")
         for part, value in outcome(path.parent / "run").items():
             assert value == expected[part], f"seed {seed}: the {part} of {path} differ from an unbroken run's: {done}"
         return f"seed {seed}: {recipe}, {done}"
+
+    def _partial_trial(self, seed):
+        """Such a run does not repeat, but it must train an unbroken one's prompts, each as often, within the lag."""
+        rng, path = random.Random(seed), self.config(f"partial-{seed}", "grpo")
+        path.write_text(path.read_text() + "partial_rollouts: true\nmax_lag: 2\n")
+        done = rng.choice([_kill, _lose_replicas])(rng, path, run := path.parent / "run")
+        found, expected = (
+            sorted(str(json.loads(line)["prompt"]) for line in each["samples"].splitlines())
+            for each in (outcome(run), self.unbroken("grpo"))
+        )
+        assert found == expected, f"seed {seed}: {path} trained other prompts than an unbroken run: {done}"
+        assert max(row.get("lag", 0) for row in read_lines(run / "logging.jsonl")) <= 2
+        return f"with partial rollouts, {done}"
 
 
 def _launch_held(path, *overrides):
@@ -131,8 +147,31 @@ def _kill_and_finish(rng, path, run, process, hold):
         until(lambda: not alive(workers.values()), 60)
         process = launch(path)
     output = finish(process, path.parent)
-    assert victim == "controller" or "Restart 1 of 1" in output, output
+    assert victim == "controller" or re.search(
+        "Restart 1 of 1" + "|A replica is lost" * ("rollout" in victim), output
+    ), output
     return victim, output
+
+
+def _lose_replicas(rng, path, run):
+    """One or both, killed or frozen, while a further one joins from a process of its own."""
+    process, hold = _launch_held(path, "stall_timeout=8")
+    until(lambda: logged_step(run) >= 1, pause=0.002)
+    joiner = start("join", run, "rollout.gpus=1") if rng.random() < 0.5 else None
+    moment = _await_moment(rng, run, process)
+    victims = rng.sample(["rollout-0", "rollout-1"], rng.choice([1, 2]))
+    numbers = [rng.choice([signal.SIGKILL, signal.SIGSTOP]) for _ in victims]
+    workers = _workers(run)
+    for victim, number in zip(victims, numbers, strict=True):
+        workers[victim].send_signal(number)
+    if joiner:
+        until(lambda: "has joined" in (path.parent / "output.log").read_text())
+    hold.unlink()
+    output = finish(process, path.parent)
+    assert "Restart" not in output and not alive(workers.values()), output
+    assert not joiner or joiner.wait(60) == 0, joiner.stdout.read()
+    sent = " and ".join(f"{number.name} to {victim}" for victim, number in zip(victims, numbers, strict=True))
+    return f"sent {sent} {moment}" + ", with a joiner" * bool(joiner)
 
 
 def _damage(rng, path, run):
@@ -190,7 +229,14 @@ def _limit_files(processes, size):
             process.rlimit(psutil.RLIMIT_FSIZE, (size, psutil.RLIM_INFINITY))
 
 
-TROUBLES = {"kill": _kill, "damage": _damage, "reward": _fail_a_reward, "disk": _fill_the_disk}
+TROUBLES = {
+    "kill": _kill,
+    "damage": _damage,
+    "reward": _fail_a_reward,
+    "disk": _fill_the_disk,
+    "replica": _lose_replicas,
+}
+KINDS = [*TROUBLES, "partial"]
 
 
 def _await_moment(rng, run, process):

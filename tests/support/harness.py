@@ -76,7 +76,7 @@ def read_lines(path):
 
 def unmeasured(rows):
     """Without what a clock or a gauge gave."""
-    words = ("time", "memory", "bytes", "second", "mfu", "idle")
+    words = ("time", "memory", "bytes", "second", "mfu", "idle", "replicas")
     return [{key: value for key, value in row.items() if not any(map(key.count, words))} for row in rows]
 
 
@@ -141,14 +141,14 @@ def open_run(config, folder):
         yield opened[0]
 
 
-def launch(path, *overrides, report=False):
+def launch(path, *overrides, report=False, probes=()):
     """`hetsuite run` in a process of its own, which starts at once. Its output goes to output.log beside the config."""
-    process = _server().Process(target=_forked_run, args=(path, overrides, report, dict(os.environ)))
+    process = _server().Process(target=_forked_run, args=(path, overrides, report, probes, dict(os.environ)))
     process.start()
     return process
 
 
-def _forked_run(path, overrides, report, environment):
+def _forked_run(path, overrides, report, probes, environment):
     os.setsid()
     gc.freeze()  # a collection would copy all the server's pages
     os.environ.update(environment)
@@ -158,7 +158,7 @@ def _forked_run(path, overrides, report, environment):
     multiprocessing.forkserver._forkserver.ensure_running = lambda: None  # its workers come from the same server
     with run.exit_on_errors(), _reporting(report):
         config, _ = load_checked(path, overrides)
-        with forking_launcher(config, path.parent) as launcher:
+        with forking_launcher(config, path.parent, probes=probes) as launcher:
             run.run(config, launcher)
 
 

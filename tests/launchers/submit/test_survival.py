@@ -104,7 +104,7 @@ def test_kills_a_frozen_worker_and_a_lost_node(tmp_path, model):
             job.signal(pool, number)
             job.go(step)
         job.at(9)
-        assert (job.status["restarts"], job.status["requeues"]) == (3, 0)
+        assert (job.status["restarts"], job.status["requeues"]) == (1, 0)  # a replica is lost alone
         job.lose_node_of("rollout")
         until(lambda: hetsuite.status(job.run)["state"] == "requeued")
         job.go(9)

@@ -1,0 +1,161 @@
+"""The endpoint, through the real `openai` client, over a sampler that says what it is told."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+
+import numpy as np
+import openai
+import pytest
+
+from suite.client.chat_model import ChatModel
+from suite.client.conversation import Conversation
+from suite.client.event_loop import EventLoop
+from suite.client.jobs import Job
+from suite.config.data import DataSettings
+from suite.config.sampling import SamplingSettings
+from suite.data.tokenizer import Tokenizer
+from suite.environments.endpoint import Endpoint
+from suite.rpc.messages import Completion
+from tests.support.agents import post
+
+HI = [{"role": "user", "content": "hi"}]
+ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+
+
+class Scripted:
+    """A service that gives the next text, token by token."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer, self.texts, self.jobs, self.tasks = tokenizer, [], [], []
+
+    def submit(self, request, version, after=None):
+        self.jobs.append(job := Job(request, version))
+        self.tasks.append(asyncio.ensure_future(self.say(job, self.tokenizer.encode(self.texts.pop(0) + "<|im_end|>").ids)))
+        return job
+
+    def stop(self, job):
+        job.stopping = True
+
+    async def say(self, job, tokens):
+        while len(job.draft) < min(len(tokens), job.request.max_tokens) and not job.stopping:
+            job.draft = np.array(tokens[: len(job.draft) + 1], np.int32)
+            job.changed.set()
+            await asyncio.sleep(0.001)
+        job.extend(Completion(job.draft, -job.draft.astype(np.float32), len(job.draft) < len(tokens), None), 0)
+        job.end()
+
+
+@pytest.fixture
+def served(tiny_model, tmp_path):
+    tokenizer = Tokenizer(tiny_model(), data := DataSettings(dataset=["unread"]), False)
+    tokenizer.stop_tokens = (2,)
+    service, endpoint = Scripted(tokenizer), Endpoint("127.0.0.1")
+    chat = ChatModel("tiny", service, tokenizer, 600, "`model` takes none", data, tmp_path)
+    conversation = Conversation(chat, SamplingSettings(max_completion_length=200, max_turns=9), None, (0,), 0)
+    with contextlib.closing(EventLoop()) as loop, contextlib.ExitStack() as key:
+        loop.start(endpoint.start()).result()
+        access = key.enter_context(endpoint.granted(conversation))
+        client = openai.OpenAI(base_url=access["base_url"], api_key=access["api_key"], max_retries=0)
+
+        def ask(text, messages=HI, **options):
+            service.texts.append(text)
+            return client.chat.completions.create(model="any", messages=messages, **options)
+
+        yield SimpleNamespace(**access, ask=ask, client=client, service=service, episode=conversation.episode, key=key)
+        loop.start(endpoint.stop()).result()
+
+
+def text_of(served, tokens):
+    return served.service.tokenizer.spell(tokens.tolist())
+
+
+def test_a_call_and_its_result_continue_the_sampled_tokens(served):
+    reply = served.ask(f"<think>hm</think>so {CALL}", tools=[ADD])
+    (choice,) = reply.choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content, choice.message.reasoning_content) == ("tool_calls", "so", "hm")
+    assert (call.function.name, call.function.arguments) == ("add", '{"a": 1}')
+    assert reply.usage.prompt_tokens == len(served.service.jobs[0].request.prompt)
+    assert reply.usage.completion_tokens == len(CALL) + 21
+
+    rewritten = {"role": "assistant", "content": "so ", "tool_calls": [call.model_dump()]}
+    rewritten["tool_calls"][0]["function"]["arguments"] = '{"a":1}'
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "2<|im_end|>"}, {"role": "user", "content": "and?"}]
+    assert served.ask("2", [*HI, rewritten, *results], tools=[ADD]).choices[0].finish_reason == "stop"
+    episode = served.episode()
+    assert not episode.forks and (episode.turns, episode.calls) == (2, 1)
+    assert text_of(served, episode.tokens[episode.sampled]) == f"<think>hm</think>so {CALL}<|im_end|>2<|im_end|>"
+    assert (episode.tokens == 2).sum() == 6, "the result's text ends no turn"
+
+
+def test_a_stop_string_ends_sampling_and_a_limit_cuts_it_off(served):
+    (choice,) = served.ask("<think>END</think>one END" + " two" * 30, stop=["END", "never"]).choices
+    assert (choice.message.content, choice.finish_reason) == ("one ", "stop") and len(served.service.jobs[0].draft) < 40
+    (choice,) = served.ask("abcdef", [*HI, choice.message, *HI], max_completion_tokens=3).choices
+    assert (choice.message.content, choice.finish_reason) == ("abc", "length")
+    episode = served.episode()
+    assert text_of(served, episode.tokens).endswith("one END<|im_end|>\n<|im_start|>u:hi<|im_end|>\n<|im_start|>a:abc")
+    assert text_of(served, episode.tokens[episode.sampled]) == "<think>END</think>one ENDabc"
+    assert episode.logprobs.tolist() == (-episode.tokens[episode.sampled]).tolist()
+
+
+def test_a_stream_comes_in_parts_and_adds_up_to_the_reply(served):
+    text = "<think> first, think hard </think> then say a good deal more STOP unseen"
+    *chunks, last = served.ask(text, stream=True, stop="STOP", stream_options={"include_usage": True})
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    assert "".join(getattr(each, "reasoning_content", "") for each in deltas) == "first, think hard"
+    assert "".join(each.content or "" for each in deltas) == "then say a good deal more " and len(deltas) > 5
+    assert chunks[-1].choices[0].finish_reason == "stop" and last.usage.completion_tokens == text.index(" unseen")
+
+    served.service.texts.append(CALL)
+    with served.client.chat.completions.stream(model="any", messages=HI, tools=[ADD]) as stream:
+        assert stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments == '{"a": 1}'
+    assert [model.id for model in served.client.models.list()] == ["tiny"]
+
+
+PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        (b"{", 400, "The request is not valid"),
+        (b"\xff", 400, "The request is not valid"),
+        (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, "The request is not valid"),
+        (b"[" * 5000, 400, "The request is not valid"),
+        ({"messages": []}, 400, "`$.messages`"),
+        ({"messages": HI, "max_tokens": 0}, 400, "`$.max_tokens`"),
+        ({"messages": HI, "tools": [{"function": {}}]}, 400, "missing required field `name`"),
+        ({"messages": [{"role": "king", "content": ""}]}, 400, "unknown role"),
+        ({"messages": [{"role": "user"}]}, 400, "no `content`"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, 400, "neither text nor an image"),
+        ({"messages": [{"role": "user", "content": [PICTURE]}]}, 400, "`model` takes none"),
+        ({"messages": [{"role": "user", "content": [PICTURE | {"image_url": {"url": "a.png"}}]}]}, 400, "data URL"),
+        ({"messages": [{"role": "user", "content": "a" * 600}]}, 400, "maximum context length is 600 tokens"),
+        ({"messages": [{"role": "user", "content": "a" * 10**7}], "stream": True}, 400, "maximum context length"),
+        (b" " * (65 << 20), 413, "larger than 64 MiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_gets_a_clear_answer_and_the_episode_goes_on(served, body, status, message):
+    found, answer = post(served.base_url, served.api_key, body)
+    assert found == status and message in answer["error"]["message"], answer
+    assert served.ask("ok").choices[0].message.content == "ok" and served.episode().turns == 1
+
+
+def test_only_an_episodes_own_key_works_and_only_while_it_lives(served):
+    assert served.base_url.startswith("http://127.0.0.1:")
+    assert post(served.base_url, "sk-wrong", {"messages": HI})[1]["error"]["code"] == "invalid_api_key"
+    assert "Use POST /v1/chat/completions" in post(served.base_url, served.api_key, {}, "/responses")[1]["error"]["message"]
+    with pytest.raises(openai.BadRequestError) as refusal:
+        served.ask("", [{"role": "user", "content": "a" * 600}])
+    assert refusal.value.code == "context_length_exceeded"
+    served.service.texts[:] = []
+    served.ask("a" * 300)
+    with pytest.raises(openai.BadRequestError, match="has sampled its `max_completion_length: 200`"):
+        served.ask("")
+    served.key.close()
+    with pytest.raises(openai.AuthenticationError):
+        served.ask("")
