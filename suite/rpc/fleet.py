@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 from msgspec.structs import replace
 
 from suite.common.errors import RunError, WorkerFault
+from suite.common.phases import Stopwatch
 from suite.config.config import Config
 from suite.config.placement import Pool
 from suite.rpc.channel import Channel
@@ -158,6 +159,7 @@ class Fleet:
         self, config: Config, pool: Pool, launcher: Launcher, ranks: range, check: Callable[[], None]
     ) -> tuple[Replica | None, Exception | None]:
         """Start a replica, and watch it while it lasts. Return it if it was ever ready, and any fault."""
+        Stopwatch("", lambda *_: None).attach()  # no step waits for this thread, so its time counts for none
         around, joined = self.surroundings, ranks not in self._own
         observe = (
             (lambda hello, usage: around.observe(replace(hello, pool=JOINED), usage)) if joined else around.observe

@@ -11,7 +11,7 @@ import torch
 
 from suite.batch.groups import Branch, Group, branches
 from suite.common.errors import ConfigError, RunError
-from tests.support import agents, parity, tiny, vision
+from tests.support import agents, parity, vision
 from tests.support.harness import ROOT, layout, train
 from tests.support.wire import answered, sampler_traffic
 
@@ -57,7 +57,9 @@ def assert_trained_as_called(trace, traffic):
         pytest.param("nemotron_h", {}, id="other-mixer", marks=pytest.mark.thorough),
     ],
 )
-def test_an_openai_client_that_compacts_its_history_trains_exactly_what_was_sampled(tmp_path, tiny_model, family, ranks):
+def test_an_openai_client_that_compacts_its_history_trains_exactly_what_was_sampled(
+    tmp_path, tiny_model, family, ranks
+):
     settings = AGENT | dict(agent=f"{agents.__file__}:compacting", max_completion_length=80) | ranks
     with sampler_traffic() as traffic:
         trace = train(tmp_path, tiny_model(family), **settings)
@@ -96,7 +98,10 @@ def test_the_shipped_agent_passes_a_rows_images_on(tmp_path, family):
     rewarded = {"reward_funcs": f"{ROOT}/tests/support/reward.py:varied"}
     with sampler_traffic() as traffic:
         trace = train(
-            tmp_path, vision.saved(family), dataset=vision.write_rows(tmp_path, "grpo", count=2), **AGENT | settings | rewarded
+            tmp_path,
+            vision.saved(family),
+            dataset=vision.write_rows(tmp_path, "grpo", count=2),
+            **AGENT | settings | rewarded,
         )
     assert_trained_as_called(trace, traffic)
     assert any((group.prefix < 0).any() for group in trace.steps[0][0]) and trace.column("branches") == [1]
@@ -110,17 +115,23 @@ def rows_of(folder, *prompts):
 def test_an_agent_that_hangs_crashes_or_raises_costs_only_its_episode(tmp_path, tiny_model, caplog):
     ways = ["fine", "hang", "crash", "raise", "silent", "fine"]
     settings = dict(agent=f"{agents.__file__}:unreliable", agent_timeout=4, num_generations=2, global_batch_size=12)
-    trace = train(tmp_path, tiny_model(), tensors=False, dataset=rows_of(tmp_path, *ways), train_iters=1, **AGENT | settings)
+    trace = train(
+        tmp_path, tiny_model(), tensors=False, dataset=rows_of(tmp_path, *ways), train_iters=1, **AGENT | settings
+    )
     assert [row["reward"] for row in trace.completions[::2]] == [1, None, None, None, None, 1]
     causes = ["no answer within 4 s. If it is slow, raise `agent_timeout`", "died with status 3", "KeyError: 'raise'"]
     for row, cause in zip(trace.completions[2:10:2], [*causes, "it never called the model"], strict=True):
         assert cause in row["failure"] and cause in caplog.text
-    assert trace.column("failed_share") == [pytest.approx(2 / 3)] and trace.column("unscored_share") == [pytest.approx(2 / 3)]
+    assert trace.column("failed_share") == [pytest.approx(2 / 3)] and trace.column("unscored_share") == [
+        pytest.approx(2 / 3)
+    ]
 
 
 def test_an_agent_that_always_fails_or_wants_an_unknown_argument_ends_the_run(tmp_path, tiny_model):
     settings = AGENT | dict(agent=f"{agents.__file__}:unreliable", dataset=rows_of(tmp_path, "raise"))
-    with pytest.raises(RunError, match=r"(?s)failed on the row .*KeyError: 'raise'\nThe last 8 episodes have all failed"):
+    with pytest.raises(
+        RunError, match=r"(?s)failed on the row .*KeyError: 'raise'\nThe last 8 episodes have all failed"
+    ):
         train(tmp_path / "fails", tiny_model(), **settings)
     with pytest.raises(ConfigError, match="takes `body`, but an agent gets only base_url"):
         train(tmp_path / "wants", tiny_model(), **settings | dict(agent=f"{agents.__file__}:post"))

@@ -32,7 +32,9 @@ class Scripted:
 
     def submit(self, request, version, after=None):
         self.jobs.append(job := Job(request, version))
-        self.tasks.append(asyncio.ensure_future(self.say(job, self.tokenizer.encode(self.texts.pop(0) + "<|im_end|>").ids)))
+        self.tasks.append(
+            asyncio.ensure_future(self.say(job, self.tokenizer.encode(self.texts.pop(0) + "<|im_end|>").ids))
+        )
         return job
 
     def stop(self, job):
@@ -75,7 +77,11 @@ def test_a_call_and_its_result_continue_the_sampled_tokens(served):
     reply = served.ask(f"<think>hm</think>so {CALL}", tools=[ADD])
     (choice,) = reply.choices
     (call,) = choice.message.tool_calls
-    assert (choice.finish_reason, choice.message.content, choice.message.reasoning_content) == ("tool_calls", "so", "hm")
+    assert (choice.finish_reason, choice.message.content, choice.message.reasoning_content) == (
+        "tool_calls",
+        "so",
+        "hm",
+    )
     assert (call.function.name, call.function.arguments) == ("add", '{"a": 1}')
     assert reply.usage.prompt_tokens == len(served.service.jobs[0].request.prompt)
     assert reply.usage.completion_tokens == len(CALL) + 21
@@ -148,7 +154,10 @@ def test_a_bad_request_gets_a_clear_answer_and_the_episode_goes_on(served, body,
 def test_only_an_episodes_own_key_works_and_only_while_it_lives(served):
     assert served.base_url.startswith("http://127.0.0.1:")
     assert post(served.base_url, "sk-wrong", {"messages": HI})[1]["error"]["code"] == "invalid_api_key"
-    assert "Use POST /v1/chat/completions" in post(served.base_url, served.api_key, {}, "/responses")[1]["error"]["message"]
+    assert (
+        "Use POST /v1/chat/completions"
+        in post(served.base_url, served.api_key, {}, "/responses")[1]["error"]["message"]
+    )
     with pytest.raises(openai.BadRequestError) as refusal:
         served.ask("", [{"role": "user", "content": "a" * 600}])
     assert refusal.value.code == "context_length_exceeded"

@@ -45,7 +45,9 @@ def test_a_row_chooses_its_environment_whose_tools_reach_its_state(tmp_path, cal
     parity.assert_matches(trace, policy_gradient)
     totals = []
     for row in trace.completions[:4] + trace.completions[8:]:
-        results = [int(each["content"]) for each in row["messages"] if each["role"] == "tool" and each["content"].isdigit()]
+        results = [
+            int(each["content"]) for each in row["messages"] if each["role"] == "tool" and each["content"].isdigit()
+        ]
         assert results == sorted(results) and row["reward"] == pytest.approx(max(results, default=0) / 10)
         totals.append(results)
     assert max(map(len, totals)) > 1
@@ -65,7 +67,9 @@ def test_512_async_episodes_wait_at_once(tmp_path, tiny_model):
 @pytest.mark.slow
 def test_live_episodes_are_bounded_and_one_that_cannot_start_is_left_out(tmp_path, tiny_model):
     rows = [{"prompt": prompt, "folder": str(tmp_path), "seconds": 0.05} for prompt in ("a", "broken", "b", "c")]
-    settings = dict(environment=f"{agents.__file__}:Sleeper", max_concurrent_episodes=3, reset_retries=1, tool_workers=1)
+    settings = dict(
+        environment=f"{agents.__file__}:Sleeper", max_concurrent_episodes=3, reset_retries=1, tool_workers=1
+    )
     trace = train(tmp_path, tiny_model("qwen3_moe"), dataset=write(tmp_path, rows), **PLAIN | settings)
     live = [row["reward"] for row in trace.completions]
     assert live[4:8] == [None] * 4 and max(live[:4] + live[8:]) == 3 and not list(tmp_path.glob("live-*"))

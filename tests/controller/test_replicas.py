@@ -23,7 +23,7 @@ from tests.support.commands import until
 from tests.support.harness import launch, layout, read_lines, train, write_config
 
 pytestmark = pytest.mark.slow
-SETTINGS = dict(recipe="grpo", beta=0, train_iters=4, rollout={"gpus": 2}, stall_timeout=10)
+SETTINGS = dict(recipe="grpo", beta=0, train_iters=4, rollout={"gpus": 2})
 
 
 class Troubled:

@@ -49,7 +49,10 @@ def plain_gkd(model, start, trace, step):
         pytest.param({"code": {"gpus": 1}}, dict(lmbda=0, seq_kd=True), id="one-apart-sampling"),
         pytest.param({}, dict(lmbda=0.5, teacher={"gpus": 1}), id="sharing-a-pool", marks=pytest.mark.thorough),
         pytest.param(
-            {"math": {"gpus": 2, "tensor_model_parallel_size": 2}, "code": {"gpus": 1, "tensor_model_parallel_size": 1}},
+            {
+                "math": {"gpus": 2, "tensor_model_parallel_size": 2},
+                "code": {"gpus": 1, "tensor_model_parallel_size": 1},
+            },
             layout(tp=2, dp=2, lmbda=0),
             id="each-its-own",
             marks=pytest.mark.thorough,
@@ -58,7 +61,9 @@ def plain_gkd(model, start, trace, step):
 )
 def test_gkd_equals_a_plain_implementation(tmp_path, tiny_model, blocks, settings):
     teachers, rows = two_teachers(tiny_model, **blocks), rows_for(tmp_path, "gkd")
-    parity.assert_matches(train(tmp_path, tiny_model(), recipe="gkd", teachers=teachers, dataset=rows, **settings), plain_gkd)
+    parity.assert_matches(
+        train(tmp_path, tiny_model(), recipe="gkd", teachers=teachers, dataset=rows, **settings), plain_gkd
+    )
 
 
 @pytest.mark.slow

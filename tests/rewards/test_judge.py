@@ -77,8 +77,15 @@ def assert_judged_by(folder, completions):
 
 
 def judged(model, **block):
-    rewards = dict(reward_funcs=[f"{agents.__file__}:ask_judge", "judge"], reward_weights=[1, 0], judge_rubric="Be good.")
-    return dict(recipe="grpo", beta=0, global_batch_size=8, judge={"model": str(model), "max_completion_length": 6} | block) | rewards
+    rewards = dict(
+        reward_funcs=[f"{agents.__file__}:ask_judge", "judge"], reward_weights=[1, 0], judge_rubric="Be good."
+    )
+    return (
+        dict(
+            recipe="grpo", beta=0, global_batch_size=8, judge={"model": str(model), "max_completion_length": 6} | block
+        )
+        | rewards
+    )
 
 
 @pytest.mark.slow
@@ -87,7 +94,9 @@ def judged(model, **block):
     [
         pytest.param({}, dict(offload_teacher_model=True, offload_model=True, strict=True), id="colocated"),
         pytest.param({"gpus": 2}, dict(max_lag=1, rollout={"gpus": 1}), id="apart", marks=pytest.mark.thorough),
-        pytest.param({}, layout(tp=2, max_lag=1) | {"rollout": {"gpus": 1}}, id="beside-tp2", marks=pytest.mark.thorough),
+        pytest.param(
+            {}, layout(tp=2, max_lag=1) | {"rollout": {"gpus": 1}}, id="beside-tp2", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_rewards_ask_the_judge(tmp_path, tiny_model, block, settings):

@@ -11,6 +11,7 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -53,27 +54,31 @@ class OneCoreEach(LocalLauncher):
             os.sched_setaffinity(0, cores)
 
 
+def logged_rows(folder: Path, settings: dict[str, Any], prompts: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Train, and return the metrics of every step."""
+    if len(os.sched_getaffinity(0)) < 2:
+        sys.exit("This needs two CPU cores.")
+    os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="")
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, prompts)))
+    paths = {"dataset": f"{folder}/rows.jsonl", "output_dir": str(folder)}
+    (folder / "config.yaml").write_text(json.dumps(settings | paths))
+    config, _ = load_checked(folder / "config.yaml", ())
+    with contextlib.redirect_stdout(io.StringIO()):
+        training.train(config, OneCoreEach(config.pools))
+    return list(map(json.loads, (folder / "logging.jsonl").read_text().splitlines()))
+
+
 def timed_rows(max_lag: int, steps: int) -> list[dict[str, Any]]:
     """Without the first step, which warms up, and the last, beside which nothing is left to sample."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        rows = (json.dumps({"prompt": f"Write a long essay about {topic}."}) for topic in TOPICS)
-        (folder / "rows.jsonl").write_text("\n".join(rows))
-        own = {"dataset": f"{folder}/rows.jsonl", "output_dir": name, "max_lag": max_lag, "train_iters": steps + 2}
-        (folder / "config.yaml").write_text(json.dumps(CASE | own))
-        config, _ = load_checked(folder / "config.yaml", ())
-        with contextlib.redirect_stdout(io.StringIO()):
-            training.train(config, OneCoreEach(config.pools))
-        return list(map(json.loads, (folder / "logging.jsonl").read_text().splitlines()))[1:-1]
+    prompts = ({"prompt": f"Write a long essay about {topic}."} for topic in TOPICS)
+    with tempfile.TemporaryDirectory() as folder:
+        return logged_rows(Path(folder), CASE | {"max_lag": max_lag, "train_iters": steps + 2}, prompts)[1:-1]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5, help="timed at each lag")
     steps = parser.parse_args().steps
-    if len(os.sched_getaffinity(0)) < 2:
-        sys.exit("This needs two CPU cores.")
-    os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="")
     phases, seconds = ("generate", "train", "publish", "wait"), []
     print(f"| `max_lag` | Steps a minute | Against lag 0 | {' | '.join(phases)} | Mean length |\n" + "|---" * 8 + "|")
     for max_lag in (0, 1):

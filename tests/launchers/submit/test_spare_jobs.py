@@ -58,7 +58,7 @@ class Run:
         """Each prompt was trained once, and those that are missing are the checkpoint's to train next."""
         commands.hetsuite("cancel", self.folder)
         assert_queue_empties()
-        prompts = [int(row["prompt"][-1]["content"]) for row in read_lines(self.folder / "completions.jsonl")[::4]]
+        prompts = [int(row["prompt"]) for row in read_lines(self.folder / "completions.jsonl")[::4]]
         progress = Checkpoints(self.folder).latest().progress
         assert sorted([*prompts, *progress.overtaken]) == list(range(len(prompts) + len(progress.overtaken)))
 
