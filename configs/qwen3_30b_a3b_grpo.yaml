@@ -1,4 +1,4 @@
-# Real size: GRPO on Qwen3-30B-A3B, its experts spread over each node, on 32 GPUs that train and sample in turn.
+# Real size: GRPO on Qwen3-30B-A3B, a pipeline stage to each node, on 32 GPUs that train and sample in turn.
 #
 # Memory, as `hetsuite plan` estimates it:
 #   train + rollout: 67 GiB per GPU, 566 GiB of host memory per node
@@ -26,9 +26,10 @@ slurm: {time: 24:00:00, partition: train, gpu_type: h100} # `sinfo -o "%P %G"` l
 colocate_groups: [[train, rollout]] # what is not in use waits in host memory
 train:
   gpus: 32
-  tensor_model_parallel_size: 4
-  expert_model_parallel_size: 8
-  sequence_parallel: true
+  pipeline_model_parallel_size: 4 # so experts' tokens and all gradients stay inside a node
+  decoder_first_pipeline_num_layers: 12
+  decoder_last_pipeline_num_layers: 10 # the head costs as much as two layers
+  expert_model_parallel_size: 2
 rollout:
   gpus: 32
   use_vllm: true # needs the `vllm` extra

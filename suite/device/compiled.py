@@ -15,11 +15,17 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# The arguments of torch.compile. With `dynamic=True` no width would be known, so no 16-bit load could be a vector.
+# The limit is on one function's variants: a norm has one for each width and stride of each model in the process.
+OPTIONS: dict[str, Any] = {"dynamic": False, "recompile_limit": 64}
+
 
 class compiled(Generic[P, R]):
     """For a function whose first argument is a tensor, and which autograd does not go through.
 
-    One kernel serves all sizes. If the compiler fails, the run goes on without it.
+    One kernel serves every length of its tensors' first dimension, but for 0 and 1. The other dimensions, the strides
+    and the scalars are built into the kernel, so they may take only a few values in a run. Pass tensors by position.
+    If the compiler fails, the run goes on without it.
     """
 
     def __init__(self, function: Callable[P, R]) -> None:
@@ -29,8 +35,8 @@ class compiled(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if not self.failed and isinstance(args[0], Tensor) and has_fast_kernels(args[0]):
             fused = _compile(self.plain, simulation.compiler)
-            try:  # detached, or each mix of parameters and plain tensors would be compiled anew
-                return fused(*(x.detach() if isinstance(x, Tensor) else x for x in args), **kwargs)
+            try:
+                return fused(*map(of_any_length, args), **kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.failed = True
                 log.warning("%s could not be compiled: %s", self.plain.__name__, error)
@@ -38,6 +44,18 @@ class compiled(Generic[P, R]):
         return self.plain(*args, **kwargs)
 
 
+def of_any_length(argument: Any) -> Any:
+    """Mark a tensor's first dimension as varying. The compiler drops the mark where it must equal a width."""
+    if isinstance(argument, tuple):
+        return tuple(map(of_any_length, argument))
+    if not isinstance(argument, Tensor):
+        return argument
+    detached = argument.detach()  # or each mix of parameters and plain tensors would be compiled anew
+    if detached.dim():
+        torch._dynamo.maybe_mark_dynamic(detached, 0)
+    return detached
+
+
 @functools.cache
 def _compile(function: Callable[..., Any], compiler: Callable[..., Any] | None) -> Callable[..., Any]:
-    return compiler(function) if compiler else torch.compile(function, dynamic=True)
+    return compiler(function) if compiler else torch.compile(function, **OPTIONS)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from suite.batch.groups import Array
 from suite.common.notices import notify
 from suite.device.device import Device, has_fast_kernels
 
@@ -30,11 +31,42 @@ class Runs:
     lengths: list[int]
     bounds: Tensor
     host_bounds: Tensor
+    device: Device
 
     @classmethod
     def of(cls, lengths: list[int], device: Device) -> "Runs":
         bounds = np.cumsum([0, *lengths])
-        return cls(lengths, device.put(bounds), torch.from_numpy(bounds))
+        return cls(lengths, device.put(bounds), torch.from_numpy(bounds), device)
+
+    @functools.cached_property
+    def rounds(self) -> "_Rounds":
+        return _Rounds(np.array(self.lengths), self.device)
+
+
+class _Rounds:
+    """For the plain version, which takes the next chunk of every unfinished run at once. The longest comes first."""
+
+    def __init__(self, lengths: Array, device: Device) -> None:
+        order = np.argsort(-lengths, kind="stable")
+        starts = (np.cumsum(lengths) - lengths)[order, None]
+        lengths, padding = lengths[order, None], lengths.sum()
+        places = []
+        for done in range(0, lengths.max(), _CHUNK):
+            steps = np.arange(done, min(done + _CHUNK, lengths.max()))
+            unfinished = (lengths > done).sum()
+            places.append(np.where(steps < lengths, starts + steps, padding)[:unfinished])
+        flat = np.concatenate([each.ravel() for each in places])
+        self.shapes = [each.shape for each in places]  # the runs and the tokens of each round
+        self.tokens = device.put(flat)
+        self.tokens_back = device.put(flat.argsort()[:padding])
+        self.runs = device.put(order)
+        self.runs_back = device.put(order.argsort())
+
+    def split(self, x: Tensor) -> list[Tensor]:
+        """From [tokens, heads, ...] to each round's [runs, heads, tokens, ...]. Zeros, which change no state, pad."""
+        padded = torch.cat([x.float(), x.new_zeros(1, *x.shape[1:], dtype=torch.float32)])
+        parts = padded.index_select(0, self.tokens).split([runs * tokens for runs, tokens in self.shapes])
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
 def scan(
@@ -89,14 +121,17 @@ def plain_scan(
     q, k = _unit_vectors(q, k, v.size(1))
     if states is None:
         states = q.new_zeros(len(runs.lengths), v.size(1), k.size(2), v.size(2))
-    inputs = [x.float().transpose(0, 1).split(runs.lengths, dim=1) for x in (q, k, v, decay, beta)]
+    rounds = runs.rounds
+    states = states.float().index_select(0, rounds.runs)
     outs, ends = [], []
-    for state, *run in zip(states.float(), *inputs, strict=True):
-        for chunk in zip(*(x.split(_CHUNK, dim=1) for x in run), strict=True):
-            out, state = _chunk(state, *chunk)
-            outs.append(out.transpose(0, 1))
-        ends.append(state)
-    return torch.cat(outs).to(v.dtype), torch.stack(ends)
+    for chunk in zip(*map(rounds.split, (q, k, v, decay, beta)), strict=True):
+        unfinished = len(chunk[0])
+        states, finished = states.split([unfinished, len(states) - unfinished])
+        ends.append(finished.clone())  # a view would keep all of this round's states
+        out, states = _chunk(states, *chunk)
+        outs.append(out.transpose(1, 2).flatten(0, 1))
+    out = torch.cat(outs).index_select(0, rounds.tokens_back)
+    return out.to(v.dtype), torch.cat([states, *reversed(ends)]).index_select(0, rounds.runs_back)
 
 
 def _unit_vectors(q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
@@ -110,13 +145,13 @@ def _unit_vectors(q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """Heads come first here. Each token's correction depends on the earlier ones', which is a triangular system."""
+    """Runs and heads come first. Each token's correction depends on the earlier ones', which is a triangular system."""
     from_start = decay.cumsum(-1).exp()[..., None]
     # The decay from token j to token i is summed on its own: a difference of two long sums would lose digits.
-    between = decay[..., None].expand(-1, -1, decay.size(1)).tril(-1).cumsum(1).exp().tril()
+    between = decay[..., None].expand(*decay.shape, decay.size(-1)).tril(-1).cumsum(-2).exp().tril()
     beta = beta[..., None]
     corrections = torch.linalg.solve_triangular(
         beta * between * (k @ k.mT), beta * (v - from_start * (k @ state)), upper=False, unitriangular=True
     )
     out = from_start * (q @ state) + (between * (q @ k.mT)) @ corrections
-    return out, from_start[:, -1:] * state + (between[:, -1, :, None] * k).mT @ corrections
+    return out, from_start[..., -1:, :] * state + (between[..., -1, :, None] * k).mT @ corrections

@@ -53,6 +53,12 @@ def _weighted_swiglu_backward(gradient: Tensor, gate_up: Tensor, weights: Tensor
 
 
 @compiled
+def weighted_swiglu_again(gradient: Tensor, gate_up: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For a backward pass that has not kept the result: the two gradients, and that result."""
+    return *_weighted_swiglu_backward.plain(gradient, gate_up, weights), _weighted_swiglu.plain(gate_up, weights)
+
+
+@compiled
 def _clamped_swiglu(gate_up: Tensor, weights: Tensor, limit: float, alpha: float) -> Tensor:
     gate, up = _clamped(gate_up, limit)
     return (alpha * gate).sigmoid_().mul_(gate).mul_(up).mul_(weights)

@@ -1,9 +1,6 @@
-"""Tokens as rows that are sorted by expert: the way there and back without atomics, and the experts' products."""
+"""Rows that are sorted by expert, and their products with the experts' matrices."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,49 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from suite.device import kernels
+from suite.device.compiled import compiled
 from suite.device.device import has_fast_kernels
 
-LinearMap = Callable[[Tensor], Tensor]
-
-
-def apply_linear_map(x: Tensor, function: LinearMap, transpose: LinearMap) -> Tensor:
-    """`function(x)`, whose gradient is `transpose` of the incoming one. Backward keeps nothing of `x`."""
-    return _LinearMap.apply(x, function, transpose)
-
-
-class _LinearMap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, function: LinearMap, transpose: LinearMap) -> Tensor:
-        ctx.transpose = transpose
-        return function(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.transpose(gradient), None, None
-
-
-@dataclass(frozen=True)
-class Routes:
-    """Each token has one row for each of its experts, and the rows are sorted by expert.
-
-    The usual way to add a token's rows is by atomics, which on CUDA round after each 16-bit term, in no fixed order.
-    """
-
-    token_of_row: Tensor  # [rows]
-    rows_of_token: Tensor  # [tokens, top_k]
-
-    def to_rows(self, tokens: Tensor) -> Tensor:
-        return apply_linear_map(tokens, self._copy, self._sum)
-
-    def to_tokens(self, rows: Tensor) -> Tensor:
-        return apply_linear_map(rows, self._sum, self._copy)
-
-    def _copy(self, tokens: Tensor) -> Tensor:
-        return tokens.index_select(0, self.token_of_row)
-
-    def _sum(self, rows: Tensor) -> Tensor:
-        """One kernel, which adds in float32 and in order."""
-        return F.embedding_bag(self.rows_of_token, rows.detach(), mode="sum")
+_WORTH_A_LAUNCH = 2**30  # multiplications; a GPU gets through fewer before the host has launched the next product
 
 
 class ExpertRows:
@@ -72,15 +30,31 @@ class ExpertRows:
 
     def linear(self, x: Tensor, weights: Tensor) -> Tensor:
         """Each row by its expert's matrix, of [experts, outputs, inputs]. An unused expert gets a zero gradient."""
-        aligned = not any(size % 8 for size in weights.shape[1:])  # the kernel needs rows of 16-byte multiples
-        if not (has_fast_kernels(x) and len(x) and aligned):
+        if not _suits_grouped_kernel(x, weights):
             return kernels.plain_linear(x, weights, self._host_counts())
         transposed = weights.mT
-        if transposed.requires_grad:
+        if transposed.requires_grad and torch.is_grad_enabled():
             # On a B200 the kernel leaves an unused expert's gradient unwritten: pytorch issue 172439.
             unused = (self.sizes == 0)[:, None, None]
             transposed.register_hook(lambda gradient: gradient.masked_fill_(unused, 0))
         return F.grouped_mm(x.contiguous(), transposed, offs=self._ends)
+
+    def add_weight_gradients(self, totals: Tensor, gradient: Tensor, x: Tensor) -> None:
+        """Add to the float32 `totals` the gradient of `linear`'s weights, given that of its result.
+
+        The grouped kernel cannot add, so it costs a further pass over all the weights. One product for each expert
+        saves that pass, if the host knows the counts and the products are large.
+        """
+        large = len(x) * totals[0].numel() >= len(totals) * _WORTH_A_LAUNCH
+        one_by_one = large and self._counts is not None
+        if _suits_grouped_kernel(x, totals) and not one_by_one:
+            products = F.grouped_mm(gradient.contiguous().T, x.contiguous(), offs=self._ends)
+            _add_where_used(products, self.sizes, totals)
+            return
+        counts = self._host_counts()
+        for total, own_gradient, own_x in zip(totals, gradient.split(counts), x.split(counts), strict=True):
+            if len(own_x):
+                kernels.add_product(total, own_gradient.T, own_x)
 
     def _host_counts(self) -> list[int]:
         if self._counts is None:
@@ -90,3 +64,14 @@ class ExpertRows:
             else:
                 self._counts = self.sizes.tolist()
         return self._counts
+
+
+def _suits_grouped_kernel(x: Tensor, weights: Tensor) -> bool:
+    aligned = not any(size % 8 for size in weights.shape[1:])  # it needs rows of 16-byte multiples
+    return has_fast_kernels(x) and len(x) > 0 and aligned
+
+
+@compiled
+def _add_where_used(products: Tensor, sizes: Tensor, totals: Tensor) -> None:
+    """An unused expert's product may be unwritten, as in `linear`."""
+    totals += products.where(sizes[:, None, None] > 0, 0)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from suite.batch.microbatch import Microbatch
 from suite.device.compiled import compiled
+from suite.device.copies import Copies
 from suite.device.device import Device, has_fast_kernels, on_gpu
 from suite.models.architecture import Architecture
 
@@ -40,6 +41,11 @@ class Segments:
         index = None if batch.key_index is None else device.put(batch.key_index)
         bounds = device.put(batch.query_bounds), device.put(batch.key_bounds)
         return cls(*bounds, index, queries, keys, max(queries), max(keys))
+
+    @functools.cached_property
+    def key_copies(self) -> Copies:
+        assert self.key_index is not None
+        return Copies(self.key_index, sum(self.query_lengths))
 
     def mask(self, queries: Tensor, first: int, keys: range, window: int) -> Tensor:
         """For a block of queries from position `first` on. Masks are views of a few, or memory would be quadratic.
@@ -86,7 +92,7 @@ def attention(
     index = segments.key_index
     if index is None:
         return kernel(q, k, v, segments, window, scale, sinks)
-    keys, values = copy_rows(k, index), copy_rows(v, index)
+    keys, values = segments.key_copies.make(k), segments.key_copies.make(v)
     out = kernel(q, keys, values, segments, window, scale, sinks)
     if out.requires_grad and not keep:
         _free_until_backward(out, [(keys.data, k.detach()), (values.data, v.detach())], index)
@@ -95,19 +101,7 @@ def attention(
 
 def copy_rows(x: Tensor, index: Tensor) -> Tensor:
     """index_select for an index with repeats. On CUDA, its own backward rounds a 16-bit sum after each of them."""
-    return _Copies.apply(x, index)
-
-
-class _Copies(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.shape, ctx.index = x.shape, index
-        return x.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        total = gradient.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, gradient.float())
-        return total.to(gradient.dtype), None
+    return Copies(index, len(x)).make(x)
 
 
 def _free_until_backward(out: Tensor, copies: list[tuple[Tensor, Tensor]], index: Tensor) -> None:
@@ -262,23 +256,6 @@ def _adds_widened(device: torch.device, dtype: torch.dtype) -> bool:
     return torch.equal(total, 1 + a.T.float() @ a.float())
 
 
-def expert_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
-    """`x` holds `counts[e]` tokens for each expert e in turn; `weights` is [experts, outputs, inputs]."""
-    aligned = not any(size % 8 for size in weights.shape[1:])  # the kernel needs rows of 16-byte multiples
-    kernel = grouped_linear if has_fast_kernels(x) and len(x) and aligned else plain_linear
-    return kernel(x, weights, counts)
-
-
-def grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
-    ends = torch.from_numpy(np.cumsum(counts, dtype=np.int32)).to(x.device, non_blocking=True)
-    transposed = weights.transpose(1, 2)
-    if transposed.requires_grad and 0 in counts:
-        # On a B200 the kernel leaves an unused expert's gradient unwritten: pytorch issue 172439.
-        unused = torch.from_numpy(np.flatnonzero(np.equal(counts, 0))).to(x.device, non_blocking=True)
-        transposed.register_hook(lambda gradient: gradient.index_fill_(0, unused, 0))
-    return F.grouped_mm(x.contiguous(), transposed, offs=ends)
-
-
 def plain_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
     return torch.cat([F.linear(part, weight) for part, weight in zip(x.split(counts), weights.unbind(), strict=True)])
 
@@ -289,20 +266,20 @@ def swiglu(gate_and_up: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
-def router_probabilities(x: Tensor, weight: Tensor, model: Architecture) -> Tensor:
-    """[tokens, experts], in float32. The product before the softmax is in float32 too if the model says so."""
+def router_logits(x: Tensor, weight: Tensor, model: Architecture) -> Tensor:
+    """[tokens, experts], in float32 if the model says so."""
     if model.float32_router:  # recomputed, or each layer would keep a float32 copy of its input
-        logits = checkpoint(plain_product, x, weight.T, use_reentrant=False, preserve_rng_state=False)
-    else:
-        logits = F.linear(x, weight)
-    return logits.softmax(-1, dtype=torch.float32)
+        return checkpoint(plain_product, x, weight.T, use_reentrant=False, preserve_rng_state=False)
+    return F.linear(x, weight)
 
 
-def choose_experts(probabilities: Tensor, model: Architecture, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each token's experts, unless they are given, and their weights."""
-    if chosen is None:
-        chosen = probabilities.topk(model.top_k, dim=-1).indices
-    weights = probabilities.gather(1, chosen)
+def router_probabilities(x: Tensor, weight: Tensor, model: Architecture) -> Tensor:
+    return router_logits(x, weight, model).softmax(-1, dtype=torch.float32)
+
+
+def choose_experts(probabilities: Tensor, model: Architecture) -> tuple[Tensor, Tensor]:
+    """Each token's experts, and their weights."""
+    weights, chosen = probabilities.topk(model.top_k, dim=-1)
     if model.normalize_top_k:
         weights = weights / weights.sum(-1, keepdim=True).clamp_min(1e-20)
     return chosen, weights

@@ -35,14 +35,17 @@ class Attention(nn.Module):
             queries, model.hidden, bias=False, input_is_parallel=True, skip_bias_add=True, **common
         )
         # finalize_model_grads sums gradients over the tensor-parallel ranks for these two names.
-        self.q_layernorm = RMSNorm(config, model.head_dim, model.norm_eps) if model.qk_norm else nn.Identity()
-        self.k_layernorm = RMSNorm(config, model.head_dim, model.norm_eps) if model.qk_norm else nn.Identity()
+        self.q_layernorm = RMSNorm(config, model.head_dim, model.norm_eps) if model.qk_norm else None
+        self.k_layernorm = RMSNorm(config, model.head_dim, model.norm_eps) if model.qk_norm else None
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: PackedRow, **_: Any) -> tuple[Tensor, None]:
         row = packed_seq_params
         q, k, v = self.linear_qkv(hidden_states)[0].squeeze(1).split(self.widths, dim=-1)
-        q = rotate(self.q_layernorm(q.unflatten(1, (-1, self.head_dim))), row.rotary)
-        k = rotate(self.k_layernorm(self._whole_heads(k)), row.rotary)
+        q, k = q.unflatten(1, (-1, self.head_dim)), self._whole_heads(k)
+        if self.q_layernorm and self.k_layernorm:
+            q, k = self.q_layernorm(q, row.rotary), self.k_layernorm(k, row.rotary)
+        else:
+            q, k = rotate(q, row.rotary), rotate(k, row.rotary)
         out = self._attend(row, q, k, self._whole_heads(v).contiguous())  # a view would keep q and k as they were
         return self.linear_proj(out.flatten(1).unsqueeze(1))
 

@@ -1,6 +1,5 @@
 """Building this rank's chunks of a Megatron GPTModel from an Architecture."""
 
-import functools
 import math
 from datetime import timedelta
 from typing import Any
@@ -14,7 +13,6 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
@@ -23,7 +21,7 @@ from suite.config.sections import Layout
 from suite.device.device import Device
 from suite.engine import megatron_fixes
 from suite.engine.attention import Attention
-from suite.engine.experts import Experts, Router
+from suite.engine.experts import Mixture
 from suite.engine.gradients import Lookup
 from suite.engine.heads import OutputHead
 from suite.engine.pointwise import RMSNorm, SwiGLU
@@ -97,21 +95,16 @@ def build_chunks(
             chunk.decoder = HostedLayers(model, own, config, device)
         for layer in chunk.decoder.layers:
             if model.experts:
-                layer.register_forward_pre_hook(_show_row_to_router, with_kwargs=True)
-                layer.mlp.register_forward_hook(_release_routing)
+                layer.mlp = Mixture(model, config, layer.layer_number - 1)
+                layer.register_forward_pre_hook(_show_row_to_mixture, with_kwargs=True)
             elif layer.layer_number == model.layers and not config.sequence_parallel:
                 _skip_unread_tokens(layer)
         chunks.append(chunk.to(device.handle))
     return chunks
 
 
-def _show_row_to_router(layer: Any, _: Any, keywords: dict[str, Any]) -> None:
-    layer.mlp.router.row = keywords["packed_seq_params"]
-
-
-def _release_routing(mlp: Any, *_: Any) -> None:
-    """The dispatcher keeps the routing weights, whose graph holds a recomputed layer's input and its gradient."""
-    mlp.token_dispatcher.probs = mlp.token_dispatcher.probs.detach()
+def _show_row_to_mixture(layer: Any, _: Any, keywords: dict[str, Any]) -> None:
+    layer.mlp.row = keywords["packed_seq_params"]
 
 
 def _skip_unread_tokens(layer: Any) -> None:
@@ -137,7 +130,7 @@ def _skip_unread_tokens(layer: Any) -> None:
 
 def _layer(model: Architecture) -> ModuleSpec:
     if model.experts:
-        mlp = ModuleSpec(MoELayer, submodules=MoESubmodules(experts=Experts, router=functools.partial(Router, model)))
+        mlp = IdentityOp  # Megatron's versions build an MLP in different ways, so `build_chunks` puts the Mixture in
     else:
         linears = MLPSubmodules(
             linear_fc1=tensor_parallel.ColumnParallelLinear,
@@ -192,12 +185,12 @@ def _config(model: Architecture, layout: Layout, dtype: torch.dtype) -> Transfor
         # Experts are whole on each rank, so tensor-parallel ranks must bring them different tokens.
         "sequence_parallel": layout.tp > 1 and (layout.sequence_parallel or model.experts > 0),
         "variable_seq_lengths": True,
-        "moe_token_dispatcher_type": "alltoall",  # variable_seq_lengths needs it even without experts
+        "batch_p2p_sync": False,  # a wait after each exchange between stages, which only old versions of torch need
+        "moe_token_dispatcher_type": "alltoall",  # variable_seq_lengths needs it though it is never used
         "calculate_per_token_loss": True,  # with it, Megatron sums gradients and rescales nothing
     }
     if model.experts:
-        settings |= {"num_moe_experts": model.experts, "moe_ffn_hidden_size": model.ffn, "moe_router_topk": model.top_k}
-        settings |= {"moe_router_load_balancing_type": "none", "moe_router_pre_softmax": True}
+        settings |= {"num_moe_experts": model.experts, "moe_ffn_hidden_size": model.ffn}
     if layout.pp > 1:
         stages = [["decoder"] * count for count in stage_layers(layout, model.layers)]
         stages[0], stages[-1] = ["embedding", *stages[0]], [*stages[-1], "loss"]

@@ -15,6 +15,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from suite.device import kernels
+from suite.engine.experts import Experts
 
 
 def accumulate_in_place(wrapped: Sequence[Any]) -> None:
@@ -30,6 +31,9 @@ def accumulate_in_place(wrapped: Sequence[Any]) -> None:
         chunk = ddp.module
         optional = {chunk.embedding.word_embeddings.weight} if chunk.pre_process else set()
         optional |= {chunk.output_layer.weight} if chunk.post_process else set()
+        for module in chunk.modules():
+            if isinstance(module, Experts):
+                optional.update(module.parameters())
         if chunk.hosted:
             chunk.decoder.use_product(_linear)
             optional.update(chunk.decoder.parameters())
@@ -40,7 +44,7 @@ def accumulate_in_place(wrapped: Sequence[Any]) -> None:
 
 
 def sum_partial_gradients(wrapped: Sequence[Any]) -> None:
-    """Once per step, for the hosted weights that all tensor-parallel ranks hold, and apply to different inputs."""
+    """Once per step, for the weights that all tensor-parallel ranks hold, and apply to different inputs."""
     gradients = [
         parameter.main_grad
         for ddp in wrapped

@@ -8,9 +8,11 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from suite.device.device import has_fast_kernels
 from suite.device.kernels import copy_rows
+from suite.engine.divergence import Divergence
 from suite.engine.row import PackedRow
-from suite.engine.vocabulary import DistillTarget, Divergence, LogProbs, TeacherLogits, VocabShard
+from suite.engine.vocabulary import DistillTarget, LogProbs, TeacherLogits, VocabShard
 from suite.losses.loss import HeadSpec
 from suite.models.verdict import LogitTransform
 
@@ -63,13 +65,28 @@ class OutputHead(nn.Module):
         if head_spec.kind == "logprobs":
             labels = row.labels - first
             return LogProbs.apply(hidden, weight, labels, shard, row.loss_grad, self.bias, head_spec.entropy)
-        smaller = replace(shard, chunk=self.chunk // 4)  # several tensors of a chunk's size exist at once
         target = DistillTarget(row.teacher_states, row.teacher_head, head_spec.beta, head_spec.top_k, self.teacher)
-        columns = [Divergence.apply(hidden, weight, target, smaller, self.bias)]
-        if head_spec.labels:
+        return self._distill(hidden, weight, row, target, shard, head_spec.labels)
+
+    def _distill(
+        self, hidden: Tensor, weight: Tensor, row: PackedRow, target: DistillTarget, shard: VocabShard, labels: bool
+    ) -> Tensor:
+        """The divergence, and with `labels` their log-probabilities beside it."""
+        others = []
+        if labels:
+            own_labels = row.labels - self.tp.rank() * len(weight)
             untempered = replace(shard, temperature=1)
-            columns.append(LogProbs.apply(hidden, weight, row.labels - first, untempered, None, self.bias)[:, 0])
-        return torch.stack(columns, dim=1)
+            others.append(LogProbs.apply(hidden, weight, own_labels, untempered, None, self.bias)[:, 0])
+
+        def loss_grad(divergences: Tensor) -> Tensor:
+            assert row.loss_grad
+            return row.loss_grad.of(torch.stack([divergences, *others], dim=1))[:, 0]
+
+        per_token = row.loss_grad is not None and row.loss_grad.ends is None
+        # Several tensors of a chunk's size exist at once, and more where the kernels are not compiled.
+        smaller = replace(shard, chunk=self.chunk // (2 if has_fast_kernels(hidden) else 4))
+        divergences = Divergence.apply(hidden, weight, target, smaller, self.bias, loss_grad if per_token else None)
+        return torch.stack([divergences, *others], dim=1)
 
     def _contrast(self, hidden: Tensor, weight: Tensor, rows: list[int]) -> Tensor:
         """The difference of two tokens' logits. `rows` count from this rank's first token."""

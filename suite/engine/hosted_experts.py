@@ -3,11 +3,10 @@
 import functools
 from typing import Any
 
-import torch
 from megatron.core import parallel_state as mpu
-from torch import Tensor, nn
+from torch import nn
 
-from suite.engine.experts import balance_gradient
+from suite.engine.experts import balance
 from suite.engine.row import PackedRow, share
 from suite.hosted.expert_block import is_experts
 from suite.hosted.router_block import Routing
@@ -35,16 +34,5 @@ def split_experts(stage: nn.Module) -> None:
 def routing_of(row: PackedRow, model: TracedArchitecture) -> Routing:
     routing = Routing(model.float32_router, replayed=row.experts if model.routers.top_k else None)
     if row.balance_weight:
-        routing.balance = functools.partial(_balance, row)
+        routing.balance = functools.partial(balance, row)
     return routing
-
-
-def _balance(row: PackedRow, layer: int, logits: Tensor, chosen: Tensor) -> None:
-    """Add the load-balancing loss's gradient to that of the logits, whose softmax some routers never form."""
-    if not logits.requires_grad or layer in row.balance_losses:  # a recomputed layer's graph is not differentiated
-        return
-    probabilities = logits.detach().flatten(0, -2).softmax(-1, dtype=torch.float32)
-    routed = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, chosen, True)
-    weighted = probabilities * balance_gradient(row, layer, probabilities, routed, chosen.size(1))
-    gradient = (weighted - probabilities * weighted.sum(-1, keepdim=True)).to(logits.dtype).view(logits.shape)
-    logits.register_hook(lambda incoming: incoming + gradient)

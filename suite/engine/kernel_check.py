@@ -12,11 +12,11 @@ from torch import Tensor
 from suite.batch.groups import Branch, Group
 from suite.batch.microbatch import lay_out
 from suite.common.errors import RunError
-from suite.device import delta_rule, expert_gates, kernels, norm_and_gate, rotation
+from suite.device import delta_rule, expert_gates, expert_rows, flash_versions, kernels, norm_and_gate, rotation
 from suite.device.compiled import compiled
 from suite.device.device import Device, has_fast_kernels
 from suite.device.toolchain import compiler_problem
-from suite.engine import pointwise, vocabulary
+from suite.engine import divergence, pointwise, vocabulary
 from suite.models.architecture import Architecture
 from suite.models.traced import TracedArchitecture
 
@@ -48,9 +48,10 @@ class Comparison:
             return x.to(dtype if x.dtype == torch.bfloat16 else x.dtype, copy=True).requires_grad_(self.backward)
 
         arguments = [prepared(x) for x in self.arguments]
+        versions = [(x, x._version) for x in arguments if isinstance(x, Tensor)]
         out = kernel(*arguments)
         if out is None:  # it works in place
-            return arguments[:1]
+            return [x for x, version in versions if x._version != version]
         outs = list(out) if isinstance(out, tuple) else [out]
         if not self.backward:
             return outs
@@ -66,7 +67,8 @@ def check_kernels(device: Device, dtype: torch.dtype, model: Architecture) -> No
         return
     head_dim = min(kernels.round_up(model.head_dim, 8), kernels.WIDEST_FLASH_HEAD)
     hosted = isinstance(model, TracedArchitecture)
-    _check(_torch_kernels(device, head_dim, experts=model.experts > 0, sinks=hosted))
+    _check_attention(device, head_dim, sinks=hosted)
+    _check(_products(device, experts=model.experts > 0))
     if isinstance(model, TracedArchitecture):
         fields = json.loads(model.config)
         text = fields.get("text_config") or fields
@@ -78,10 +80,20 @@ def check_all_kernels(device: Device) -> dict[str, float]:
     """The relative error of each kernel, the compiled ones too where there is a compiler. Empty on a CPU."""
     if not has_fast_kernels(torch.empty(0, dtype=torch.bfloat16, device=device.handle)):
         return {}
-    errors = _check(_torch_kernels(device, head_dim=128, experts=True, sinks=True))
+    errors = _check_attention(device, head_dim=128, sinks=True) | _check(_products(device, experts=True))
     if not compiler_problem():
         errors |= _check(compiled_kernels(device))
     return errors
+
+
+def _check_attention(device: Device, head_dim: int, sinks: bool) -> dict[str, float]:
+    """A newer FlashAttention that fails is dropped. The run stops only if torch's own fails."""
+
+    def check() -> dict[str, float]:
+        return _check(_attention(device, head_dim, sinks))
+
+    flash_versions.choose(check)
+    return check()
 
 
 def _check(comparisons: Iterator[Comparison]) -> dict[str, float]:
@@ -106,7 +118,7 @@ def _random_tensors(device: Device) -> Callable[..., Tensor]:
     return lambda *shape: torch.randn(shape, generator=generator).to(device.handle, torch.bfloat16)
 
 
-def _torch_kernels(device: Device, head_dim: int, experts: bool, sinks: bool) -> Iterator[Comparison]:
+def _attention(device: Device, head_dim: int, sinks: bool) -> Iterator[Comparison]:
     random = _random_tensors(device)
     branches = [Branch(np.zeros(size, np.int32), np.ones(size, bool)) for size in (6, 2, 19)]
     segments = kernels.Segments.of(lay_out([Group(np.zeros(9, np.int32), branches)]), device)
@@ -117,10 +129,19 @@ def _torch_kernels(device: Device, head_dim: int, experts: bool, sinks: bool) ->
         if sinks:
             with_sinks = q, k, v, segments, window, 0.5 * head_dim**-0.5, random(4)
             yield Comparison(kernels.flash_attention, kernels.plain_attention, with_sinks, backward=True)
+
+
+def _products(device: Device, experts: bool) -> Iterator[Comparison]:
+    random = _random_tensors(device)
     yield Comparison(kernels.widening_product, kernels.plain_product, (random(3, 2, 2, 16), random(3, 2, 16, 5)))
     if experts:
-        arguments = random(21, 32), random(4, 48, 32), [5, 0, 13, 3]
-        yield Comparison(kernels.grouped_linear, kernels.plain_linear, arguments, backward=True)
+        arguments = random(21, 32), random(4, 48, 32), device.put(np.repeat(np.arange(4), [5, 0, 13, 3]))
+        yield Comparison(grouped_linear, grouped_linear, arguments, backward=True)
+
+
+def grouped_linear(x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    """In float32 it is one plain product for each expert."""
+    return expert_rows.ExpertRows(experts, len(weights)).linear(x, weights)
 
 
 def _fla_kernels(device: Device, key_dim: int, value_dim: int) -> Iterator[Comparison]:
@@ -142,6 +163,12 @@ def compiled_kernels(
     labels = device.put(np.arange(tokens) * 7 % 101 - 1)  # -1 stands for another rank's token
     normalizers = (logits.float() / temperature).logsumexp(-1) * temperature
     rows, row_weights, limit = random(tokens, 128), random(tokens, 1), 1.5 + direction / 2
+    heads, tables = random(tokens, 4, 16), tuple(random(2, tokens, 1, 16))
+    scales, sizes = random(tokens, 4, 1).float().abs(), device.put(np.arange(tokens, dtype=np.int32) % 3)
+    teacher = random(tokens, 192) * 4
+    models = logits, teacher, teacher.topk(50).values[:, -1].float(), (temperature, 2 * temperature)
+    distilled = *models, divergence._log_sums.plain(*models), temperature / 2
+    per_token = random(tokens).float()
     calls: dict[compiled[..., Any], tuple[Any, ...]] = {
         norm_and_gate._normalize: (x, weight, eps),
         norm_and_gate._normalize_backward: (gradient, x, weight, random(tokens, 1, 1).float().abs()),
@@ -149,14 +176,21 @@ def compiled_kernels(
         norm_and_gate._gated: (x, gradient, False),
         norm_and_gate._gated_backward: (gradient, x, random(tokens, 1, 64), False),
         kernels.swiglu: (gate_and_up,),
-        kernels.rotated: (random(tokens, 4, 16), random(tokens, 1, 16), random(tokens, 1, 16), direction),
+        kernels.rotated: (heads, *tables, direction),
+        pointwise._normalize_and_rotate: (heads, random(16), eps, *tables),
+        pointwise._normalize_and_rotate_backward: (random(tokens, 4, 16), heads, random(16), scales, *tables),
         rotation._turned: (random(tokens, 4, 24), *random(4, tokens, 1, 8), direction),
         expert_gates._weighted_swiglu: (rows, row_weights),
         expert_gates._weighted_swiglu_backward: (gradient[:, 0], rows, row_weights),
+        expert_gates.weighted_swiglu_again: (gradient[:, 0], rows, row_weights),
+        expert_rows._add_where_used: (heads, sizes, random(tokens, 4, 16).float()),
         expert_gates._clamped_swiglu: (rows, row_weights, limit, 1 / temperature),
         expert_gates._clamped_swiglu_backward: (gradient[:, 0], rows, row_weights, limit, 1 / temperature),
         vocabulary._softmax_sums: (logits, labels, temperature),
-        vocabulary._into_gradient: (logits, labels, normalizers, random(tokens).float(), temperature),
+        vocabulary._into_gradient: (logits, labels, normalizers, per_token, temperature),
+        divergence._log_sums: models,
+        divergence._divergence_sums: distilled,
+        divergence._into_divergence_gradient: (*distilled, per_token, random(tokens).float(), False),
     }
     for function, arguments in calls.items():
         yield Comparison(function, function.plain, arguments)

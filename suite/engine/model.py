@@ -15,6 +15,7 @@ from suite.batch.microbatch import Microbatch
 from suite.common.errors import ConfigError
 from suite.config.sections import Layout
 from suite.device.device import Device
+from suite.engine import stage_shapes
 from suite.engine.decoder import build_chunks
 from suite.engine.initial import initial_weight
 from suite.engine.lora import attach
@@ -75,6 +76,14 @@ class Model:
             self.chunks[0].decoder.expect_images(batches)
         elif any(batch.images for batch in batches):
             raise ConfigError(f"{self.source} is shown an image, but {self.architecture.why_no_images}.")
+
+    def expect_shapes(self, batches: Sequence[Microbatch]) -> None:
+        """Tell a pipeline's stage what it will receive in a pass. Hosted layers may have states of another width."""
+        layout = self.layout
+        if layout.pp > 1 and layout.vpp == 1 and not self.chunks[0].hosted:
+            ranks = layout.cp * (layout.tp if self.config.sequence_parallel else 1)
+            shapes = [(len(batch.tokens) // ranks, 1, self.architecture.hidden) for batch in batches]
+            stage_shapes.expect(self.config, shapes)
 
     def load(self, source: Path, seed: int = 0, zeroed: tuple[str, ...] = (), resume: Path | None = None) -> None:
         """Read this rank's slices. Weights that the files need not hold start from `seed`, or are `zeroed`."""

@@ -78,6 +78,7 @@ class _Pass:
         share_prefixes = not model.architecture.experts  # routing is replayed and balanced for each group's own tokens
         self.batches = [lay_out(share.groups, readout, multiple, share_prefixes) for share in command.microbatches]
         model.expect_images(self.batches)
+        model.expect_shapes(self.batches)
         self.balance_weight = balance / command.step_tokens
         self.balance_losses: list[dict[int, Tensor]] = []
 

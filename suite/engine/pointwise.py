@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from suite.device import norm_and_gate
 from suite.device.compiled import compiled
 from suite.device.kernels import Rotary, rotated, swiglu
-from suite.device.norm_and_gate import rms_norm
 
 
 class RMSNorm(nn.Module):
@@ -20,8 +20,11 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+    def forward(self, x: Tensor, rotary: Rotary | None = None) -> Tensor:
+        """Given `rotary`, `x` is [tokens, heads, dim], and the result is rotated too."""
+        if rotary is None:
+            return norm_and_gate.rms_norm(x, self.weight, self.eps)
+        return _NormAndRotation.apply(x, self.weight, self.eps, rotary)
 
 
 class SwiGLU(nn.Module):
@@ -62,3 +65,31 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return rotated(gradient, ctx.rotary.cos, ctx.rotary.sin, -1), None
+
+
+class _NormAndRotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, rotary: Rotary) -> Tensor:
+        out, scale = _normalize_and_rotate(x, weight, eps, rotary.cos, rotary.sin)
+        ctx.save_for_backward(x, weight, scale)
+        ctx.rotary = rotary
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        of_x, of_weight = _normalize_and_rotate_backward(gradient, x, weight, scale, ctx.rotary.cos, ctx.rotary.sin)
+        return of_x, of_weight, None, None
+
+
+@compiled
+def _normalize_and_rotate(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    normalized, scale = norm_and_gate._normalize.plain(x, weight, eps)
+    return rotated.plain(normalized, cos, sin, 1), scale
+
+
+@compiled
+def _normalize_and_rotate_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    return norm_and_gate._normalize_backward.plain(rotated.plain(gradient, cos, sin, -1), x, weight, scale)

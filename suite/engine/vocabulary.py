@@ -5,20 +5,18 @@ Logits exist for one chunk of tokens at a time. The weight's gradient goes strai
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from suite.device import kernels
 from suite.device.compiled import compiled
-from suite.losses.distillation import divergence_terms
 from suite.models.verdict import LogitTransform
 
-_EXCLUDED = -1e30  # a logit of no probability. It is finite, so that 0 x its logarithm is 0.
+EXCLUDED = -1e30  # a logit of no probability. It is finite, so that 0 x its logarithm is 0.
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,12 @@ class VocabShard:
         return products
 
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _cooled(self.finish(F.linear(hidden, weight[: self.size]).float(), bias), self.divisor)
+        """Rows are padded to an odd multiple of 64. Products are slow on unaligned rows, and on a power of two."""
+        logits = hidden.new_empty(len(hidden), (-(-self.size // 64) | 1) * 64)
+        logits[:, self.size :] = EXCLUDED
+        torch.mm(hidden, weight[: self.size].T, out=logits[:, : self.size])
+        self.finish(logits[:, : self.size], bias)
+        return logits
 
     def gather(self, values: Tensor) -> Tensor:
         """Every rank's values, along a new first dimension."""
@@ -143,7 +146,7 @@ class _Softmax:
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shard: VocabShard) -> None:
         self.hidden = hidden
         self.weight, self.bias = weight, bias
-        self.bias_gradient = _zero_gradient(bias)
+        self.bias_gradient = zero_gradient(bias)
         self.shard = shard
         self.labels = labels.where(labels < shard.size, -1).clamp(min=-1)  # -1: another rank's
         self.values = hidden.new_zeros(len(hidden), 2, dtype=torch.float32)
@@ -177,16 +180,9 @@ class _Softmax:
         self._held = None
 
     def _logits(self, part: slice) -> Tensor:
-        """Rows are padded to an odd multiple of 64. Products are slow on unaligned rows, and on a power of two."""
         if self._held is None or self._held[0] != part:
             self.forget()
-            size = self.shard.size
-            hidden = self.hidden[part]
-            logits = hidden.new_empty(len(hidden), (-(-size // 64) | 1) * 64)
-            logits[:, size:] = _EXCLUDED
-            torch.mm(hidden, self.weight[:size].T, out=logits[:, :size])
-            self.shard.finish(logits[:, :size], self.bias)
-            self._held = part, logits
+            self._held = part, self.shard.logits(self.hidden[part], self.weight, self.bias)
         return self._held[1]
 
 
@@ -218,7 +214,7 @@ def _into_gradient(
     places = labels.clamp(min=0)[:, None]
     label_logprobs = _cooled(logits.gather(1, places) - normalizers[:, None], temperature)
     at_label = ((labels >= 0).float()[:, None] - label_logprobs.exp()) * scale[:, None]
-    slopes = _slopes(logits) if capped else None
+    slopes = cap_slopes(logits) if capped else None
     logprobs = _cooled(logits.float().sub_(normalizers[:, None]), temperature)
     factors = -scale[:, None]
     if entropy is not None:
@@ -233,12 +229,12 @@ def _into_gradient(
     logits.scatter_(1, places, at_label.to(logits.dtype))
 
 
-def _slopes(capped: Tensor) -> Tensor:
+def cap_slopes(capped: Tensor) -> Tensor:
     """Of tanh, from its results. It is 0 at an excluded logit."""
     return capped.float().square().neg_().add_(1).clamp_(min=0)
 
 
-def _zero_gradient(bias: Tensor | None) -> Tensor | None:
+def zero_gradient(bias: Tensor | None) -> Tensor | None:
     return torch.zeros_like(bias, dtype=torch.float32) if bias is not None and bias.requires_grad else None
 
 
@@ -261,64 +257,3 @@ class DistillTarget:
     beta: float
     top_k: int | None  # both distributions are renormalised over the teacher's most likely tokens
     then: TeacherLogits = TeacherLogits()
-
-    def logits(self, part: slice, shard: VocabShard) -> Tensor:
-        return replace(shard, transform=self.then.transform).logits(self.hidden[part], self.weight, self.then.bias)
-
-
-class Divergence(torch.autograd.Function):
-    """[tokens]: the generalised Jensen-Shannon divergence from the teacher."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, teacher: DistillTarget, shard: VocabShard, bias: Tensor | None = None
-    ) -> Tensor:
-        floors, normalizers, sums = (hidden.new_empty(rows, len(hidden), dtype=torch.float32) for rows in (1, 2, 2))
-        for part in shard.chunks(len(hidden)):
-            pair = [shard.logits(hidden[part], weight, bias), teacher.logits(part, shard)]
-            if teacher.top_k:
-                floors[0, part] = _kth_largest(pair[1], teacher.top_k, shard)
-                _exclude(pair, floors[0, part])
-            normalizers[:, part] = shard.gather(torch.stack([logits.logsumexp(-1) for logits in pair])).logsumexp(0)
-            sums[:, part] = torch.stack([terms.sum(-1) for terms in _terms(pair, normalizers[:, part], teacher.beta)])
-        divergence, total_slope = shard.gather(sums).sum(0)
-        ctx.save_for_backward(hidden, floors[0], normalizers, total_slope)
-        ctx.arguments = weight, bias, teacher, shard
-        return divergence.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, floors, normalizers, total_slope = ctx.saved_tensors
-        weight, bias, teacher, shard = ctx.arguments
-
-        def loss_grad(part: slice) -> Tensor:
-            pair = [shard.logits(hidden[part], weight, bias), teacher.logits(part, shard)]
-            slopes = _slopes(pair[0] * shard.divisor) if shard.transform.softcap else None
-            if teacher.top_k:
-                _exclude(pair, floors[part])
-            own = _terms(pair, normalizers[:, part], teacher.beta)[1]
-            own -= pair[0].exp_().mul_(total_slope[part, None])  # through the softmax
-            own.mul_(gradient[part, None] / shard.gradient_divisor)
-            return own if slopes is None else own.mul_(slopes)
-
-        found = torch.empty_like(hidden)
-        bias_gradient = _zero_gradient(bias)
-        for part in shard.chunks(len(hidden)):
-            found[part] = shard.backward(loss_grad(part).to(hidden.dtype), hidden[part], weight, bias_gradient)
-        return found, None, None, None, bias_gradient
-
-
-def _terms(pair: list[Tensor], normalizers: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """Turns the student's and the teacher's logits into log-probabilities, in place."""
-    return divergence_terms(pair[0].sub_(normalizers[0, :, None]), pair[1].sub_(normalizers[1, :, None]), beta)
-
-
-def _kth_largest(logits: Tensor, k: int, shard: VocabShard) -> Tensor:
-    own = F.pad(logits.topk(min(k, shard.size)).values, (0, max(0, k - shard.size)), value=_EXCLUDED)
-    return shard.gather(own).transpose(0, 1).flatten(1).topk(k).values[:, -1]
-
-
-def _exclude(pair: list[Tensor], floors: Tensor) -> None:
-    unlikely = pair[1] < floors[:, None]
-    for logits in pair:
-        logits.masked_fill_(unlikely, _EXCLUDED)

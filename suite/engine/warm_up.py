@@ -25,8 +25,7 @@ def use_once(names: Collection[str], device: Device) -> None:
         "embd": (mpu.get_embedding_group(check_initialized=False), [_all_reduce]),  # None on inner stages
         "mp": (mpu.get_model_parallel_group(), [_all_reduce]),
         "dp_cp": (mpu.get_data_parallel_group(with_context_parallel=True), [_all_gather]),
-        "ep": (mpu.get_expert_model_parallel_group(), [_all_to_all]),
-        "tp_ep": (mpu.get_expert_tensor_and_model_parallel_group(), [_all_gather]),
+        "ep": (mpu.get_expert_model_parallel_group(), [_all_to_all, _all_gather]),
         "expt_dp": (mpu.get_expert_data_parallel_group(), [_all_gather]),
         "tp_cp": (mpu.get_tensor_and_context_parallel_group(), [_all_reduce]),
     }

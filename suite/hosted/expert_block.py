@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from suite.device.expert_rows import ExpertRows, Routes
-from suite.hosted.expert_exchange import Exchange
+from suite.device.dispatch import dispatch_for
+from suite.device.expert_rows import ExpertRows
 
 NAME = "hetsuite"
 
@@ -20,16 +20,8 @@ def _experts(module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """For tokens `x`, the weighted sum over their `chosen` experts. Both `chosen` and `weights` are [tokens, top_k]."""
     if routing := module.binding.context.routing:
         routing.note(module.layer_number, chosen)
-    experts, order = chosen.flatten().sort(stable=True)
-    routes = Routes(order // chosen.size(1), order.argsort().view(chosen.shape))
-    weights = weights.reshape(-1, 1).float().index_select(0, order).to(x.dtype)
-    own = len(module.down_proj)
-    group = getattr(module, "expert_group", None)
-    if group is None:
-        return routes.to_tokens(_run(module, ExpertRows(experts, own), routes.to_rows(x), weights))
-    exchange = Exchange(experts, own, group)
-    out = _run(module, exchange.rows, exchange.send(routes.to_rows(x)), exchange.send(weights))
-    return routes.to_tokens(exchange.send_back(out))
+    dispatch = dispatch_for(chosen, len(module.down_proj), getattr(module, "expert_group", None))
+    return dispatch.combine(_run(module, dispatch.rows, *dispatch.send(x, weights)))
 
 
 def _run(module: Any, rows: ExpertRows, x: Tensor, weights: Tensor) -> Tensor:

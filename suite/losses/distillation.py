@@ -38,6 +38,10 @@ class DistillationLoss(Loss, frozen=True):
     def head_spec(self) -> HeadSpec:
         return HeadSpec("divergence", self.temperature, beta=self.beta, top_k=self.top_k, labels=self.sft_weight > 0)
 
+    @property
+    def per_token(self) -> bool:
+        return True
+
     def denominator(self, groups: list[Group]) -> float:
         return scored_tokens(groups)
 

@@ -6,7 +6,6 @@ from suite.config.config import Config
 from suite.config.placement import Pool
 from suite.config.sections import Layout
 from suite.models.architecture import Architecture
-from suite.models.traced import TracedArchitecture
 
 Models = Mapping[str, Architecture]
 
@@ -74,8 +73,6 @@ def _megatron_groups(config: Config, models: Models, pool: Pool, layout: Layout)
         yield "mp", layout.tp * layout.pp
     if sparse:
         yield "ep", layout.ep
-    if any(not isinstance(models.get(name), TracedArchitecture) for name in sparse):
-        yield "tp_ep", layout.ep  # in which Megatron's dispatcher counts the tokens
     if trained:
         yield "dp_cp", layout.dp(pool.gpus) * layout.cp
     if trained & sparse:

@@ -97,7 +97,7 @@ class Footprint:
         own, layers = self._own(tokens), self._layers
         # A pipeline holds on to what it last sent. Interleaved, it also holds inputs that arrived early.
         in_transit = 3 if self.layout.vpp > 1 else int(not self.last)
-        held = own * (in_transit * layers[0].stream + sum(layer.routing for layer in layers))
+        held = own * in_transit * layers[0].stream
         working = max(own * max(layer.forward for layer in layers), self._encoding(tokens))
         return held + max(working, self._head(tokens, reading, training=False))
 
@@ -178,7 +178,9 @@ class Footprint:
             return states
         chunk = 2048 if self.gpu else 512
         each = 2 if self.gpu and self.width == 2 else self.width + 4  # only compiled kernels need no float32 copy
-        if reading == "divergence":
+        if reading == "divergence" and each == 2:
+            chunk, each = chunk // 2, 4  # the student's logits and the teacher's
+        elif reading == "divergence":
             chunk, each = chunk // 4, 28  # seven float32 tensors
         logits = min(scored, chunk) * self.words
         # A CPU cannot add a 16-bit product to the float32 gradient without writing it out.

@@ -22,7 +22,6 @@ class LayerShare(NamedTuple):
     forward: float  # the most that a pass without gradients holds
     backward: float  # the most that backward holds beyond what was kept
     gradient: float  # the parameters whose gradients autograd holds at once
-    routing: float = 0  # what the layer still holds after a pass without gradients
     only_where_read: float = 0  # of `kept`: the last layer needs it only for the tokens that the head reads
 
 
@@ -58,15 +57,17 @@ def _hand_written(model: Architecture, running: Running) -> LayerShare:
     # The kernel's inputs and output, and what the norms of queries and keys read.
     attention = (1 + model.qk_norm) * (queries + 2 * keys) + queries + _attention_copies(running, queries, keys)
     if model.experts:  # routing is taken to be even
-        inputs = 0 if running.frozen_experts else stream + inner
-        mlp = model.top_k * (3 * inner + inputs) + 9 * model.experts / layout.tp
-        # A routed token is permuted, exchanged and sorted by expert. So is its output, on the way back.
-        copies = 2 if layout.ep == 1 else 3
-        forward = model.top_k * (copies * stream + max(3 * inner, 2 * stream))
-        backward = model.top_k * (2 * stream + 3 * inner)
+        routed = model.top_k * stream
+        # Each row's input, gate and up; and the router's logits and each row's indices and weight.
+        mlp = routed * (not running.frozen_experts) + model.top_k * 2 * inner
+        mlp += (4 * model.experts + 44 * model.top_k) / layout.tp
+        forward = max(2 * routed + model.top_k * 3 * inner, _on_the_way(model, layout, stream))
+        backward = routed + model.top_k * 4 * inner
+        gradient = 0 if layout.ep > 1 else 2 * experts / 3  # the grouped kernel's result, for gates and ups
     else:
         mlp = forward = 3 * inner  # gate, up and their product
         backward = 4 * inner
+        gradient = 2 * model.ffn * model.hidden / layout.tp
         if not layout.sequence_parallel and running.last_scored < 0.9:  # the last MLP copies the scored tokens
             forward = max(forward, running.last_scored * (stream + forward))
     return LayerShare(
@@ -77,9 +78,7 @@ def _hand_written(model: Architecture, running: Running) -> LayerShare:
         # Four hidden states stay alive in a block: the stage's input, the layer's, the residual and the norm's output.
         forward=4 * stream + max(forward, 4 * queries + 4 * keys),
         backward=stream + backward,
-        gradient=experts or 2 * model.ffn * model.hidden / layout.tp,
-        # The dispatcher keeps a weight and a flag per expert, and two indices per choice.
-        routing=((width + 1) * model.experts + 16 * model.top_k) / layout.tp,
+        gradient=gradient,
         only_where_read=0 if layout.sequence_parallel or model.experts else mlp,
     )
 
@@ -106,8 +105,8 @@ def _traced(model: TracedArchitecture, running: Running, work: LayerWork, memory
         kept += sum(map(_plain_scan, work.scans)) / layout.tp
     if memory.expert_weights:
         routed = model.top_k * stream
-        if layout.ep > 1:  # on its way, a row exists as sent, as received and as sorted
-            forward = max(forward, 3 * routed + 2 * stream)
+        if layout.ep > 1:
+            forward = max(forward, _on_the_way(model, layout, stream) + 2 * stream)
         kept -= running.frozen_experts * (routed + model.top_k * width * model.ffn / ranks)
     elif ranks > 1:  # a block takes and gives all the tokens
         forward += 2 * width * memory.stream
@@ -122,6 +121,13 @@ def _traced(model: TracedArchitecture, running: Running, work: LayerWork, memory
         backward=backward,
         gradient=experts,  # the other weights' go straight into DDP's buffers
     )
+
+
+def _on_the_way(model: Architecture, layout: Layout, stream: float) -> float:
+    """The most that dispatching a token to its experts holds: see device/dispatch.py."""
+    if layout.ep < model.top_k:  # its rows, and every rank's tokens
+        return (model.top_k + layout.ep + 1) * stream
+    return 3 * model.top_k * stream  # a row exists as sent, as received and as sorted
 
 
 def _sequence_ranks(model: Architecture, layout: Layout) -> int:

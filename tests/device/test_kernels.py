@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from suite.batch.microbatch import lay_out
 from suite.device import kernels
 from suite.device.device import Device, simulation
+from suite.device.expert_rows import ExpertRows
 from suite.models.families import read_architecture
 from tests.support import gpu_branches
 from tests.support.groups import make_groups
@@ -108,7 +109,7 @@ def test_float32_attention_on_a_gpu_meets_the_needs_of_the_efficient_kernel(monk
 def test_an_unused_expert_gets_a_gradient_of_zero():
     x, weights = torch.ones(5, 8).bfloat16(), torch.ones(4, 16, 8).bfloat16().requires_grad_()
     with gpu_branches.simulated() as ran:
-        kernels.expert_linear(x, weights, [0, 2, 0, 3]).backward(torch.ones(5, 16).bfloat16())
+        ExpertRows(torch.tensor([1, 1, 3, 3, 3]), 4).linear(x, weights).backward(torch.ones(5, 16).bfloat16())
     assert "_grouped_mm" in ran
     assert torch.equal(weights.grad.float(), torch.tensor([0.0, 2, 0, 3])[:, None, None].expand(4, 16, 8))
 

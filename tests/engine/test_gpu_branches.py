@@ -139,7 +139,7 @@ def test_a_window_that_is_one_token_too_wide_is_caught(run, tiny_model):
     assert gradient_error(run(tiny_model("mistral"), "wide window", recipe="sft")) > 5 * GRADIENT_BOUND
 
 
-@pytest.mark.parametrize("fault", [None, pytest.param("unfixed Megatron", marks=thorough)])
+@pytest.mark.parametrize("fault", [None, pytest.param("atomic sums", marks=thorough)])
 def test_two_passes_of_an_moe_over_the_same_weights_are_bit_identical(run, tiny_model, fault):
     """Both steps take all the rows, at a rate that moves no weight. A sum of only two experts would have no order."""
     model = tiny_model("qwen3_moe", num_experts=16, num_experts_per_tok=4, num_hidden_layers=2)

@@ -62,7 +62,8 @@ def test_a_cpu_has_no_kernels_to_check():
 
 
 def test_every_compiled_function_is_checked():
-    assert {each.fast for each in kernel_check.compiled_kernels(CPU)} == gpu_branches.compiled_functions(hosted=True)
+    checked = {each.fast for each in kernel_check.compiled_kernels(CPU)}
+    assert checked == gpu_branches.compiled_functions(everything=True)
 
 
 @pytest.mark.slow
@@ -87,7 +88,7 @@ def test_inductors_code_stays_right_while_lengths_and_scalars_change():
                 errors[f"{each.plain.__name__} {changes}"] = each.error()
     print(errors)
     assert all(error < 0.005 for error in errors.values()), errors
-    assert sum(name.startswith("compiled") for name in ran) == 3 * len(gpu_branches.compiled_functions(hosted=True))
+    assert sum(name.startswith("compiled") for name in ran) == 3 * len(gpu_branches.compiled_functions(everything=True))
 
 
 @pytest.mark.slow
@@ -98,5 +99,5 @@ def test_the_compiled_functions_build_for_an_h100(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     built = json.loads((tmp_path / "built.json").read_text())
-    assert built.keys() == {function.plain.__name__ for function in gpu_branches.compiled_functions(hosted=True)}
+    assert built.keys() == {function.plain.__name__ for function in gpu_branches.compiled_functions(everything=True)}
     assert all(sizes and min(sizes) > 0 for sizes in built.values()), built

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from suite.engine import vocabulary
+from suite.engine import divergence, vocabulary
 from suite.models.verdict import LogitTransform
 from tests.engine.test_pointwise import ALONE
 from tests.recipes import test_gkd, test_reranker
@@ -64,7 +64,7 @@ def test_the_teacher_has_a_transform_of_its_own(own, teachers):
     then = vocabulary.TeacherLogits(teachers, teacher_bias)
     teacher = vocabulary.DistillTarget(teacher_hidden, teacher_weight, 1.0, None, then)
     shard = vocabulary.VocabShard(SIZE, TEMPERATURE, 3, ALONE, own)
-    got = vocabulary.Divergence.apply(hidden, weight, teacher, shard, bias)
+    got = divergence.Divergence.apply(hidden, weight, teacher, shard, bias)
     want = (logprobs.exp() * (logprobs - target)).sum(-1)
     torch.testing.assert_close(got, want)
     assert_same_gradients(got.sum(), want.sum(), hidden, weight, bias)

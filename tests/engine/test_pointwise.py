@@ -24,7 +24,7 @@ def compile_with(monkeypatch):
 
     def start(backend):
         monkeypatch.setattr(compiled, "has_fast_kernels", lambda _: True)
-        monkeypatch.setattr(simulation, "compiler", lambda f: torch.compile(f, dynamic=True, backend=backend))
+        monkeypatch.setattr(simulation, "compiler", lambda f: torch.compile(f, backend=backend, **compiled.OPTIONS))
         for function in FUNCTIONS:
             monkeypatch.setattr(function, "failed", False)
 
@@ -68,6 +68,13 @@ def check_all(tokens):
     rotary = kernels.Rotary(embedding.inv_freq, positions, torch.float32)
     assert_same(
         lambda x: pointwise.rotate(x, rotary), lambda x: apply_rotary_pos_emb(x, x, cos, sin)[0], (tokens, 3, 8)
+    )
+    norm = pointwise.RMSNorm(types.SimpleNamespace(params_dtype=torch.float32, sequence_parallel=False), 8, 1e-2)
+    assert_same(
+        lambda x, weight: torch.func.functional_call(norm, {"weight": weight}, (x, rotary)),
+        lambda x, weight: apply_rotary_pos_emb(F.rms_norm(x, (8,), weight, 1e-2), x, cos, sin)[0],
+        (tokens, 3, 8),
+        (8,),
     )
 
     weight, labels, shard = torch.randn(21, 8), torch.randint(20, (tokens,)), vocabulary.VocabShard(20, 0.7, 99, ALONE)

@@ -3,6 +3,7 @@
 import os
 
 from suite.device import kernels
+from suite.device.copies import Copies
 
 VARIABLE = "HETSUITE_FAULT"
 
@@ -16,24 +17,25 @@ def _miscount_the_window():
     kernels.attention = lambda q, k, v, segments, window, *more: original(q, k, v, segments, window + 1, *more)
 
 
-def _keep_megatrons_functions():
-    from suite.engine import megatron_fixes
+def _add_copies_by_atomics():
+    def add(copies, rows):
+        return rows.new_zeros(copies._originals, *rows.shape[1:]).index_add_(0, copies.index, rows)
 
-    megatron_fixes.install = lambda: None
+    Copies._sum = add
 
 
 def _refuse_16_bit_routers():
-    original = kernels.router_probabilities
+    original = kernels.router_logits
 
     def checked(x, weight, model):
         assert model.float32_router
         return original(x, weight, model)
 
-    kernels.router_probabilities = checked
+    kernels.router_logits = checked
 
 
 FAULTS = {
     "wide window": _miscount_the_window,
-    "unfixed Megatron": _keep_megatrons_functions,
+    "atomic sums": _add_copies_by_atomics,
     "no 16-bit router": _refuse_16_bit_routers,
 }

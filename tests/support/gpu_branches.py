@@ -18,10 +18,10 @@ from unittest import mock
 
 import torch
 
-from suite.device import delta_rule, expert_gates, kernels, norm_and_gate, rotation
-from suite.device.compiled import compiled
+from suite.device import delta_rule, expert_gates, expert_rows, kernels, norm_and_gate, rotation
+from suite.device.compiled import OPTIONS, compiled
 from suite.device.device import simulation
-from suite.engine import pointwise, vocabulary
+from suite.engine import divergence, pointwise, vocabulary
 from suite.rollout import network
 
 _FOR_LIFE = contextlib.ExitStack()
@@ -42,9 +42,11 @@ def ran(folder):
     return [path.read_text().splitlines() for path in sorted(folder.glob("kernels-*.txt"))]
 
 
-def compiled_functions(hosted=False):
-    """With `hosted`, also those that only transformers' layers use."""
-    modules = [kernels, network, norm_and_gate, pointwise, vocabulary, *[expert_gates, rotation] * hosted]
+def compiled_functions(everything=False):
+    """Those of dense layers and the log-probabilities. `everything` adds experts, hosted layers and distillation."""
+    modules = [kernels, network, norm_and_gate, pointwise, vocabulary]
+    if everything:
+        modules += [divergence, expert_gates, expert_rows, rotation]
     return {each for module in modules for each in vars(module).values() if isinstance(each, compiled)}
 
 
@@ -63,7 +65,7 @@ def simulated(note=None, backend="eager"):
         return call
 
     def compiler(function):
-        return noted(f"compiled {function.__name__}", torch.compile(function, dynamic=True, backend=backend))
+        return noted(f"compiled {function.__name__}", torch.compile(function, backend=backend, **OPTIONS))
 
     with (
         torch.library._scoped_library("aten", "IMPL") as library,

@@ -1,7 +1,7 @@
 """The planner's tensors beside those of the run on meta tensors, for the real-size examples and variations of them."""
 
 from suite.memory.rank import ranks
-from tests.support.cost.command import loaded
+from tests.support.cost.command import ONE_STAGE, loaded
 from tests.support.cost.rank import measure
 
 TOLERANCE = 0.1
@@ -22,8 +22,11 @@ CASES = {
     ),
     "8b-lora-interleaved": (GRPO, f"{_INTERLEAVED} tuner_type=lora lora_rank=32 max_completion_length=9000"),
     "gkd-recompute": (GKD, "recompute_granularity=full teacher.sequence_parallel=true max_completion_length=14000"),
-    "30b-tp1-ep16": (MOE, "train.tensor_model_parallel_size=1 train.expert_model_parallel_size=16 beta=0.04"),
-    "30b-recompute": (MOE, "recompute_granularity=full max_completion_length=30000"),
+    "30b-tp1-ep16": (MOE, f"{ONE_STAGE} train.expert_model_parallel_size=16 beta=0.04"),
+    "30b-recompute": (
+        MOE,
+        f"{ONE_STAGE} train.tensor_model_parallel_size=4 recompute_granularity=full max_completion_length=30000",
+    ),
     "qwen3.5-pp2-lora": (HYBRID, f"{_PIPELINE} train.sequence_parallel=false tuner_type=lora beta=0.04"),
     "gpt-oss-cp2-recompute": (
         SINKS,

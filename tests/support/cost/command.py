@@ -16,6 +16,11 @@ from tests.support.cost.report import ASSUMPTIONS, describe
 CONFIGS = Path(__file__).resolve().parents[3] / "configs"
 _SFT = "dataset: org/rows\nmodel: Qwen/Qwen3-8B\ngpus: 1\nmax_length: 8193\nglobal_batch_size: 64\n"
 _SHORT = "max_length=196 max_completion_length=2000 max_tokens_per_microbatch=8196"
+# The 30B example without its pipeline.
+ONE_STAGE = (
+    "train.pipeline_model_parallel_size=1 train.expert_model_parallel_size=8 "
+    "train.decoder_first_pipeline_num_layers=null train.decoder_last_pipeline_num_layers=null"
+)
 # An example, or plain SFT, and its overrides.
 CASES = {name: (name, "") for name in real_size.EXAMPLES} | {
     "sft": ("sft", ""),
@@ -26,7 +31,7 @@ CASES = {name: (name, "") for name in real_size.EXAMPLES} | {
     "8b-16k": ("qwen3_8b_grpo", "train.tensor_model_parallel_size=4 max_length=385 max_completion_length=16000"),
     "gkd": ("qwen3_32b_to_8b", "max_length=193 max_completion_length=8000"),
     "30b": ("qwen3_30b_a3b_grpo", _SHORT),
-    "30b-tp1": ("qwen3_30b_a3b_grpo", f"{_SHORT} train.tensor_model_parallel_size=1"),
+    "30b-tp4": ("qwen3_30b_a3b_grpo", f"{_SHORT} {ONE_STAGE} train.tensor_model_parallel_size=4"),
 }
 
 

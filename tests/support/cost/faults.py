@@ -30,9 +30,9 @@ def count(folder, fault, *overrides):
     config, models = load_checked(path, overrides)
     forward = RMSNorm.forward
 
-    def faulty(norm, x):
+    def faulty(norm, x, *more):
         FAULTS[fault](x)
-        return forward(norm, x)
+        return forward(norm, x, *more)
 
     with mock.patch.object(RMSNorm, "forward", faulty):
         return measure(config, models, config.pools[0], microbatches=1)["phases"]["train"]
