@@ -18,6 +18,8 @@ R = TypeVar("R")
 # The arguments of torch.compile. With `dynamic=True` no width would be known, so no 16-bit load could be a vector.
 # The limit is on one function's variants: a norm has one for each width and stride of each model in the process.
 OPTIONS: dict[str, Any] = {"dynamic": False, "recompile_limit": 64}
+# A norm's backward pass sums along rows and columns in one kernel. Inductor would choose that anew as lengths change.
+INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
 
 
 class compiled(Generic[P, R]):
@@ -25,7 +27,8 @@ class compiled(Generic[P, R]):
 
     One kernel serves every length of its tensors' first dimension, but for 0 and 1. The other dimensions, the strides
     and the scalars are built into the kernel, so they may take only a few values in a run. Pass tensors by position.
-    If the compiler fails, the run goes on without it.
+    One that is not laid out row by row is copied, so it cannot be changed in place. If the compiler fails, the run
+    goes on without it.
     """
 
     def __init__(self, function: Callable[P, R]) -> None:
@@ -50,6 +53,8 @@ def of_any_length(argument: Any) -> Any:
         return tuple(map(of_any_length, argument))
     if not isinstance(argument, Tensor):
         return argument
+    if argument.dim() > 1 and max(argument.stride()) > argument.stride(0):  # then a stride may follow the length
+        argument = argument.flatten().view(argument.shape)
     detached = argument.detach()  # or each mix of parameters and plain tensors would be compiled anew
     if detached.dim():
         torch._dynamo.maybe_mark_dynamic(detached, 0)
@@ -58,4 +63,20 @@ def of_any_length(argument: Any) -> Any:
 
 @functools.cache
 def _compile(function: Callable[..., Any], compiler: Callable[..., Any] | None) -> Callable[..., Any]:
-    return compiler(function) if compiler else torch.compile(function, **OPTIONS)
+    kernel = with_known_strides(function)
+    return compiler(kernel) if compiler else torch.compile(kernel, options=INDUCTOR_OPTIONS, **OPTIONS)
+
+
+def with_known_strides(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a slice of wider rows the compiler would let the rows' stride vary too, and so not know their alignment."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # half a second, which a CPU need not spend
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        for x in args:
+            if isinstance(x, Tensor) and x.dim() > 1:
+                guard_scalar(x.stride(0))
+        return function(*args, **kwargs)
+
+    kernel.__name__ = function.__name__
+    kernel.__code__ = kernel.__code__.replace(co_name=function.__name__)  # the compiler keeps its variants by code
+    return kernel

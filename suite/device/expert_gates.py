@@ -60,7 +60,7 @@ def weighted_swiglu_again(gradient: Tensor, gate_up: Tensor, weights: Tensor) ->
 
 @compiled
 def _clamped_swiglu(gate_up: Tensor, weights: Tensor, limit: float, alpha: float) -> Tensor:
-    gate, up = _clamped(gate_up, limit)
+    gate, up = _clamped(*_apart(gate_up), limit)
     return (alpha * gate).sigmoid_().mul_(gate).mul_(up).mul_(weights)
 
 
@@ -68,14 +68,35 @@ def _clamped_swiglu(gate_up: Tensor, weights: Tensor, limit: float, alpha: float
 def _clamped_swiglu_backward(
     gradient: Tensor, gate_up: Tensor, weights: Tensor, limit: float, alpha: float
 ) -> tuple[Tensor, Tensor]:
-    gate, up = _clamped(gate_up, limit)
+    raw_gate, raw_up = _apart(gate_up)
+    gate, up = _clamped(raw_gate, raw_up, limit)
     of_gate = torch.ops.aten.silu_backward(gradient, alpha * gate).mul_(up)
     of_up = (alpha * gate).sigmoid_().mul_(gate).mul_(gradient)
     of_weights = (of_up * up).sum(-1, keepdim=True)
-    of_gate.mul_(weights).masked_fill_(gate_up[:, ::2] > limit, 0)
-    of_up.mul_(weights).masked_fill_(gate_up[:, 1::2].abs() > limit, 0)
-    return torch.stack([of_gate, of_up], dim=-1).flatten(1), of_weights
+    of_gate.mul_(weights).masked_fill_(raw_gate > limit, 0)
+    of_up.mul_(weights).masked_fill_(raw_up.abs() > limit, 0)
+    return _alternating(of_gate, of_up), of_weights
 
 
-def _clamped(gate_up: Tensor, limit: float) -> tuple[Tensor, Tensor]:
-    return gate_up[:, ::2].clamp(max=limit), gate_up[:, 1::2].clamp(-limit, limit).add_(1)
+def _clamped(gate: Tensor, up: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+    return gate.clamp(max=limit), up.clamp(-limit, limit).add_(1)
+
+
+def _apart(alternating: Tensor) -> tuple[Tensor, Tensor]:
+    """The even columns and the odd. A compiled kernel reads a pair as one 32-bit word, so its loads are vectors."""
+    if not _in_words(alternating):
+        return alternating[:, ::2], alternating[:, 1::2]
+    words = alternating.view(torch.int32)
+    low, high = words << 16, words & ~0xFFFF  # a bfloat16 is the upper half of a float32
+    return low.view(torch.float32).bfloat16(), high.view(torch.float32).bfloat16()
+
+
+def _alternating(even: Tensor, odd: Tensor) -> Tensor:
+    if not _in_words(even):
+        return torch.stack([even, odd], dim=-1).flatten(1)
+    low, high = (x.view(torch.int16).int() for x in (even, odd))
+    return (low & 0xFFFF | high << 16).view(torch.bfloat16)
+
+
+def _in_words(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() and x.dtype == torch.bfloat16

@@ -297,4 +297,6 @@ class Rotary:
 @compiled
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     """`x` is [tokens, heads, dim], and `cos` and `sin` are a Rotary's. Direction -1 undoes direction 1."""
-    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin, value=direction)
+    first, second = x.chunk(2, dim=-1)
+    swapped = torch.cat([second, first], dim=-1)  # compiled, `roll` would load one element at a time
+    return torch.addcmul(x * cos, swapped, sin, value=direction)

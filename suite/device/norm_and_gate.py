@@ -17,24 +17,24 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out, scale = _normalize(x, weight, eps)
+        out, scale = normalize(x, weight, eps)
         ctx.save_for_backward(x, weight, scale)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *_normalize_backward(gradient, *ctx.saved_tensors), None
+        return *normalize_backward(gradient, *ctx.saved_tensors), None
 
 
 @compiled
-def _normalize(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def normalize(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     scale = (length.square() / x.size(-1) + eps).rsqrt()
     return (x * scale).mul_(weight).to(x.dtype), scale
 
 
 @compiled
-def _normalize_backward(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+def normalize_backward(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     unit = x * scale
     product = gradient * unit
     weight_gradient = product.sum((0, 1)).to(weight.dtype)
@@ -44,7 +44,8 @@ def _normalize_backward(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tens
 
 def gated(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
     """`up` times the SiLU of `gate`, or times its GELU in the tanh form."""
-    return _Gated.apply(gate, up, gelu)
+    width = gate.size(-1)
+    return _Gated.apply(gate.reshape(-1, width), up.reshape(-1, width), gelu).view(gate.shape)
 
 
 class _Gated(torch.autograd.Function):

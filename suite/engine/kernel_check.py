@@ -39,7 +39,7 @@ class Comparison:
     def error(self) -> float:
         """The largest relative error of a result or a gradient. It is NaN if any is."""
         pairs = zip(self._run(self.fast, torch.bfloat16), self._run(self.plain, torch.float32), strict=True)
-        return torch.stack([(got.float() - want).norm() / want.norm() for got, want in pairs]).max().item()
+        return torch.stack([(got.float() - want).norm() / want.float().norm() for got, want in pairs]).max().item()
 
     def _run(self, kernel: Callable[..., Any], dtype: torch.dtype) -> list[Tensor]:
         def prepared(x: Any) -> Any:
@@ -164,21 +164,20 @@ def compiled_kernels(
     normalizers = (logits.float() / temperature).logsumexp(-1) * temperature
     rows, row_weights, limit = random(tokens, 128), random(tokens, 1), 1.5 + direction / 2
     heads, tables = random(tokens, 4, 16), tuple(random(2, tokens, 1, 16))
-    scales, sizes = random(tokens, 4, 1).float().abs(), device.put(np.arange(tokens, dtype=np.int32) % 3)
+    sizes = device.put(np.arange(tokens, dtype=np.int32) % 3)
     teacher = random(tokens, 192) * 4
     models = logits, teacher, teacher.topk(50).values[:, -1].float(), (temperature, 2 * temperature)
     distilled = *models, divergence._log_sums.plain(*models), temperature / 2
     per_token = random(tokens).float()
     calls: dict[compiled[..., Any], tuple[Any, ...]] = {
-        norm_and_gate._normalize: (x, weight, eps),
-        norm_and_gate._normalize_backward: (gradient, x, weight, random(tokens, 1, 1).float().abs()),
+        norm_and_gate.normalize: (x, weight, eps),
+        norm_and_gate.normalize_backward: (gradient, x, weight, random(tokens, 1, 1).float().abs()),
         pointwise._gate_backward: (gradient, gate_and_up),
         norm_and_gate._gated: (x, gradient, False),
         norm_and_gate._gated_backward: (gradient, x, random(tokens, 1, 64), False),
         kernels.swiglu: (gate_and_up,),
         kernels.rotated: (heads, *tables, direction),
         pointwise._normalize_and_rotate: (heads, random(16), eps, *tables),
-        pointwise._normalize_and_rotate_backward: (random(tokens, 4, 16), heads, random(16), scales, *tables),
         rotation._turned: (random(tokens, 4, 24), *random(4, tokens, 1, 8), direction),
         expert_gates._weighted_swiglu: (rows, row_weights),
         expert_gates._weighted_swiglu_backward: (gradient[:, 0], rows, row_weights),
@@ -187,7 +186,8 @@ def compiled_kernels(
         expert_gates._clamped_swiglu: (rows, row_weights, limit, 1 / temperature),
         expert_gates._clamped_swiglu_backward: (gradient[:, 0], rows, row_weights, limit, 1 / temperature),
         vocabulary._softmax_sums: (logits, labels, temperature),
-        vocabulary._into_gradient: (logits, labels, normalizers, per_token, temperature),
+        vocabulary._gradient_at_labels: (logits, labels, normalizers, per_token, temperature),
+        vocabulary._into_gradient: (logits, normalizers, per_token, temperature),
         divergence._log_sums: models,
         divergence._divergence_sums: distilled,
         divergence._into_divergence_gradient: (*distilled, per_token, random(tokens).float(), False),

@@ -77,19 +77,11 @@ class _NormAndRotation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale = ctx.saved_tensors
-        of_x, of_weight = _normalize_and_rotate_backward(gradient, x, weight, scale, ctx.rotary.cos, ctx.rotary.sin)
-        return of_x, of_weight, None, None
+        of_normalized = rotated(gradient, ctx.rotary.cos, ctx.rotary.sin, -1)  # Inductor would not fuse these two
+        return *norm_and_gate.normalize_backward(of_normalized, *ctx.saved_tensors), None, None
 
 
 @compiled
 def _normalize_and_rotate(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    normalized, scale = norm_and_gate._normalize.plain(x, weight, eps)
+    normalized, scale = norm_and_gate.normalize.plain(x, weight, eps)
     return rotated.plain(normalized, cos, sin, 1), scale
-
-
-@compiled
-def _normalize_and_rotate_backward(
-    gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor, cos: Tensor, sin: Tensor
-) -> tuple[Tensor, Tensor]:
-    return norm_and_gate._normalize_backward.plain(rotated.plain(gradient, cos, sin, -1), x, weight, scale)

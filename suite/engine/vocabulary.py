@@ -172,8 +172,11 @@ class _Softmax:
         self.forget()
         scale = gradient[:, 0] / shard.gradient_divisor
         entropy = (gradient[:, 1] / shard.gradient_divisor, self.values[part, 1].clone()) if with_entropy else None
-        capped = bool(shard.transform.softcap)
-        _into_gradient(logits, self.labels[part], self._normalizers[part], scale, shard.divisor, capped, entropy)
+        labels = self.labels[part]
+        common = self._normalizers[part], scale, shard.divisor, bool(shard.transform.softcap), entropy
+        places, at_labels = _gradient_at_labels(logits, labels, *common)
+        _into_gradient(logits, *common)
+        logits.scatter_(1, places, at_labels)  # compiled with the rest, it would cost a second buffer of logits
         return shard.backward(logits[:, : shard.size], self.hidden[part], self.weight, self.bias_gradient)
 
     def forget(self) -> None:
@@ -200,33 +203,53 @@ def _softmax_sums(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
 @compiled
 def _into_gradient(
     logits: Tensor,
-    labels: Tensor,
     normalizers: Tensor,
     scale: Tensor,
     temperature: float,
     capped: bool = False,
     entropy: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """In place: scale x (1 at the label - p). The label's is rounded only after the subtraction.
+    """In place: scale x -p. Given `entropy`, a scale of its own and the entropy H, add that scale x -p (log p + H)."""
+    logits.copy_(_gradient_of_others(logits, normalizers, scale, temperature, capped, entropy))
 
-    Given `entropy`, a scale of its own and the entropy H, it adds that scale x -p (log p + H).
-    """
+
+@compiled
+def _gradient_at_labels(
+    logits: Tensor,
+    labels: Tensor,
+    normalizers: Tensor,
+    scale: Tensor,
+    temperature: float,
+    capped: bool = False,
+    entropy: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each label's column, and its gradient, which is greater by `scale`. It is rounded only after that sum."""
     places = labels.clamp(min=0)[:, None]
-    label_logprobs = _cooled(logits.gather(1, places) - normalizers[:, None], temperature)
-    at_label = ((labels >= 0).float()[:, None] - label_logprobs.exp()) * scale[:, None]
+    own_logits = logits.gather(1, places)
+    own_term = ((labels >= 0) * scale)[:, None]
+    if capped:
+        own_term = own_term * cap_slopes(own_logits)
+    gradient = own_term + _gradient_of_others(own_logits, normalizers, scale, temperature, capped, entropy)
+    return places, gradient.to(logits.dtype)
+
+
+def _gradient_of_others(
+    logits: Tensor,
+    normalizers: Tensor,
+    scale: Tensor,
+    temperature: float,
+    capped: bool,
+    entropy: tuple[Tensor, Tensor] | None,
+) -> Tensor:
+    """Of words that are not the label, in float32. It overwrites float32 `logits`."""
     slopes = cap_slopes(logits) if capped else None
     logprobs = _cooled(logits.float().sub_(normalizers[:, None]), temperature)
     factors = -scale[:, None]
     if entropy is not None:
         entropy_scale, entropies = entropy[0][:, None], entropy[1][:, None]
-        at_label = at_label - label_logprobs.exp() * (label_logprobs + entropies) * entropy_scale
         factors = (logprobs + entropies).mul_(-entropy_scale).add_(factors)
     gradient = logprobs.exp_().mul_(factors)
-    if slopes is not None:
-        gradient.mul_(slopes)
-        at_label = at_label * slopes.gather(1, places)
-    logits.copy_(gradient)
-    logits.scatter_(1, places, at_label.to(logits.dtype))
+    return gradient if slopes is None else gradient.mul_(slopes)
 
 
 def cap_slopes(capped: Tensor) -> Tensor:

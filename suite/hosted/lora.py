@@ -1,14 +1,17 @@
 """LoRA beside the linear layers and the experts of a stage. Their blocks join the ranks' work, so it needs no more."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from suite.device import low_rank
 from suite.hosted.stage import Stage
 from suite.hosted.stored_names import StoredWeight
+from suite.hosted.tensor_parallel import Linear
 from suite.weights.adapters import Adapters, adapter_names
 
 GroupedProduct = Callable[[Tensor, Tensor], Tensor]  # of each row with its expert's matrix
@@ -47,16 +50,33 @@ class LinearAdapter(Adapter):
             self.up.partial_gradient = True
             self._random_state = own_random_state
         linear.lora = self
-        linear.register_forward_hook(self._add_to_output, prepend=True)  # before the ranks' outputs are joined
+        if type(linear) is Linear:
+            linear.forward = functools.partial(self._in_place_of, linear, linear.forward)
+        else:
+            linear.register_forward_hook(self._add_to_output, prepend=True)  # before the ranks' outputs are joined
+
+    def _in_place_of(self, linear: Linear, without_adapter: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """For a plain layer, whose own product can add the adapter's."""
+        if not self.enabled:
+            return without_adapter(x)
+        out = self(x, linear.weight)
+        return out if linear.bias is None or linear.defers_bias else out + linear.bias
 
     def _add_to_output(self, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         return output + self(inputs[0]) if self.enabled else output
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
+        """The adapter's term, or given the layer's `weight` the sum of both products."""
         if self.training and self.dropout:
             with self._random_state():
-                x = F.dropout(x, self.dropout)
-        return F.linear(F.linear(x, self.down) * self.scale, self.up)
+                inner = F.linear(F.dropout(x, self.dropout), self.down)
+        elif weight is None:
+            inner = F.linear(x, self.down)
+        else:
+            x, inner = low_rank.narrow(x, self.down)
+        if weight is None:
+            return F.linear(inner * self.scale, self.up)
+        return low_rank.adapted_linear(x, weight, inner * self.scale, self.up)
 
 
 class ExpertsAdapter(Adapter):

@@ -71,6 +71,6 @@ def _rotate_both(
     is_one_row = all(x.dim() == 4 and cos.shape[:-1] == (len(x), x.size(2)) == (1, q.size(2)) for x in (q, k))
     if more or named or cos.requires_grad or not is_one_row:
         return own(q, k, cos, sin, *more, **named)
-    tables = cos.transpose(0, 1), sin.transpose(0, 1)
+    tables = cos[0, :, None], sin[0, :, None]
     half = cos.size(-1) // repeats
     return tuple(rotate(x.squeeze(0).transpose(0, 1), *tables, half).transpose(0, 1)[None] for x in (q, k))

@@ -103,6 +103,7 @@ def _traced(model: TracedArchitecture, running: Running, work: LayerWork, memory
         kept += _attention_copies(running, queries, keys) + 2 * width * units
     if not (running.gpu and width == 2):
         kept += sum(map(_plain_scan, work.scans)) / layout.tp
+        forward += sum(_plain_scan_forward(scan, running.longest) for scan in work.scans) / layout.tp
     if memory.expert_weights:
         routed = model.top_k * stream
         if layout.ep > 1:
@@ -145,3 +146,9 @@ def _plain_scan(scan: ScanShape) -> float:
     """Without fla-core, autograd keeps each chunk's state, matrices and vectors, in float32."""
     state = scan.key_dim * scan.value_dim / _PLAIN_CHUNK
     return 4 * scan.heads * (state + 7 * _PLAIN_CHUNK + 6 * scan.key_dim + 5 * scan.value_dim)
+
+
+def _plain_scan_forward(scan: ScanShape, longest: int) -> float:
+    """Its inputs in float32, as they come and by rounds; and the matrices of one chunk of every sequence."""
+    matrices = 3 * _PLAIN_CHUNK * min(1, _PLAIN_CHUNK / longest)
+    return 4 * scan.heads * (4 * scan.key_dim + 2 * scan.value_dim + matrices)

@@ -44,6 +44,7 @@ def _compiler() -> Checked:
 
 
 def _kernels(device: Device) -> Checked:
+    from suite.device.flash_versions import in_use
     from suite.engine.kernel_check import check_all_kernels
 
     try:
@@ -51,6 +52,7 @@ def _kernels(device: Device) -> Checked:
     except RunError as error:
         return Checked("failed", str(error))
     text = f"{len(errors)} fast kernels are within {max(errors.values()):.1%} of their plain versions"
+    text += f"; attention is {in_use()}"
     if not any(name.startswith("compiled") for name in errors):
         text += "; the compiled ones could not be built, and were not checked"
     return Checked("ok", text)

@@ -1,6 +1,8 @@
 import sys
 
+import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from suite.device import delta_rule
@@ -33,8 +35,8 @@ def token_by_token(q, k, v, decay, beta, state):
     return out[0], state
 
 
-def test_the_plain_scan_gives_transformers_outputs_states_and_gradients():
-    lengths = [130, 1, 64]
+@pytest.mark.parametrize("lengths", [[130, 1, 64], [3, 129, 65]])
+def test_the_plain_scan_gives_transformers_outputs_states_and_gradients(lengths):
     inputs = [x.requires_grad_() for x in [*random_inputs(sum(lengths)), torch.randn(3, 4, 8, 6)]]
     got = delta_rule.scan(*inputs, delta_rule.Runs.of(lengths, CPU))
     runs = [token_by_token(*run) for run in zip(*(x.split(lengths) for x in inputs[:5]), inputs[5], strict=True)]
@@ -43,6 +45,23 @@ def test_the_plain_scan_gives_transformers_outputs_states_and_gradients():
     torch.testing.assert_close(
         [*got, *torch.autograd.grad(got, inputs, probes)], [*want, *torch.autograd.grad(want, inputs, probes)]
     )
+
+
+def test_the_plain_scan_has_no_loop_over_the_runs():
+    class Counter(TorchDispatchMode):
+        calls = 0
+
+        def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+            self.calls += 1
+            return op(*args, **kwargs or {})
+
+    def operations(lengths):
+        inputs = [x.requires_grad_() for x in random_inputs(sum(lengths))]
+        with Counter() as counter:
+            delta_rule.scan(*inputs, None, delta_rule.Runs.of(lengths, CPU))[0].sum().backward()
+        return counter.calls
+
+    assert operations([5, 70, 66]) == operations([5, 70, 66] * 7)
 
 
 def test_a_step_is_a_scan_of_one_token():

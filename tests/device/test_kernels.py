@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from suite.batch.microbatch import lay_out
-from suite.device import kernels
+from suite.device import expert_rows, kernels
 from suite.device.device import Device, simulation
-from suite.device.expert_rows import ExpertRows
 from suite.models.families import read_architecture
 from tests.support import gpu_branches
 from tests.support.groups import make_groups
@@ -108,10 +107,25 @@ def test_float32_attention_on_a_gpu_meets_the_needs_of_the_efficient_kernel(monk
 
 def test_an_unused_expert_gets_a_gradient_of_zero():
     x, weights = torch.ones(5, 8).bfloat16(), torch.ones(4, 16, 8).bfloat16().requires_grad_()
+    rows = expert_rows.ExpertRows(torch.tensor([1, 1, 3, 3, 3]), 4)
     with gpu_branches.simulated() as ran:
-        ExpertRows(torch.tensor([1, 1, 3, 3, 3]), 4).linear(x, weights).backward(torch.ones(5, 16).bfloat16())
+        rows.linear(x, weights).backward(torch.ones(5, 16).bfloat16())
     assert "_grouped_mm" in ran
     assert torch.equal(weights.grad.float(), torch.tensor([0.0, 2, 0, 3])[:, None, None].expand(4, 16, 8))
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+def test_experts_weight_gradients_are_added_in_float32(monkeypatch, one_by_one):
+    monkeypatch.setattr(expert_rows, "_WORTH_A_LAUNCH", 1 if one_by_one else 2**30)
+    torch.manual_seed(0)
+    experts, counts = torch.tensor([1, 1, 3, 3, 3]), [0, 2, 0, 3]
+    gradient, x = torch.randint(-3, 4, (5, 16)).bfloat16(), torch.randint(-3, 4, (5, 8)).bfloat16()
+    totals = torch.full((4, 16, 8), 1000.25)
+    want = totals + torch.einsum("re,ro,ri->eoi", F.one_hot(experts).float(), gradient.float(), x.float())
+    with gpu_branches.simulated() as ran:
+        expert_rows.ExpertRows(experts, 4, counts).add_weight_gradients(totals, gradient, x)
+    assert torch.equal(totals, want)
+    assert ("_grouped_mm" in ran) != one_by_one
 
 
 def test_the_gradients_of_a_rows_copies_are_rounded_once():

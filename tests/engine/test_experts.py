@@ -5,7 +5,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from suite.batch.groups import Branch, Group
 from suite.client.models import Policy
-from tests.support import parity
+from tests.support import collectives, nccl_replay, parity
 from tests.support.harness import layout, train
 
 slow, thorough = pytest.mark.slow, pytest.mark.thorough
@@ -40,6 +40,23 @@ def test_the_auxiliary_loss_equals_transformers_for_each_layer_and_microbatch(tm
         return parity.sft_loss(model, start, trace, step) + 0.3 * (balance - balance.detach())  # `loss` leaves it out
 
     parity.assert_matches(trace, loss)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("settings", "strict"),
+    [
+        pytest.param(layout(dp=2, ep=2), True, id="strict-ep2"),
+        pytest.param(layout(pp=2, dp=2, ep=2, overlap_param_gather=True), False, id="pp2-ep2", marks=thorough),
+        pytest.param(layout(tp=2, dp=2, ep=4, recompute_granularity="full"), False, id="tp2-ep4", marks=thorough),
+        pytest.param(layout(dp=2, ep=2, tuner_type="lora", lora_rank=4), False, id="lora", marks=thorough),
+    ],
+)
+def test_tokens_with_more_experts_than_there_are_ranks_are_gathered(tmp_path, tiny_model, settings, strict):
+    model = tiny_model("qwen3_moe", num_experts=8, num_experts_per_tok=5, norm_topk_prob=True, num_hidden_layers=2)
+    trace = train(tmp_path, model, strict, probes=[collectives.PROBE], **settings)
+    parity.assert_matches(trace)
+    nccl_replay.check(trace)
 
 
 def test_the_sampler_reports_the_experts_that_transformers_chooses(tmp_path, tiny_model):

@@ -16,6 +16,7 @@ LORA = dict(tuner_type="lora", lora_rank=4)
 ATTENTION = {"_flash_attention_forward", "_flash_attention_backward", "bmm.dtype"}
 ONLY_HOSTED = {"compiled _gated", "compiled _gated_backward"}
 COMPILED = {f"compiled {function.plain.__name__}" for function in gpu_branches.compiled_functions()} - ONLY_HOSTED
+OF_EXPERTS = {"compiled _weighted_swiglu", "compiled weighted_swiglu_again", "compiled _add_where_used"}
 # Of the relative error. In the two worst cases here, transformers' own in bfloat16 is 0.020 and 0.022.
 GRADIENT_BOUND = 0.025
 GAP_BOUND = 0.01  # of the mean difference between the sampler's and the trainer's log-probabilities
@@ -34,6 +35,15 @@ def run(tmp_path, monkeypatch):
         return train(tmp_path, model, probes=probes, **defaults | settings)
 
     return start
+
+
+def compiled_for(family):
+    names = set(COMPILED)
+    if not family.startswith("qwen3"):  # the others have no norm on their heads
+        names.remove("compiled _normalize_and_rotate")
+    if family in ("qwen3_moe", "mixtral"):
+        names = names - {"compiled _gate_backward"} | OF_EXPERTS
+    return names
 
 
 def gradient_error(trace):
@@ -68,11 +78,21 @@ def test_gradients_are_near_transformers(tmp_path, run, tiny_model, family, sett
 
     workers = gpu_branches.ran(tmp_path)
     ran = set(itertools.chain(*workers))
-    assert len(workers) == settings["train"]["gpus"] and ran >= ATTENTION | COMPILED
+    assert len(workers) == settings["train"]["gpus"] and ran >= ATTENTION | compiled_for(family)
     assert all(calls.count("_flash_attention_backward") > 2 for calls in workers)  # the start-up check makes two
     assert ("_grouped_mm" in ran) == (settings["expert_model_parallel_size"] > 1)
     assert "colliding 16-bit atomics" not in ran
     assert not [log for log in (tmp_path / "run" / "logs").glob("*.log") if "recompile_limit" in log.read_text()]
+
+
+@thorough
+def test_gathered_tokens_gradients_are_near_transformers(run, tiny_model):
+    model = tiny_model("qwen3_moe", num_experts=16, num_experts_per_tok=8, norm_topk_prob=True)
+    trace = run(model, **layout(dp=4, ep=4, beta=0))
+    error = gradient_error(trace)
+    print(f"relative gradient error {error:.4f}")
+    assert error < GRADIENT_BOUND
+    nccl_replay.check(trace)
 
 
 # Every token takes every expert, since SFT has no sampled routing to replay, and a near tie would swap two.

@@ -18,6 +18,16 @@ from tests.support import gpu_branches, hosted
 from tests.support.harness import ROOT
 
 CPU = Device(torch.device("cpu"), gpu=False)
+# How often a kernel reads one 16-bit value for a whole row: an expert's weight, or a label's logit.
+READ_ONE_OF_A_ROW = {
+    "_weighted_swiglu": 1,
+    "_weighted_swiglu_backward": 2,
+    "weighted_swiglu_again": 2,
+    "_clamped_swiglu": 1,
+    "_clamped_swiglu_backward": 1,
+    "_softmax_sums": 1,
+    "_gradient_at_labels": 1,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -79,11 +89,22 @@ def test_a_miscompiled_function_is_caught():
 
 
 @pytest.mark.slow
-def test_inductors_code_stays_right_while_lengths_and_scalars_change():
-    """Through its C++ backend. A scalar that was built into a kernel would give the first call's result again."""
+@pytest.mark.parametrize(
+    "variations",
+    [
+        pytest.param([dict(tokens=41), dict(tokens=9)], id="lengths"),
+        pytest.param(
+            [dict(tokens=41, eps=0.5, direction=-1, temperature=0.9), dict(tokens=9, temperature=1.0)],
+            id="scalars",
+            marks=pytest.mark.thorough,  # each new scalar is compiled anew
+        ),
+    ],
+)
+def test_inductors_code_stays_right_while_lengths_and_scalars_change(variations):
+    """Through its C++ backend. A kernel that was wrongly used again would give the first call's result."""
     with gpu_branches.simulated(backend="inductor") as ran:
         errors = kernel_check.check_all_kernels(CPU)
-        for changes in (dict(tokens=41, eps=0.5, direction=-1, temperature=0.9), dict(tokens=9, temperature=1.0)):
+        for changes in variations:
             for each in kernel_check.compiled_kernels(CPU, **changes):
                 errors[f"{each.plain.__name__} {changes}"] = each.error()
     print(errors)
@@ -94,10 +115,18 @@ def test_inductors_code_stays_right_while_lengths_and_scalars_change():
 @pytest.mark.slow
 @pytest.mark.thorough
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton comes only with torch's CUDA build")
-def test_the_compiled_functions_build_for_an_h100(tmp_path):
+def test_the_compiled_functions_build_for_an_h100_with_vector_loads_and_for_all_lengths(tmp_path):
     command = [sys.executable, "-m", "tests.support.sm90", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     built = json.loads((tmp_path / "built.json").read_text())
     assert built.keys() == {function.plain.__name__ for function in gpu_branches.compiled_functions(everything=True)}
-    assert all(sizes and min(sizes) > 0 for sizes in built.values()), built
+    for name, found in built.items():
+        assert found["kernels"] and all(kernel["bytes"] for kernel in found["kernels"]), name
+        assert not found["recompiling_lengths"], name
+        if name != "_gradient_at_labels":  # it reads one logit of each row
+            assert found["kernels"][0]["vector_loads"], name
+        scalar_loads = max(kernel["scalar_16_bit_loads"] for kernel in found["kernels"])
+        assert scalar_loads <= 8 * READ_ONE_OF_A_ROW.get(name, 0), name  # a thread takes eight elements
+    for name in ("_into_gradient", "_into_divergence_gradient", "_add_where_used"):
+        assert "= empty_strided_cuda(" not in (tmp_path / f"{name}.txt").read_text()  # they work in place

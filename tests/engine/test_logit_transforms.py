@@ -70,6 +70,35 @@ def test_the_teacher_has_a_transform_of_its_own(own, teachers):
     assert_same_gradients(got.sum(), want.sum(), hidden, weight, bias)
 
 
+@pytest.mark.parametrize("top_k", [None, 5])
+@pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_divergence_equals_autograd_and_forms_the_logits_once_if_it_knows_the_loss(monkeypatch, fused, beta, top_k):
+    transform = TRANSFORMS[2]
+    hidden, weight, bias, own = head(transform, 0)
+    with torch.no_grad():
+        teacher_hidden, teacher_weight, _, target = head(LogitTransform(), 1)
+    formed, logits = [], vocabulary.VocabShard.logits
+    monkeypatch.setattr(vocabulary.VocabShard, "logits", lambda *given: formed.append(len(given[1])) or logits(*given))
+    teacher = vocabulary.DistillTarget(teacher_hidden, teacher_weight, beta, top_k)
+    shard = vocabulary.VocabShard(SIZE, TEMPERATURE, 3, ALONE, transform)
+    got = divergence.Divergence.apply(hidden, weight, teacher, shard, bias, (lambda x: 2 * x) if fused else None)
+
+    likely = target.topk(top_k or SIZE).indices
+    p, q = (x.gather(1, likely).softmax(-1) for x in (target, own))
+    want = {0.0: kl(p, q), 1.0: kl(q, p)}.get(beta)
+    if want is None:
+        mixture = beta * p + (1 - beta) * q
+        want = beta * kl(p, mixture) + (1 - beta) * kl(q, mixture)
+    torch.testing.assert_close(got, want)
+    assert_same_gradients(got.square().sum(), want.square().sum(), hidden, weight, bias)
+    assert sum(formed) == 2 * TOKENS * (1 if fused else 2)
+
+
+def kl(p, q):
+    return (p * (p / q).log()).sum(-1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["capped", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("scaled", "biased"))]

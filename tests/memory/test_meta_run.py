@@ -8,7 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from tests.support.cost import agreement, faults
+from tests.support.cost import agreement, faults, shallow
+from tests.support.cost.command import ONE_STAGE
 from tests.support.cost.report import describe
 from tests.support.harness import ROOT
 
@@ -18,7 +19,7 @@ NORMS, TOKENS, HIDDEN, VOCAB = 9, 1024, 4096, 151_936
 LIMITS = {
     "8b": {"train": (2750, 0), "reference": (920, 1)},
     "gkd": {"train": (2400, 0), "teacher": (1130, 2)},
-    "30b": {"train": (6100, 3 * 48)},  # in each layer, one for the experts' counts and two in 0.16's masked_select
+    "30b": {"train": (2900, 13)},  # a wait in each layer of the largest stage, for the experts' counts
 }
 
 
@@ -72,19 +73,73 @@ def test_a_planted_leak_is_counted(count, clean):
         assert found[field] == clean[field] + NORMS * 2**20
 
 
+def _calls(section, name):
+    return sum(each["calls"] for each in section["operations"] if each["name"].startswith(name))
+
+
+@pytest.mark.parametrize(("ep", "waits"), [(1, 0), (2, 1), (8, 1)])
+def test_an_moe_layer_waits_for_the_device_only_under_ep_and_its_parameters_are_gathered_once(apart, ep, waits):
+    phase = apart(shallow.train_phase, "30b", f"{ONE_STAGE} train.expert_model_parallel_size={ep}", 2)
+    assert phase["microbatch"]["host_waits"] == 2 * waits
+    assert _calls(phase["once_a_step"], "all-gather") == _calls(phase["once_a_step"], "reduce-scatter") > 0
+
+
+def test_lora_reads_and_writes_little_more_than_it_must(apart):
+    """An input is read twice and its gradient added to. An output is added to, and its gradient read twice."""
+    with_lora, without = (apart(shallow.train_phase, "8b-lora", "", 2, on)["microbatch"] for on in (True, False))
+    inputs, outputs = 3 * HIDDEN + 12_288, 6144 + 2 * HIDDEN + 2 * 12_288
+    least = 2 * 8192 * 2 * (4 * inputs + 4 * outputs)
+    assert least < with_lora["memory_bytes"] - without["memory_bytes"] < 1.02 * least
+
+
+@pytest.mark.thorough
+def test_loras_estimated_share_of_a_microbatch(apart):
+    with_lora, without = (apart(shallow.train_phase, "8b-lora", "", None, on)["microbatch"] for on in (True, False))
+    share = 1 - without["estimated_seconds"] / with_lora["estimated_seconds"]
+    print(f"{share:.1%}")
+    assert share < 0.08
+
+
+def test_distillation_forms_each_models_logits_once(apart):
+    microbatch = apart(shallow.train_phase, "gkd", "", 2)["microbatch"]
+    layers = 2 * HIDDEN * (4096 + 1024 + 1024 + 4096 + 3 * 12_288)
+    heads = VOCAB * (3 * HIDDEN + 5120)  # the student's logits and two gradients; the teacher's logits
+    assert _sum(microbatch, "flops", "products") == 6 * 8192 * layers / 2 + 2 * 8000 * heads / 2
+    assert _calls(microbatch, "_into_divergence_gradient") == 8
+
+
+@pytest.mark.thorough
+def test_a_hybrid_models_launches_do_not_grow_with_its_sequences(apart):
+    """A microbatch of 16 sequences, and one of 120."""
+    few, many = (
+        apart(shallow.train_phase, "qwen3_5_9b_grpo", f"max_length=32 max_completion_length={length}", 4)["microbatch"]
+        for length in (512, 64)
+    )
+    assert few["launches"] == many["launches"] and few["host_waits"] == many["host_waits"] == 0
+    assert _calls(few, "delta rule") == _calls(many, "delta rule") == 3 * 2  # in each layer, prompts and completions
+
+
+IN_CI = [("8b", None), ("gkd", None), ("30b", 1)]  # of the pipeline, only the stage with the most layers
+THE_REST = [(name, None) for name in agreement.CASES if (name, None) not in IN_CI]
+
+
 @pytest.mark.parametrize(
-    "name", [name if name in LIMITS else pytest.param(name, marks=pytest.mark.thorough) for name in agreement.CASES]
+    ("name", "stage"), [*IN_CI, *(pytest.param(*case, marks=pytest.mark.thorough) for case in THE_REST)]
 )
-def test_the_plan_agrees_at_real_size_and_the_counts_hold(apart, name):
-    phases = {}
-    for rank, (counted, sizes) in apart(agreement.compare, name).items():
-        phases |= counted["phases"]
+def test_the_plan_agrees_at_real_size_and_the_counts_hold(apart, name, stage):
+    phases = []
+    for rank, (counted, sizes) in apart(agreement.compare, name, stage).items():
+        phases += counted["phases"].items()
         for part, (found, planned) in sizes.items():
             assert planned == pytest.approx(found, rel=agreement.TOLERANCE), (rank, part)
-    for phase, (launches, waits) in LIMITS.get(name, {}).items():
-        assert phases[phase]["microbatch"]["launches"] <= launches
-        assert phases[phase]["microbatch"]["host_waits"] <= waits
-        assert phases[phase]["kept_bytes"] < 100 * 2**20  # Megatron's one buffer for gathering a sequence
+    limits = LIMITS.get(name, {})
+    assert limits.keys() <= dict(phases).keys()
+    for phase, found in phases:  # of every pipeline stage
+        if phase in limits:
+            launches, waits = limits[phase]
+            assert found["microbatch"]["launches"] <= launches
+            assert found["microbatch"]["host_waits"] <= waits
+            assert found["kept_bytes"] < 100 * 2**20  # Megatron's one buffer for gathering a sequence
 
 
 def _cost(*arguments):

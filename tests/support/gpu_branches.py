@@ -65,7 +65,8 @@ def simulated(note=None, backend="eager"):
         return call
 
     def compiler(function):
-        return noted(f"compiled {function.__name__}", torch.compile(function, backend=backend, **OPTIONS))
+        options = OPTIONS | {"recompile_limit": 8}  # so that a kernel which follows the lengths shows in a short run
+        return noted(f"compiled {function.__name__}", torch.compile(function, backend=backend, **options))
 
     with (
         torch.library._scoped_library("aten", "IMPL") as library,

@@ -1,7 +1,8 @@
 """Build every compiled function for an H100, without one: `python -m tests.support.sm90 FOLDER`. It needs Triton.
 
 Inductor traces fake CUDA tensors of Qwen3-8B's sizes and writes Triton source, which is compiled ahead of time.
-FOLDER/built.json gets the size of each function's binaries. Nothing runs, so this says nothing about values or speed.
+FOLDER/built.json gets each function's kernels with their loads, and the lengths that would make it compile again.
+Nothing runs, so this says nothing about values or speed.
 """
 
 import json
@@ -23,8 +24,9 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from suite.device import expert_gates, kernels, norm_and_gate, rotation
-from suite.engine import pointwise, vocabulary
+from suite.device import expert_gates, expert_rows, kernels, norm_and_gate, rotation
+from suite.device.compiled import INDUCTOR_OPTIONS, OPTIONS, of_any_length, with_known_strides
+from suite.engine import divergence, pointwise, vocabulary
 
 TARGET = GPUTarget("cuda", 90, 32)
 H100 = types.SimpleNamespace(
@@ -33,8 +35,16 @@ H100 = types.SimpleNamespace(
     total_memory=80 << 30, L2_cache_size=50 << 20, shared_memory_per_block=49152,
     shared_memory_per_block_optin=232448, shared_memory_per_multiprocessor=233472,
 )  # fmt: skip
-# On a GPU these are tuned at the first launch.
-BLOCKS = {"XBLOCK": 8, "YBLOCK": 32, "R0_BLOCK": 256, "RSPLIT_SIZE": 16, "NUM_STAGES": 1}
+# On a GPU these are tuned at the first launch. They are among Inductor's candidates for each kind of kernel.
+BLOCKS = {
+    "pointwise": {"XBLOCK": 1024},
+    "tiled": {"XBLOCK": 64, "YBLOCK": 64},
+    "persistent_reduction": {"XBLOCK": 8, "RSPLIT_SIZE": 16, "NUM_STAGES": 1},
+    "reduction": {"XBLOCK": 1, "R0_BLOCK": 1024},
+    "columns": {"XBLOCK": 64, "R0_BLOCK": 16},
+}
+# Of the example's length. Larger tensors may have 2**31 elements, and then need a second kernel, with 64-bit indices.
+OTHER_LENGTHS = (0.002, 0.03, 0.26, 0.499, 0.999, 1.001, 1.5)
 
 
 def calls():
@@ -47,21 +57,36 @@ def calls():
     logits, labels = tensor(2048, 152000), tensor(2048, dtype=torch.int64)
     normalizers, scales = (tensor(2048, dtype=torch.float32) for _ in range(2))
     rows = tensor(32768, 5760), tensor(32768, 1)
+    heads, tables = tensor(8192, 48, 128)[:, :32], (hidden(128), hidden(128))
+    models = logits, tensor(2048, 152000), None, (1.0, 1.0)
+    distilled = *models, tensor(2048, 2, dtype=torch.float32), 0.5
+    experts = (128, 1536, 2048)
     return {
-        norm_and_gate._normalize: (hidden(), tensor(4096), 1e-6),
-        norm_and_gate._normalize_backward: (hidden(), hidden(), tensor(4096), hidden(1, torch.float32)),
+        norm_and_gate.normalize: (hidden(), tensor(4096), 1e-6),
+        norm_and_gate.normalize_backward: (hidden(), hidden(), tensor(4096), hidden(1, torch.float32)),
         pointwise._gate_backward: (hidden(12288), hidden(24576)),
         norm_and_gate._gated: (hidden(12288), hidden(12288), True),
         norm_and_gate._gated_backward: (hidden(12288), hidden(12288), hidden(12288), True),
         kernels.swiglu: (hidden(24576),),
         kernels.rotated: (tensor(8192, 32, 128), hidden(128), hidden(128), 1),
+        pointwise._normalize_and_rotate: (heads, tensor(128), 1e-6, *tables),
         rotation._turned: (tensor(8192, 16, 256), *(hidden(32) for _ in range(4)), 1),
         expert_gates._weighted_swiglu: rows,
         expert_gates._weighted_swiglu_backward: (tensor(32768, 2880), *rows),
+        expert_gates.weighted_swiglu_again: (tensor(32768, 2880), *rows),
+        expert_rows._add_where_used: (
+            tensor(*experts),
+            tensor(128, dtype=torch.int32),
+            tensor(*experts, dtype=torch.float32),
+        ),
         expert_gates._clamped_swiglu: (*rows, 7.0, 1.702),
         expert_gates._clamped_swiglu_backward: (tensor(32768, 2880), *rows, 7.0, 1.702),
         vocabulary._softmax_sums: (logits, labels, 1.0),
-        vocabulary._into_gradient: (logits, labels, normalizers, scales, 1.0),
+        vocabulary._gradient_at_labels: (logits, labels, normalizers, scales, 1.0),
+        vocabulary._into_gradient: (logits, normalizers, scales, 1.0),
+        divergence._log_sums: models,
+        divergence._divergence_sums: distilled,
+        divergence._into_divergence_gradient: (*distilled, normalizers, scales, False),
     }
 
 
@@ -81,31 +106,59 @@ def pretend_to_have_an_h100():
 
 
 def inductors_source(function, arguments):
-    sources = []
+    """Also the compiler's record of what it has assumed about the lengths."""
+    found = []
 
     def stop_before_loading(graph):
-        sources.append(graph.codegen()[0].value)
+        found.append((graph.codegen()[0].value, graph.sizevars.shape_env))
         raise InterruptedError
 
     GraphLowering.compile_to_module = stop_before_loading
     try:
-        torch.compile(function, dynamic=True)(*arguments)
+        torch.compile(with_known_strides(function), options=INDUCTOR_OPTIONS, **OPTIONS)(*map(of_any_length, arguments))
     except Exception:
-        if not sources:
+        if not found:
             raise
-    return sources[0]
+    return found[0]
 
 
-def binaries(source, folder):
+def recompiling_lengths(shapes, length):
+    """Those of the other lengths that break a guard. If the length was built in, that is all of them."""
+    lengths = [max(2, round(share * length)) for share in OTHER_LENGTHS]
+    symbols = [symbol for symbol, value in shapes.backed_var_to_val.items() if value == length]
+    if not symbols or any(shapes.replace(symbol).is_number for symbol in symbols):
+        return lengths
+
+    def holds(other):
+        values = shapes.backed_var_to_val | dict.fromkeys(symbols, other)
+        in_range = all(other in shapes.var_to_range[symbol] for symbol in symbols)
+        return in_range and all(guard.expr.subs(values) for guard in shapes.guards)
+
+    return [other for other in lengths if not holds(other)]
+
+
+def built_kernels(source, folder):
     for name, kernel in re.findall(r"(\w+) = async_compile.triton\('\w+', '''(.*?)''', device_str", source, re.S):
         heuristics = kernel[kernel.index("@triton_heuristics") : kernel.index("@triton.jit")]
         meta = eval(re.search(r"triton_meta=(.*),\n\s*inductor_meta", heuristics, re.S)[1], {"DeviceProperties": dict})
         path = folder / f"{name}.py"
         path.write_text(kernel.replace(heuristics, "").replace("triton_helpers.set_driver_to_gpu()", ""))
-        constants = {key: BLOCKS[key] for key in meta["signature"] if key in BLOCKS} | meta["constants"]
+        kind = re.match(r"@triton_heuristics.(\w+)", heuristics)[1]
+        if "YBLOCK" in meta["signature"]:
+            kind = "tiled"
+        elif kind == "reduction" and "ReductionHint.OUTER" in heuristics:
+            kind = "columns"
+        constants = {key: BLOCKS[kind][key] for key in meta["signature"] if key in BLOCKS[kind]} | meta["constants"]
         function = runpy.run_path(str(path))[name]
         tree = triton.compiler.ASTSource(function, meta["signature"], constants, meta["configs"][0])
-        yield triton.compile(tree, target=TARGET).asm["cubin"]
+        assembly = triton.compile(tree, target=TARGET).asm
+        loads = re.findall(r"ld\.global\S*", assembly["ptx"])
+        yield {
+            "name": name,
+            "bytes": len(assembly["cubin"]),
+            "vector_loads": sum(".v2." in load or ".v4." in load for load in loads),
+            "scalar_16_bit_loads": sum(load.endswith(".b16") and ".v" not in load for load in loads),
+        }
 
 
 def main(folder):
@@ -113,11 +166,15 @@ def main(folder):
     pretend_to_have_an_h100()
     with FakeTensorMode(allow_non_fake_inputs=True):
         examples = calls()
-    built = {
-        function.plain.__name__: list(map(len, binaries(inductors_source(function.plain, arguments), folder)))
-        for function, arguments in examples.items()
-    }
-    (folder / "built.json").write_text(json.dumps(built))
+    built = {}
+    for function, arguments in examples.items():
+        source, shapes = inductors_source(function.plain, arguments)
+        (folder / f"{function.plain.__name__}.txt").write_text(source)
+        built[function.plain.__name__] = {
+            "kernels": list(built_kernels(source, folder)),
+            "recompiling_lengths": recompiling_lengths(shapes, len(arguments[0])),
+        }
+    (folder / "built.json").write_text(json.dumps(built, indent=1))
 
 
 if __name__ == "__main__":

@@ -34,5 +34,5 @@ def test_grpo_on_gsm8k_as_a_two_component_job_in_bfloat16(tmp_path, cluster):
 
     sampler, trainer = sorted(gpu_branches.ran(tmp_path), key=lambda calls: "addmm.dtype_out" in calls)
     assert min(map(sampler.count, ("_flash_attention_forward", "bmm.dtype", "compiled swiglu"))) >= 3 * 30
-    assert min(map(trainer.count, ("_flash_attention_backward", "compiled _normalize_backward"))) >= 3 * 30
+    assert min(map(trainer.count, ("_flash_attention_backward", "compiled normalize_backward"))) >= 3 * 30
     assert_queue_empties()

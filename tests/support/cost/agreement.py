@@ -44,7 +44,7 @@ _PARTS = {
 }
 
 
-def compare(name):
+def compare(name, only_stage=None):
     """For each pool and pipeline stage, what was counted, and each part's counted and planned bytes."""
     example, overrides = CASES[name]
     with loaded(example, overrides.split()) as (config, models):
@@ -53,6 +53,7 @@ def compare(name):
             for pool in config.pools
             if config.pool_layout(pool)
             for stage, planned in enumerate(ranks(config, models, pool))
+            if only_stage in (None, stage)
         }
 
 

@@ -56,7 +56,7 @@ def main(description):
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--pool", choices=("train", "teacher"), help="by default, both")
     parser.add_argument("--stage", type=int, default=0, help="the pipeline stage")
-    parser.add_argument("--microbatches", type=int, help="how many to run; by default two for each stage")
+    parser.add_argument("--microbatches", type=int, help="how many to run; by default enough to fill the pipeline")
     parser.add_argument("--operations", action="store_true", help="list each operation")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_intermixed_args()

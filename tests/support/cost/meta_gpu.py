@@ -4,6 +4,7 @@ Integer tensors keep their values in host memory, since shapes depend on them. R
 is taken to hold what this one holds. A floating-point number that the host reads is zero.
 """
 
+import contextlib
 import functools
 import types
 import weakref
@@ -46,7 +47,7 @@ class MetaGpu(TorchDispatchMode):
         self.ledger = Ledger()
         self.received_shape = ()  # of the hidden states that another pipeline stage sends
         self._integers = {}
-        self._fusing = False
+        self._counting = True
 
     def __torch_dispatch__(self, op, _, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -65,7 +66,7 @@ class MetaGpu(TorchDispatchMode):
         launches = name not in _NO_KERNEL and "empty" not in name
         if launches:
             self._follow_integers(op, name, args, kwargs, out)
-        if not self._fusing:
+        if self._counting:
             self._track(out)
             if launches:
                 self._count(op, name, args, kwargs, out)
@@ -83,16 +84,21 @@ class MetaGpu(TorchDispatchMode):
             weakref.finalize(storage, self._integers.pop, key)
         return torch.empty(0, dtype=x.dtype).set_(self._integers[key], x.storage_offset(), x.shape, x.stride())
 
+    @contextlib.contextmanager
+    def uncounted(self):
+        self._counting = False
+        try:
+            yield
+        finally:
+            self._counting = True
+
     def compiler(self, function):
         """A compiled function is one kernel, which reads its inputs and writes its results once."""
 
         def fused(*args, **kwargs):
             versions = [(x, x._version) for x in _on_device(args)]
-            self._fusing = True
-            try:
+            with self.uncounted():
                 out = function(*args, **kwargs)
-            finally:
-                self._fusing = False
             self._track(out)
             changed = [x for x, version in versions if x._version != version]
             self.ledger.kernel("compiled", function.__name__, _bytes([args, out, changed]))
@@ -221,9 +227,10 @@ def _traffic(op, name, args, out):
 
 
 def _fla_kernel(q, k, v, decay, beta, *, cu_seqlens, **_):
-    """It holds the tensors that the plan takes fla-core to hold. Its launches and its time are not counted."""
+    """It holds the tensors that the plan takes fla-core to hold. A call counts as one launch, of no time."""
     from suite.hosted.cost_probe import FlaScan
 
+    install().ledger.charge("attention", "delta rule")
     out = FlaScan.apply(*(x.squeeze(0) for x in (q, k, v, decay, beta)))
     return out[None], v.new_empty(len(cu_seqlens) - 1, v.size(2), k.size(3), v.size(3), dtype=torch.float32)
 

@@ -21,6 +21,7 @@ from suite.losses.loss import HeadSpec
 from suite.losses.policy import ClippedPolicyLoss
 from suite.memory.workload import Workload
 from suite.models.hub import config_folder
+from suite.models.traced import TracedArchitecture
 from suite.rpc.messages import Forward, Load, MicrobatchInput
 from tests.support.cost import meta_gpu
 from tests.support.cost.report import summarize
@@ -77,7 +78,8 @@ class _Rank:
         load = Load(folders, min(model.vocab for model in models.values()), None, steps=1, stop_tokens=())
         shared = config, load, device, self.pager, config.paging.resolve(colocated=len(pool.roles) > 1, gpu=True)
         self._built = []  # the models, in the order of their loading
-        with mock.patch.object(Model, "load", lambda model, *_, **__: self._built.append(model)):  # there are no files
+        without_files = mock.patch.object(Model, "load", lambda model, *_, **__: self._built.append(model))
+        with without_files, _placeholders_uncounted(gpu, models):
             self._teacher = TeacherRole(*shared) if "teacher" in pool.roles else None
             self._train = TrainRole(*shared) if "train" in pool.roles else None
 
@@ -98,7 +100,9 @@ class _Rank:
         role_name, training = "teacher" if name == "teacher" else "train", loss is not None
         layout, architecture = config.layout_of(role_name), self._models.get(name, self._models["policy"])
         tokens, in_a_step = self._work.microbatches(config, role_name, training)
-        count = self._microbatches or min(in_a_step, 2 * layout.pp)  # enough to fill the pipeline
+        count = self._microbatches or min(
+            in_a_step, max(2, layout.pp * min(2, layout.vpp))
+        )  # enough to fill the pipeline
         groups = _fullest_microbatch(self._work, config.algorithm.samples_per_row, tokens)
         inputs = self._inputs(groups, count, loss)
         command = Forward(name, inputs, head, loss, step=1 if training else None)
@@ -157,6 +161,15 @@ class _Rank:
                 if model.config.finalize_model_grads_func:
                     undo.enter_context(mark(model.config, "finalize_model_grads_func", "once"))
             yield resident
+
+
+def _placeholders_uncounted(gpu, models):
+    """A hosted model is first built whole on the meta device, which takes no memory on a real GPU either."""
+    if not any(isinstance(model, TracedArchitecture) for model in models.values()):
+        return contextlib.nullcontext()
+    from suite.engine import hosted_chunk
+
+    return mock.patch.object(hosted_chunk, "meta_model", gpu.uncounted()(hosted_chunk.meta_model))
 
 
 def _loss(algorithm):
