@@ -30,6 +30,7 @@ train:
   decoder_first_pipeline_num_layers: 12
   decoder_last_pipeline_num_layers: 10 # the head costs as much as two layers
   expert_model_parallel_size: 2
+  max_tokens_per_microbatch: 7680 # the first stage holds four microbatches
 rollout:
   gpus: 32
   use_vllm: true # needs the `vllm` extra

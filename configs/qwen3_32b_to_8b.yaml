@@ -1,7 +1,7 @@
 # Real size: Qwen3-32B distilled into Qwen3-8B on the student's own samples, in three pools of 8, 4 and 4 GPUs.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train: 64 GiB per GPU, 194 GiB of host memory per node
+#   train: 63 GiB per GPU, 194 GiB of host memory per node
 #   rollout: 71 GiB per GPU, 32 GiB of host memory per node
 #   teacher: 38 GiB per GPU, 44 GiB of host memory per node
 recipe: gkd

@@ -51,7 +51,7 @@ class LinearAdapter(Adapter):
             self._random_state = own_random_state
         linear.lora = self
         if type(linear) is Linear:
-            linear.forward = functools.partial(self._in_place_of, linear, linear.forward)
+            vars(linear).update(forward=functools.partial(self._in_place_of, linear, linear.forward))
         else:
             linear.register_forward_hook(self._add_to_output, prepend=True)  # before the ranks' outputs are joined
 

@@ -100,9 +100,8 @@ class _Rank:
         role_name, training = "teacher" if name == "teacher" else "train", loss is not None
         layout, architecture = config.layout_of(role_name), self._models.get(name, self._models["policy"])
         tokens, in_a_step = self._work.microbatches(config, role_name, training)
-        count = self._microbatches or min(
-            in_a_step, max(2, layout.pp * min(2, layout.vpp))
-        )  # enough to fill the pipeline
+        to_fill_the_pipeline = 2 * layout.pp if layout.vpp > 1 else max(2, layout.pp)
+        count = self._microbatches or min(in_a_step, to_fill_the_pipeline)
         groups = _fullest_microbatch(self._work, config.algorithm.samples_per_row, tokens)
         inputs = self._inputs(groups, count, loss)
         command = Forward(name, inputs, head, loss, step=1 if training else None)
