@@ -1,7 +1,7 @@
 # Real size: GRPO on Qwen3-30B-A3B, a pipeline stage to each node, on 32 GPUs that train and sample in turn.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train + rollout: 67 GiB per GPU, 566 GiB of host memory per node
+#   train + rollout: 67 GiB per GPU, 555 GiB of host memory per node
 recipe: grpo
 model: Qwen/Qwen3-30B-A3B
 dataset: openai/gsm8k:main
@@ -27,10 +27,9 @@ colocate_groups: [[train, rollout]] # what is not in use waits in host memory
 train:
   gpus: 32
   pipeline_model_parallel_size: 4 # so experts' tokens and all gradients stay inside a node
-  decoder_first_pipeline_num_layers: 12
-  decoder_last_pipeline_num_layers: 10 # the head costs as much as two layers
+  decoder_first_pipeline_num_layers: 11 # it holds four microbatches at once
+  decoder_last_pipeline_num_layers: 11 # the head costs as much as two layers
   expert_model_parallel_size: 2
-  max_tokens_per_microbatch: 7680 # the first stage holds four microbatches
 rollout:
   gpus: 32
   use_vllm: true # needs the `vllm` extra

@@ -11,7 +11,10 @@ from suite.device import kernels
 from suite.device.compiled import compiled
 from suite.device.device import has_fast_kernels
 
-_WORTH_A_LAUNCH = 2**30  # multiplications; a GPU gets through fewer before the host has launched the next product
+# Multiplications. A GPU finishes a smaller product before the host has launched the next one. And in a layer whose
+# experts together have less than 64 such, the host's launches set the pace even without further ones.
+_WORTH_A_LAUNCH = 2**30
+_LEAST_LAUNCHES = 64
 
 
 class ExpertRows:
@@ -45,7 +48,7 @@ class ExpertRows:
         The grouped kernel cannot add, so it costs a further pass over all the weights. One product for each expert
         saves that pass, if the host knows the counts and the products are large.
         """
-        large = len(x) * totals[0].numel() >= len(totals) * _WORTH_A_LAUNCH
+        large = len(x) * totals[0].numel() >= max(len(totals), _LEAST_LAUNCHES) * _WORTH_A_LAUNCH
         one_by_one = large and self._counts is not None
         if _suits_grouped_kernel(x, totals) and not one_by_one:
             products = F.grouped_mm(gradient.contiguous().T, x.contiguous(), offs=self._ends)

@@ -81,7 +81,7 @@ class _Stream:
 
 
 def _redirect_streams() -> None:
-    """The MoE dispatcher copies on a side stream; pipeline sends and saves synchronise."""
+    """Megatron makes side streams; pipeline sends and saves synchronise."""
     current = _Stream()
     _patch(torch.cuda, Stream=_Stream, stream=torch.cpu.stream, current_stream=lambda device=None: current)
     _patch(torch.cuda, synchronize=lambda device=None: None)
@@ -160,14 +160,5 @@ def _adapt_collectives() -> None:
 
         return wrapper
 
-    def all_to_all_single(*args: Any, **kwargs: Any) -> Any:
-        """The MoE dispatcher turns split sizes into numbers only when they are CUDA tensors."""
-        for key in ("output_split_sizes", "input_split_sizes"):
-            if torch.is_tensor(kwargs.get(key)):
-                kwargs[key] = kwargs[key].tolist()
-        return original(*args, **kwargs)
-
-    original = dist.all_to_all_single
-    _patch(dist, all_to_all_single=all_to_all_single)
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
         setattr(buffers, name, unless_alone(getattr(buffers, name)))

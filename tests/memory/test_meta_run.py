@@ -17,8 +17,8 @@ pytestmark = pytest.mark.slow
 NORMS, TOKENS, HIDDEN, VOCAB = 9, 1024, 4096, 151_936
 # The most launches and host waits of one microbatch. Lower them with each gain.
 LIMITS = {
-    "8b": {"train": (2750, 0), "reference": (920, 1)},
-    "gkd": {"train": (2400, 0), "teacher": (1130, 2)},
+    "8b": {"train": (2460, 0), "reference": (850, 1)},
+    "gkd": {"train": (2000, 0), "teacher": (1010, 2)},
     "30b": {"train": (2900, 13)},  # a wait in each layer of the largest stage, for the experts' counts
 }
 
@@ -82,6 +82,10 @@ def test_an_moe_layer_waits_for_the_device_only_under_ep_and_its_parameters_are_
     phase = apart(shallow.train_phase, "30b", f"{ONE_STAGE} train.expert_model_parallel_size={ep}", 2)
     assert phase["microbatch"]["host_waits"] == 2 * waits
     assert _calls(phase["once_a_step"], "all-gather") == _calls(phase["once_a_step"], "reduce-scatter") > 0
+
+
+def test_a_layer_with_few_rows_takes_its_experts_gradients_in_one_launch(apart):
+    assert _calls(apart(shallow.train_phase, "30b-tp4", "", 2)["microbatch"], "_grouped_mm") == 2 * 6
 
 
 def test_lora_reads_and_writes_little_more_than_it_must(apart):

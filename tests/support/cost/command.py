@@ -19,8 +19,7 @@ _SHORT = "max_length=196 max_completion_length=2000 max_tokens_per_microbatch=81
 # The 30B example without its pipeline.
 ONE_STAGE = (
     "train.pipeline_model_parallel_size=1 train.expert_model_parallel_size=8 "
-    "train.decoder_first_pipeline_num_layers=null train.decoder_last_pipeline_num_layers=null "
-    "train.max_tokens_per_microbatch=8192"
+    "train.decoder_first_pipeline_num_layers=null train.decoder_last_pipeline_num_layers=null"
 )
 # An example, or plain SFT, and its overrides.
 CASES = {name: (name, "") for name in real_size.EXAMPLES} | {
@@ -31,7 +30,7 @@ CASES = {name: (name, "") for name in real_size.EXAMPLES} | {
     "8b": ("qwen3_8b_grpo", _SHORT),
     "8b-16k": ("qwen3_8b_grpo", "train.tensor_model_parallel_size=4 max_length=385 max_completion_length=16000"),
     "gkd": ("qwen3_32b_to_8b", "max_length=193 max_completion_length=8000"),
-    "30b": ("qwen3_30b_a3b_grpo", "max_length=196 max_completion_length=1871"),
+    "30b": ("qwen3_30b_a3b_grpo", _SHORT),
     "30b-tp4": ("qwen3_30b_a3b_grpo", f"{ONE_STAGE} train.tensor_model_parallel_size=4"),
 }
 

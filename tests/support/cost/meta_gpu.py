@@ -260,7 +260,7 @@ def install():
         gpu.ledger.charge("host waits", "synchronize")
 
     torch.cuda.synchronize = torch.cpu.synchronize = torch.cuda.Stream.synchronize = torch.cpu.Event.synchronize = wait
-    torch.Tensor.is_cuda = property(lambda x: x.is_meta)  # Megatron then moves the experts' counts to the host, once
+    torch.Tensor.is_cuda = property(lambda x: x.is_meta)
     torch.Tensor.record_stream = lambda *_: None
     return gpu
 
