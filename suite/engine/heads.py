@@ -64,7 +64,9 @@ class OutputHead(nn.Module):
         if head_spec.kind == "logprobs":
             labels = row.labels - first
             return LogProbs.apply(hidden, weight, labels, shard, row.loss_grad, self.bias, head_spec.entropy)
-        target = DistillTarget(row.teacher_states, row.teacher_head, head_spec.beta, head_spec.top_k, row.teacher_logits)
+        target = DistillTarget(
+            row.teacher_states, row.teacher_head, head_spec.beta, head_spec.top_k, row.teacher_logits
+        )
         return self._distill(hidden, weight, row, target, shard, head_spec.labels)
 
     def _distill(

@@ -12,7 +12,16 @@ from torch import Tensor
 from suite.batch.groups import Branch, Group
 from suite.batch.microbatch import lay_out
 from suite.common.errors import RunError
-from suite.device import delta_rule, expert_gates, expert_rows, flash_versions, kernels, norm_and_gate, rotation
+from suite.device import (
+    decoding,
+    delta_rule,
+    expert_gates,
+    expert_rows,
+    flash_versions,
+    kernels,
+    norm_and_gate,
+    rotation,
+)
 from suite.device.compiled import compiled
 from suite.device.device import Device, has_fast_kernels
 from suite.device.toolchain import compiler_problem
@@ -169,6 +178,7 @@ def compiled_kernels(
     models = logits, teacher, teacher.topk(50).values[:, -1].float(), (temperature, 2 * temperature)
     distilled = *models, divergence._log_sums.plain(*models), temperature / 2
     per_token = random(tokens).float()
+    places, reads = device.put(np.arange(tokens) * 3), device.put(np.arange(3 * tokens) - 1)
     calls: dict[compiled[..., Any], tuple[Any, ...]] = {
         norm_and_gate.normalize: (x, weight, eps),
         norm_and_gate.normalize_backward: (gradient, x, weight, random(tokens, 1, 1).float().abs()),
@@ -178,6 +188,10 @@ def compiled_kernels(
         kernels.swiglu: (gate_and_up,),
         kernels.rotated: (heads, *tables, direction),
         pointwise._normalize_and_rotate: (heads, random(16), eps, *tables),
+        decoding.add_and_normalize: (x[:, 0], gradient[:, 0], weight, eps),
+        decoding.normalize_and_rotate_heads: (heads, random(16), random(16), 3, eps, *tables),
+        decoding.store_tokens: (*random(2, tokens, 2, 16), *random(2, tokens, 2, 4, 16), places // 4, places % 4),
+        decoding.merge_pages: (heads, random(6 * tokens, 2, 16), random(12 * tokens).float(), reads),
         rotation._turned: (random(tokens, 4, 24), *random(4, tokens, 1, 8), direction),
         expert_gates._weighted_swiglu: (rows, row_weights),
         expert_gates._weighted_swiglu_backward: (gradient[:, 0], rows, row_weights),

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,9 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from suite.batch.groups import Array
-from suite.device.device import Device
+from suite.device import decoding
+from suite.device.device import Device, has_fast_kernels
 from suite.device.kernels import attention_scores
-from suite.models.cache_shape import CacheShape
+from suite.models.cache_shape import CachedLayer, CacheShape
+
+T = TypeVar("T")
 
 # It takes a layer's place in the CacheShape, and its k and v as [tokens, kv_heads, dim]. A latent layer has no v.
 CacheWriter = Callable[[int, Tensor, Tensor | None], None]
@@ -140,8 +143,7 @@ class Cache:
         self._own = _append(self._own, full, numbers[full])
         last = np.flatnonzero(self._own["number"] == numbers[self._own["owner"]])
         self._store = self._storing(self.capacity - 1 - last[self._own["owner"][last].argsort()], offsets)
-        heads = {(layer.heads, layer.kv_heads) for layer in self._shape.layers}
-        self._steps = {each: self._plan(*each) for each in heads}
+        self._plans: dict[tuple[object, ...], Any] = {}
         return self._device.put(rows["position"] + rows["shift"])
 
     def attend(
@@ -156,8 +158,12 @@ class Cache:
     ) -> Tensor:
         """Attend within each page, then weigh the pages by their shares of the softmax."""
         layer, memories = self._shape.layers[number], self._layers[number]
-        step = self._steps[layer.heads, layer.kv_heads]
         self._store(number, k, v)
+        is_plain = v is not None and k.shape == v.shape and not (layer.window or softcap) and sinks is None
+        if is_plain and has_fast_kernels(q) and self._fits_flash(q):
+            reads = self._planned(Cache._page_reads, layer)
+            return decoding.attend_to_pages(q, memories[0], memories[1], reads, scale)
+        step = self._planned(Cache._plan, layer)
         keys = [memories[0][shelf].mT for shelf in step.shelves]
         values = [memories[-1][shelf, :, :, : layer.value_dim] for shelf in step.shelves]
 
@@ -205,11 +211,33 @@ class Cache:
         page, offset = self._device.put(np.stack([pages, offsets]))
 
         def store(number: int, k: Tensor, v: Tensor | None) -> None:
-            layers[number][0][page, :, offset] = k
-            if v is not None:
-                layers[number][1][page, :, offset] = v
+            if v is None:
+                layers[number][0][page, :, offset] = k
+            else:
+                decoding.store_tokens(k, v, layers[number][0], layers[number][1], page, offset)
 
         return store
+
+    def _fits_flash(self, q: Tensor) -> bool:
+        return self.used_pages <= decoding.MOST_PAGES and decoding.can_attend_to_pages(q.device, q.size(-1))
+
+    def _planned(self, plan: Callable[["Cache", int, int], T], layer: CachedLayer) -> T:
+        """Once a step for all layers with these heads."""
+        key = plan, layer.heads, layer.kv_heads
+        if key not in self._plans:
+            self._plans[key] = plan(self, layer.heads, layer.kv_heads)
+        return self._plans[key]
+
+    def _page_reads(self, heads: int, kv_heads: int) -> decoding.PageReads:
+        page, put, group = self._page, self._device.put, heads // kv_heads
+        seats, (readers, first, stop, table) = self._reads()
+        shared, own = np.arange(len(self._shared)), np.arange(len(self._own))
+        read_bounds = np.concatenate([shared * seats, len(shared) * seats + own, [len(readers)]])
+        starts = np.concatenate([shared, self.capacity - len(own) + own]) * kv_heads * page
+        counts = (stop - first).clip(max=page)[read_bounds[:-1]]
+        layout = read_bounds * group, np.append(starts, starts[-1] + page), counts
+        bounds, key_starts, key_counts = (put(each.astype(np.int32)) for each in layout)
+        return decoding.PageReads(put(readers), bounds, key_starts, key_counts, seats * group, put(table.ravel()))
 
     def _plan(self, heads: int, kv_heads: int) -> _Step:
         page, put = self._page, self._device.put

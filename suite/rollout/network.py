@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from suite.device import kernels
+from suite.device import decoding, kernels
 from suite.device.device import Device, has_fast_kernels
 from suite.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD, Architecture
 from suite.rollout.kv_cache import Cache
@@ -23,8 +23,12 @@ _TILE, _FEW = 16, range(9, 65)  # few rows are filled up to whole tiles of a mat
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
-    """With few rows the weight goes first, so that the work is split along its long side and it is read once."""
-    return (weight @ x.T).T if len(x) in _FEW and not len(x) % _TILE else F.linear(x, weight)
+    """With few rows the weight goes first, so that the work is split along its long side and it is read once.
+
+    cuBLAS chooses such a split by itself, and the compiled kernels would have to copy a transposed result.
+    """
+    weight_first = len(x) in _FEW and not len(x) % _TILE and not has_fast_kernels(x)
+    return (weight @ x.T).T if weight_first else F.linear(x, weight)
 
 
 def _by_expert(ends: Tensor, gate_up: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -110,41 +114,44 @@ class Network:
         """The last hidden states, at `reads` or everywhere, and each token's experts as [tokens, layers, top_k]."""
         rows = len(tokens)
         routing = []
-        spare = -rows % _TILE if rows in _FEW else 0
+        spare = -rows % _TILE if rows in _FEW and not has_fast_kernels(self._embedding) else 0
         if spare:
             tokens, positions = F.pad(tokens, (0, spare)), F.pad(positions, (0, spare))
         rotary = kernels.Rotary(self._frequencies, positions, self.dtype)
         x = F.embedding(tokens, self._embedding)
+        update, eps = torch.zeros_like(x), self.model.norm_eps
         for number, layer in enumerate(self._layers):
-            read = attend(number, *self._qkv(x, layer, rotary, rows)).flatten(1)
+            x, normed = decoding.add_and_normalize(x, update, layer.attention_norm, eps)
+            read = attend(number, *self._qkv(normed, layer, rotary, rows)).flatten(1)
             read = F.pad(read, (0, 0, 0, spare)) if spare else read
             if reads is not None and layer is self._layers[-1] and layer.dense:  # nothing else reads the others
                 x, read, reads = x[reads], read[reads], None
-            x += layer.out(read)
-            normed = self._norm(x, layer.mlp_norm)
+            x, normed = decoding.add_and_normalize(x, layer.out(read), layer.mlp_norm, eps)
             if layer.dense:
                 gate_up, down = layer.dense
-                x += down(kernels.swiglu(gate_up(normed)))
+                update = down(kernels.swiglu(gate_up(normed)))
             else:
-                mixed, chosen = self._mix_experts(normed, *layer.sparse)
-                x += mixed
+                update, chosen = self._mix_experts(normed, *layer.sparse)
                 routing.append(chosen)
+        x += update
         experts = torch.stack(routing, dim=1)[:rows].to(torch.int16) if routing else None
         return x[:rows] if reads is None else x[reads], experts
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return _product(self._norm(hidden, self._final_norm), self._head).contiguous().float()
-
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.rms_norm(x, weight.shape, weight, self.model.norm_eps)
+        normed = F.rms_norm(hidden, self._final_norm.shape, self._final_norm, self.model.norm_eps)
+        return _product(normed, self._head).contiguous().float()
 
     def _qkv(self, x: Tensor, layer: _Layer, rotary: kernels.Rotary, rows: int) -> tuple[Tensor, Tensor, Tensor]:
         model, widths = self.model, [self.model.heads, self.model.kv_heads]
-        heads = layer.qkv(self._norm(x, layer.attention_norm)).unflatten(1, (-1, model.head_dim))
+        heads = layer.qkv(x).unflatten(1, (-1, model.head_dim))
         qk, v = heads.split([model.heads + model.kv_heads, model.kv_heads], dim=1)
         if layer.qk_norms:
-            qk = torch.cat(list(map(self._norm, qk.split(widths, dim=1), layer.qk_norms)), dim=1)
-        q, k = kernels.rotated(qk, rotary.cos, rotary.sin, 1).split(widths, dim=1)
+            q_weight, k_weight = layer.qk_norms
+            tables = rotary.cos, rotary.sin
+            qk = decoding.normalize_and_rotate_heads(qk, q_weight, k_weight, model.heads, model.norm_eps, *tables)
+        else:
+            qk = kernels.rotated(qk, rotary.cos, rotary.sin, 1)
+        q, k = qk.split(widths, dim=1)
         return q[:rows], k[:rows], v[:rows]
 
     def _mix_experts(self, x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:

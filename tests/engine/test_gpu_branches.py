@@ -40,7 +40,7 @@ def run(tmp_path, monkeypatch):
 def compiled_for(family):
     names = set(COMPILED)
     if not family.startswith("qwen3"):  # the others have no norm on their heads
-        names.remove("compiled _normalize_and_rotate")
+        names -= {"compiled _normalize_and_rotate", "compiled normalize_and_rotate_heads"}
     if family in ("qwen3_moe", "mixtral"):
         names = names - {"compiled _gate_backward"} | OF_EXPERTS
     return names

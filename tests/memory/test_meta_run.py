@@ -171,3 +171,8 @@ def test_the_command_labels_its_estimates():
 def test_bad_input_names_the_fix(arguments, message):
     done = _cost(*arguments)
     assert done.returncode == 2 and message in done.stderr
+
+
+def test_the_built_in_sampler_decodes_many_rows_of_8b_with_few_kernels():
+    counts = json.loads(_cost("8b-16k", "--decode", "2048").stdout)
+    assert counts["rows"] >= 64 and counts["kernels"] < 500 and counts["host waits"] == 1

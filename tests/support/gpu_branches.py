@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 
-from suite.device import delta_rule, expert_gates, expert_rows, kernels, norm_and_gate, rotation
+from suite.device import decoding, delta_rule, expert_gates, expert_rows, kernels, norm_and_gate, rotation
 from suite.device.compiled import OPTIONS, compiled
 from suite.device.device import simulation
 from suite.engine import divergence, pointwise, vocabulary
@@ -44,7 +44,7 @@ def ran(folder):
 
 def compiled_functions(everything=False):
     """Those of dense layers and the log-probabilities. `everything` adds experts, hosted layers and distillation."""
-    modules = [kernels, network, norm_and_gate, pointwise, vocabulary]
+    modules = [decoding, kernels, network, norm_and_gate, pointwise, vocabulary]
     if everything:
         modules += [divergence, expert_gates, expert_rows, rotation]
     return {each for module in modules for each in vars(module).values() if isinstance(each, compiled)}
@@ -80,10 +80,15 @@ def simulated(note=None, backend="eager"):
             for name, stand_in in _atomic_sums(note).items():
                 library.impl(name, stand_in, "CPU")
         try:
-            kernels._adds_widened.cache_clear()
+            _forget_checks()
             yield calls
         finally:
-            kernels._adds_widened.cache_clear()
+            _forget_checks()
+
+
+def _forget_checks():
+    kernels._adds_widened.cache_clear()
+    decoding.can_attend_to_pages.cache_clear()
 
 
 def _stand_ins():
@@ -115,7 +120,7 @@ def _check_flash(q, k, v, query_bounds, key_bounds, longest_query, longest_key, 
 
 def _segments(q, k, v, query_bounds, key_bounds, window_size_left=None, window_size_right=None, scale=None, **unused):
     """Each segment's queries, keys and values in float32, with as many heads each, and its scores."""
-    assert window_size_right == 0
+    assert window_size_right == 0 or window_size_left is window_size_right is None
     assert all(value is None for value in unused.values()), unused
     k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
     lengths = [bounds.diff().tolist() for bounds in (query_bounds, key_bounds, key_bounds)]
@@ -123,14 +128,20 @@ def _segments(q, k, v, query_bounds, key_bounds, window_size_left=None, window_s
         *(x.float().split(n) for x, n in zip((q, k, v), lengths, strict=True)), strict=True
     ):
         behind = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
-        hidden = behind < 0
-        if window_size_left >= 0:
+        hidden = (behind < 0) & (window_size_right == 0)
+        if window_size_left is not None and window_size_left >= 0:
             hidden |= behind > window_size_left
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * (scale or q.size(-1) ** -0.5)
         yield queries, keys, values, scores.masked_fill(hidden, -torch.inf)
 
 
 def _flash_forward(q, k, v, query_bounds, key_bounds, longest_query, longest_key, dropout, causal, debug, **options):
+    assert all(x.stride(-1) == 1 for x in (k, v)) and key_bounds.dtype == torch.int32 and key_bounds[-1] <= len(k)
+    if (counts := options.pop("seqused_k", None)) is not None:
+        assert counts.dtype == torch.int32 and counts.is_contiguous() and len(counts) == len(key_bounds) - 1
+        assert not causal and counts.min() > 0 and (counts <= key_bounds.diff()).all()
+        used = torch.cat([start + torch.arange(count) for start, count in zip(key_bounds[:-1], counts, strict=True)])
+        k, v, key_bounds = k[used], v[used], torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=torch.int32)])
     _check_flash(q, k, v, query_bounds, key_bounds, longest_query, longest_key, dropout)
     segments = list(_segments(q, k, v, query_bounds, key_bounds, **options))
     out = torch.cat([torch.einsum("hqk,khd->qhd", scores.softmax(-1), values) for _, _, values, scores in segments])

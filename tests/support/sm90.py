@@ -24,7 +24,7 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from suite.device import expert_gates, expert_rows, kernels, norm_and_gate, rotation
+from suite.device import decoding, expert_gates, expert_rows, kernels, norm_and_gate, rotation
 from suite.device.compiled import INDUCTOR_OPTIONS, OPTIONS, of_any_length, with_known_strides
 from suite.engine import divergence, pointwise, vocabulary
 
@@ -60,6 +60,7 @@ def calls():
     heads, tables = tensor(8192, 48, 128)[:, :32], (hidden(128), hidden(128))
     models = logits, tensor(2048, 152000), None, (1.0, 1.0)
     distilled = *models, tensor(2048, 2, dtype=torch.float32), 0.5
+    qk, cache = tensor(1000, 48, 128)[:, :40], (tensor(3000, 8, 64, 128), tensor(3000, 8, 64, 128))
     experts = (128, 1536, 2048)
     return {
         norm_and_gate.normalize: (hidden(), tensor(4096), 1e-6),
@@ -70,6 +71,28 @@ def calls():
         kernels.swiglu: (hidden(24576),),
         kernels.rotated: (tensor(8192, 32, 128), hidden(128), hidden(128), 1),
         pointwise._normalize_and_rotate: (heads, tensor(128), 1e-6, *tables),
+        decoding.add_and_normalize: (tensor(1000, 4096), tensor(1000, 4096), tensor(4096), 1e-6),
+        decoding.normalize_and_rotate_heads: (
+            qk,
+            tensor(128),
+            tensor(128),
+            32,
+            1e-6,
+            tensor(1000, 1, 128),
+            tensor(1000, 1, 128),
+        ),
+        decoding.store_tokens: (
+            tensor(1000, 40, 128)[:, 32:],
+            qk[:, 32:],
+            *cache,
+            *(tensor(1000, dtype=torch.int64) for _ in "po"),
+        ),
+        decoding.merge_pages: (
+            tensor(1000, 40, 128)[:, :32],
+            tensor(16000, 8, 128),
+            tensor(128000, dtype=torch.float32),
+            tensor(37000, dtype=torch.int64),
+        ),
         rotation._turned: (tensor(8192, 16, 256), *(hidden(32) for _ in range(4)), 1),
         expert_gates._weighted_swiglu: rows,
         expert_gates._weighted_swiglu_backward: (tensor(32768, 2880), *rows),

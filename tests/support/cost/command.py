@@ -55,6 +55,7 @@ def main(description):
     parser.add_argument("config", help=f"a config file, or a case: {', '.join(CASES)}")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--pool", choices=("train", "teacher"), help="by default, both")
+    parser.add_argument("--decode", type=int, metavar="LENGTH", help="count the built-in sampler, at this mean length")
     parser.add_argument("--stage", type=int, default=0, help="the pipeline stage")
     parser.add_argument("--microbatches", type=int, help="how many to run; by default enough to fill the pipeline")
     parser.add_argument("--operations", action="store_true", help="list each operation")
@@ -65,13 +66,23 @@ def main(description):
         source = Path(source).stem
     try:
         with loaded(source, options.overrides) as (config, models), contextlib.redirect_stdout(sys.stderr):
-            pools = _measure_pools(config, models, options)
+            pools = _decode(config, models, options) if options.decode else _measure_pools(config, models, options)
     except ConfigError as error:
         parser.exit(2, f"{error}\n")
-    if options.json:
+    if options.decode:
+        print(json.dumps(pools, indent=2))
+    elif options.json:
         print(json.dumps({"assumed": ASSUMPTIONS, "pools": pools}, indent=2))
     else:
         print(describe(pools, options.operations))
+
+
+def _decode(config, models, options):
+    from tests.support.cost.decoding import measure  # it imports torch
+
+    if not config.sampling:
+        raise ConfigError("this config samples nothing. Leave out --decode.")
+    return measure(config, models["policy"], options.decode)
 
 
 def _measure_pools(config, models, options):

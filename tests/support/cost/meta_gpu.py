@@ -185,6 +185,9 @@ class MetaGpu(TorchDispatchMode):
                 self.ledger.kernel("attention", "backward", size, 2.5 * flops, "attention backward FLOP")
             else:
                 self.ledger.kernel("attention", "forward", size, flops, "attention forward FLOP")
+        elif name == "_flash_attention_forward":  # of a decoding step, whose keys are a view of the whole cache
+            keys = int(self.values(kwargs["seqused_k"]).sum())
+            self.ledger.kernel("attention", "pages", 2 * (args[0].nbytes + keys * args[1][0].nbytes))
         elif size:
             self.ledger.kernel("eager", name, _traffic(op, name, args, out))
 
