@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import shutil
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -94,14 +95,14 @@ class Checkpoint:
         if saved_optimizer and (self.path / CRITIC).exists() and not (self.path / CRITIC / OPTIMIZER).exists():
             raise Damaged(self.path, f"{CRITIC}/{OPTIMIZER}", "is missing")
 
-    def export(self, folder: Path, base: Path | None = None) -> None:
+    def export(self, folder: Path, base: Path | None = None, cancelled: threading.Event | None = None) -> None:
         """`base` is the model that adapters are merged into, in place of the one that they name."""
         from suite.checkpoint.export import export
 
         files = self.record.files
         check_contents(self.path, {name: files[name] for name in files if Path(name).parts[0] not in ONLY_TO_RESUME})
         try:
-            export(self.path, self.record.model, begin_draft(folder), base, self.record.models.get("policy"))
+            export(self.path, self.record.model, begin_draft(folder), base, self.record.models.get("policy"), cancelled)
             complete(folder)
         finally:
             shutil.rmtree(draft_of(folder), ignore_errors=True)

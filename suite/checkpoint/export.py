@@ -3,6 +3,8 @@
 import itertools
 import json
 import shutil
+import threading
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 import torch
@@ -14,12 +16,17 @@ from suite.models.hub import at_revision, model_folder
 from suite.models.identity import ModelIdentity, identify
 from suite.weights.adapter_file import AdapterFile, read_settings
 from suite.weights.adapters import choose_adapters
-from suite.weights.files import ADAPTER_FILE, write_weights
+from suite.weights.files import ADAPTER_FILE, Weights, write_weights
 from suite.weights.folder import ONLY_TO_RESUME, Description, describe_model
 
 
 def export(
-    checkpoint: Path, description: Description, folder: Path, source: Path | None, trained_on: ModelIdentity | None
+    checkpoint: Path,
+    description: Description,
+    folder: Path,
+    source: Path | None,
+    trained_on: ModelIdentity | None,
+    cancelled: threading.Event | None,
 ) -> None:
     """Fill the empty `folder`. Adapters are merged into `source`, or else into the model that they name."""
     left_out = shutil.ignore_patterns(*ONLY_TO_RESUME, "adapter_*")
@@ -45,5 +52,12 @@ def export(
     merged = (
         (name, weight.to(own_dtypes.get(name, dtype), copy=True)) for name, weight in adapter.merged(base, shapes)
     )
-    write_weights(folder, itertools.chain(base.as_published(merged), base.untrained(dtype)))
+    write_weights(folder, _until(cancelled, itertools.chain(base.as_published(merged), base.untrained(dtype))))
     describe_model(folder, source, description)
+
+
+def _until(cancelled: threading.Event | None, weights: Weights) -> Weights:
+    for weight in weights:
+        if cancelled and cancelled.is_set():
+            raise CancelledError
+        yield weight

@@ -22,8 +22,9 @@ from suite.checkpoint.checkpoints import (
     set_aside,
 )
 from suite.checkpoint.damage import Verification
+from suite.checkpoint.merging import Merges
 from suite.common.checksums import checksums
-from suite.common.errors import ConfigError, RunError, WorkerFault
+from suite.common.errors import ConfigError, RunError, Stopped, WorkerFault
 from suite.common.json_log import replace_text
 from suite.config.architectures import config_changes, run_architecture
 from suite.config.config import Config
@@ -75,16 +76,29 @@ class CheckpointWriter:
         self._checkpoints = Checkpoints(config.run.output_dir)
         self._limit = config.runtime.save_timeout, "save_timeout"
         self._pending: tuple[Checkpoint, float] | None = None
+        self._merges = Merges(model.source)
+        self._prune_is_due = True
         self.seconds: float | None = None  # from the start of the last save until it was seen to be whole
 
     def __enter__(self) -> None:
-        pass
+        """What follows a save is repeated after a resume, since a kill may have come in between."""
+        self._checkpoints.remove_drafts()
+        for last in [each for each in self._checkpoints.all() if not each.progress.temporary][-1:]:
+            self._follow_up(last)
+        self._merge_and_prune(wait=False)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """Where the workers are well and the error is the controller's, a pending checkpoint is not lost."""
-        if isinstance(error, Exception) and not isinstance(error, WorkerFault):
-            with contextlib.suppress(ConfigError, RunError, OSError):
-                self.commit(wait=True)
+        """Where the workers are well and the error is the controller's, a pending checkpoint is not lost.
+
+        A run that will go on after a stop or a fault does not wait for a merge, but does it again then.
+        """
+        with contextlib.closing(self._merges):
+            if error is None:
+                self._merge_and_prune(wait=True)
+            elif isinstance(error, Exception) and not isinstance(error, WorkerFault):
+                with contextlib.suppress(ConfigError, RunError, OSError):
+                    self.commit(wait=True)
+                    self._merge_and_prune(wait=not isinstance(error, Stopped))
 
     def save(self, progress: Progress, texts: dict[str, str], wait: bool, to_resume: bool) -> None:
         """`texts` are further files. One `to_resume` from holds the optimizer's state, whatever the settings say."""
@@ -125,7 +139,8 @@ class CheckpointWriter:
         path = self._config.run.output_dir / f"checkpoint-{progress.step}"
         record = msgspec.structs.replace(Checkpoint.open(path).record, progress=progress)
         replace_text(path / RECORD, [msgspec.json.format(msgspec.json.encode(record)).decode()])
-        self.merge_and_prune()
+        self._follow_up(Checkpoint(path, record))
+        self._merge_and_prune(wait=False)
 
     def _describe(self, folder: Path, name: str, source: Path, description: Description) -> None:
         if adapters := choose_adapters(self._config.lora, run_architecture(self._config, source)):
@@ -136,8 +151,9 @@ class CheckpointWriter:
             describe_model(folder, source, description)
 
     def commit(self, wait: bool) -> None:
-        """Give the pending checkpoint its name, if all its files are written."""
+        """Give the pending checkpoint its name, if all its files are written. It never waits for a merge."""
         self._follow_folder()
+        self._merge_and_prune(wait=False)
         if not (self._verification.passed(wait and bool(self._pending)) and self._pending):
             return
         replies = self._workers.call(self._workers.of("train"), Commit(wait), *self._limit)
@@ -156,15 +172,21 @@ class CheckpointWriter:
         complete(checkpoint.path)
         self.seconds = time.monotonic() - started
         self._saved(checkpoint.path)
-        self.merge_and_prune()
+        self._follow_up(checkpoint)
+        self._merge_and_prune(wait=False)
 
-    def merge_and_prune(self) -> None:
-        """What follows a save. It is repeated after a resume, since a kill may have come in between."""
-        self._checkpoints.remove_drafts()
+    def _follow_up(self, checkpoint: Checkpoint) -> None:
+        lora = self._config.lora
+        if lora.enabled and lora.merge_lora and not checkpoint.progress.temporary:
+            self._merges.add(checkpoint)
+        self._prune_is_due = True
+
+    def _merge_and_prune(self, wait: bool) -> None:
+        """Pruning comes between merges, so that none loses its checkpoint, and no old merge goes before a new one."""
         if not self._verification.passed(wait=False):
             return  # the earlier checkpoints may still be needed
-        last = self._checkpoints.latest()
-        merges = self._config.lora.enabled and self._config.lora.merge_lora
-        if merges and last and not last.progress.temporary and not last.merged.exists():
-            last.export(last.merged, self._model.source)
-        self._checkpoints.prune(self._config.run.save_total_limit)
+        if not self._merges.running:
+            self._merges.start_next()
+        while self._prune_is_due and self._merges.idle(wait):
+            self._checkpoints.prune(self._config.run.save_total_limit)
+            self._prune_is_due = self._merges.start_next()

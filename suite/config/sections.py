@@ -259,6 +259,8 @@ class OptimizerSettings(Settings):
     adam_beta1: Fraction = 0.9  # The decay of Adam's mean gradient.
     adam_beta2: Fraction = 0.95  # The decay of Adam's mean squared gradient.
     adam_eps: Positive = 1e-8  # Added to Adam's denominator.
+    optimizer_cpu_offload: MayChange[bool] = False
+    """Keeps AdamW's state in host memory and updates there. A GPU then holds 6 bytes per parameter, not up to 18."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -78,7 +78,7 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "num_iterations": ((1,), "Only `grpo` takes it. Remove it"),
     "off_policy_sequence_mask_delta": ((), "`rollout_importance_sampling_mode: sequence_mask` comes nearest"),
     "optimizer": (("adam",), "The optimizer is AdamW. Remove it"),
-    "optimizer_cpu_offload": ((False,), "`offload_optimizer: true` keeps its state on the host between updates"),
+    "optimizer_offload_fraction": ((1,), "`optimizer_cpu_offload: true` moves all of the state. Remove it"),
     "pipeline_model_parallel_layout": ((), _SPLIT),
     "ref_adapters": (([],), _MERGE),
     "repetition_penalty": ((1,), "The trainer could not score the penalised distribution"),

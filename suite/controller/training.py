@@ -95,7 +95,6 @@ def _attempt(
     with open_run(config, launcher, control, display, recorder, resumption) as loaded:
         from suite.controller.loop import Loop
 
-        loaded.writer.merge_and_prune()
         done = loaded.run.policy.version
         control.progress["steps"] = loaded.order.steps
         log = RunLog(config.run, display, recorder, control.progress)
@@ -105,7 +104,8 @@ def _attempt(
             with loaded.writer, contextlib.closing(log):
                 Loop(config, loaded, log, save_policy).train()
         else:
-            display.say(f"This run has already finished {done} steps. Make it longer to go on.")
+            with loaded.writer:  # it does any merge that is missing
+                display.say(f"This run has already finished {done} steps. Make it longer to go on.")
         return log.finish(config.best_metric)
 
 

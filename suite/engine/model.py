@@ -99,8 +99,8 @@ class Model:
         """A saved model is laid out like the one that the run started from, and takes over its untrained weights."""
         return open_weights(self.source, self.architecture)
 
-    def stream(self, shapes: Shapes, bucket_bytes: int, everywhere: bool) -> Iterator[Bucket]:
-        """Whole weights, on rank 0 or on every rank. All ranks must run it to its end.
+    def stream(self, shapes: Shapes, bucket_bytes: int, everywhere: bool, target: int = 0) -> Iterator[Bucket]:
+        """Whole weights, on the rank `target` or on every rank. All ranks must run it to its end.
 
         Each element has one owner and the others add zeros, so one bytewise sum gathers any layout exactly.
         """
@@ -108,9 +108,9 @@ class Model:
             group, pieces = dist.group.WORLD, [piece for piece in self.pieces if not piece.replica]
         else:
             group, pieces = mpu.get_model_parallel_group(), list(self.pieces)
-        if not everywhere and 0 not in dist.get_process_group_ranks(group):
+        if not everywhere and target not in dist.get_process_group_ranks(group):
             return
-        owned = Pieces(piece for piece in pieces if not piece.duplicate)
+        owned = Pieces(piece for piece in pieces if not piece.duplicate and piece.name in shapes)
         for bucket in buckets(shapes, bucket_bytes, self.dtype, self.device.handle, self.architecture.own_dtypes):
             if not self.is_whole:
                 bucket.data.zero_()
@@ -119,7 +119,7 @@ class Model:
             if not self.is_whole and everywhere:
                 dist.all_reduce(bucket.data.view(torch.uint8), group=group)
             elif not self.is_whole:
-                dist.reduce(bucket.data.view(torch.uint8), dst=0, group=group)
+                dist.reduce(bucket.data.view(torch.uint8), dst=target, group=group)
             yield bucket
 
     def copy_into(self, sampler: Pieces, shapes: Shapes, bucket_bytes: int) -> None:

@@ -9,10 +9,11 @@ import multiprocessing.dummy
 import pickle
 import queue
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from inspect import signature
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,28 +27,45 @@ from suite.common.errors import ConfigError
 from suite.engine.trainer import Trainer
 from suite.weights.background import Writes
 from suite.weights.pieces import Piece, matrix_shape
+from suite.weights.staging import Staging
+
+
+class _Rectangle(NamedTuple):
+    """Of one kind of state of one weight."""
+
+    key: str
+    data: torch.Tensor
+    offset: tuple[int, int]
+    whole: tuple[int, int]  # the weight's shape
+    duplicate: bool  # another rank holds it too, and saves it
 
 
 def save(trainer: Trainer, folder: Path, writes: Writes) -> None:
     # Threads in place of Megatron's processes, which would outlive a killed worker; 0.16 forks them mid-step.
     filesystem_async._results_queue = queue.Queue()
     filesystem_async.mp = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)
-    state = _state(trainer, _update_count(trainer))
-    overlap = writes.can_hold(sum(sharded.data.nbytes for sharded in state.values()))
-    for sharded in state.values():  # Megatron's own copies would be pinned, and stay in torch's cache for good
-        sharded.data = sharded.data.to("cpu", copy=overlap)
+    updates = _update_count(trainer).cpu()
+    rectangles = [each for each in _held(trainer) if not each.duplicate]
+    on_host = all(each.data.is_cpu for each in rectangles)
+    # What is on a GPU must pass through the host in any case. What is on the host needs a copy only to overlap.
+    copied = not on_host or writes.can_hold(sum(each.data.nbytes for each in rectangles))
+    if copied:
+        rectangles = [part for each in rectangles for part in _staged(each, writes.staging)]
+        writes.staging.wait()
+    state = _state(rectangles, updates)
     options = {"async_strategy": "mcore"} if "async_strategy" in signature(dist_checkpointing.save).parameters else {}
     request = dist_checkpointing.save(state, folder, async_sharded_save=True, **options)
     if request.async_fn:
         rank, _, results = request.async_fn_args
         writes.start(functools.partial(request.async_fn, rank, request.preload_fn(), results))
     writes.afterwards += request.finalize_fns
-    writes.written(wait=not overlap)
+    if not copied:
+        writes.make_room()
     writes.add_checksums(folder, f"__{dist.get_rank()}_*.distcp")
 
 
 def load(trainer: Trainer, folder: Path) -> None:
-    state = _state(trainer, _update_count(trainer))
+    state = _state(_held(trainer), _update_count(trainer))
     targets = {key: sharded.data for key, sharded in state.items()}
     try:
         loaded = dist_checkpointing.load(state, folder)
@@ -63,13 +81,12 @@ def load(trainer: Trainer, folder: Path) -> None:
 def _update_count(trainer: Trainer) -> torch.Tensor:
     count = torch.zeros(1, device=trainer.model.device.handle)
     if trainer.shards:
-        count += trainer.shards[0].state["step"]
+        count += trainer.shards[0].state["step"]  # a host scalar with `optimizer_cpu_offload`
     dist.all_reduce(count, dist.ReduceOp.MAX)
     return count
 
 
-def _state(trainer: Trainer, updates: torch.Tensor) -> dict[str, ShardedTensor]:
-    state = {"updates": ShardedTensor.from_rank_offsets("updates", updates, replica_id=dist.get_rank())}
+def _held(trainer: Trainer) -> Iterator[_Rectangle]:
     pieces = defaultdict(list)
     for piece in trainer.model.pieces:
         pieces[piece.tensor].append(piece)
@@ -78,19 +95,32 @@ def _state(trainer: Trainer, updates: torch.Tensor) -> dict[str, ShardedTensor]:
         if shard.has_copy:
             tensors["main"] = shard.main
         for piece in pieces[shard.parameter]:
+            whole = matrix_shape(trainer.model.shapes[piece.name])
             for start, offset, size in _rectangles(piece, shard.span):
                 for kind, tensor in tensors.items():
-                    key = f"{kind}.{piece.name}"
-                    state[f"{key}@{offset}#{piece.duplicate}"] = ShardedTensor(
-                        key=key,
-                        data=tensor.detach()[start : start + size[0] * size[1]].view(size),
-                        dtype=tensor.dtype,
-                        local_shape=size,
-                        global_shape=matrix_shape(trainer.model.shapes[piece.name]),
-                        global_offset=offset,
-                        axis_fragmentations=None,
-                        replica_id=int(piece.duplicate),
-                    )
+                    data = tensor.detach()[start : start + size[0] * size[1]].view(size)
+                    yield _Rectangle(f"{kind}.{piece.name}", data, offset, whole, piece.duplicate)
+
+
+def _staged(rectangle: _Rectangle, staging: Staging) -> Iterator[_Rectangle]:
+    row, column = rectangle.offset
+    for first, rows in staging.copy(rectangle.data):
+        yield rectangle._replace(data=rows, offset=(row + first, column))
+
+
+def _state(rectangles: Iterable[_Rectangle], updates: torch.Tensor) -> dict[str, ShardedTensor]:
+    state = {"updates": ShardedTensor.from_rank_offsets("updates", updates, replica_id=dist.get_rank())}
+    for key, data, offset, whole, duplicate in rectangles:
+        state[f"{key}@{offset}#{duplicate}"] = ShardedTensor(
+            key=key,
+            data=data,
+            dtype=data.dtype,
+            local_shape=tuple(data.shape),
+            global_shape=whole,
+            global_offset=offset,
+            axis_fragmentations=None,
+            replica_id=int(duplicate),
+        )
     return state
 
 

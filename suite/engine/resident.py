@@ -1,27 +1,19 @@
 """A model in a worker, with its parts in the pager, and which of them each verb needs on the device."""
 
-import collections
-import functools
-import itertools
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from suite.config.sections import PagingSettings
 from suite.device.pager import PagedPart, Pager
-from suite.engine import optimizer_state
+from suite.engine import optimizer_state, saving
 from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs, run_pass
 from suite.engine.trainer import Trainer
 from suite.rpc.messages import Forward, Forwarded
-from suite.weights.adapter_file import as_peft
 from suite.weights.background import Writes
-from suite.weights.files import write_adapter, write_weights
 from suite.weights.folder import OPTIMIZER
-from suite.weights.stream import Rows, stream_bytes, whole_weights
 
 
 class FrozenModel:
@@ -50,7 +42,7 @@ class FrozenModel:
     def save_weights(self, folder: Path, bucket_bytes: int, writes: Writes) -> None:
         self._pager.need(self.weights)
         folder.mkdir(exist_ok=True)
-        _save(self.model, folder, bucket_bytes, writes)
+        saving.save_weights(self.model, folder, bucket_bytes, writes)
 
 
 class Learner:
@@ -101,26 +93,4 @@ class Learner:
     def save_weights(self, folder: Path, bucket_bytes: int, writes: Writes) -> None:
         self._pager.need(*self.weights(everything=False))
         self.trainer.settle()
-        _save(self.model, folder, bucket_bytes, writes)
-
-
-def _save(model: Model, folder: Path, bucket_bytes: int, writes: Writes) -> None:
-    shapes = model.trained_shapes
-    stream = (rows for bucket in model.stream(shapes, bucket_bytes, everywhere=False) for rows in bucket)
-    if dist.get_rank():
-        collections.deque(stream, maxlen=0)
-        return
-    source = None if model.adapters else model.source_files  # here, as transformers builds no model beside a step
-
-    def write(on_host: Iterable[Rows]) -> None:
-        weights = whole_weights(on_host, shapes)
-        if model.adapters:
-            write_adapter(folder, as_peft(weights, model.adapters, model.head))
-        elif source:
-            write_weights(folder, itertools.chain(source.as_published(weights), source.untrained(model.dtype)))
-
-    if writes.can_hold(stream_bytes(shapes, model.dtype, model.architecture.own_dtypes)):
-        copies = collections.deque((name, first, rows.to("cpu", copy=True)) for name, first, rows in stream)
-        writes.start(functools.partial(write, (copies.popleft() for _ in range(len(copies)))))
-    else:
-        write((name, first, rows.to("cpu")) for name, first, rows in stream)
+        saving.save_weights(self.model, folder, bucket_bytes, writes)

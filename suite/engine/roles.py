@@ -25,6 +25,7 @@ from suite.weights.adapters import choose_adapters
 from suite.weights.background import Writes
 from suite.weights.folder import CRITIC, REFERENCE
 from suite.weights.pieces import Piece, Pieces
+from suite.weights.staging import Staging
 
 
 class _Role:
@@ -60,6 +61,7 @@ class TrainRole(_Role):
         elif "reference" in load.models:
             self._models["reference"] = self._frozen("reference", config.layout, paging.offload_model)
         self._writes: Writes | None = None
+        self._staging = Staging(device)
         self._learners: dict[str, Learner] = {}  # by their folder in a checkpoint
         if config.inference:
             self._load_for_evaluation()
@@ -78,7 +80,7 @@ class TrainRole(_Role):
         self._moving_reference.move_towards(self.policy, share, self._config.runtime.weight_bucket_bytes)
 
     def save(self, command: Save) -> None:
-        writes = self._writes = Writes(Path(command.folder), command.overlap)
+        writes = self._writes = Writes(Path(command.folder), command.overlap, self._staging)
         for name, learner in self._learners.items():
             folder = Path(command.folder, name)
             if command.optimizer:
@@ -86,8 +88,6 @@ class TrainRole(_Role):
             learner.save_weights(folder, self._config.runtime.weight_bucket_bytes, writes)
         if reference := self._moving_reference:
             reference.save_weights(Path(command.folder, REFERENCE), self._config.runtime.weight_bucket_bytes, writes)
-        if dist.get_rank() == 0:
-            writes.add_checksums(Path(command.folder), "**/*.safetensors")
 
     def commit(self, command: Commit) -> Committed:
         assert self._writes

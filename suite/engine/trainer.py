@@ -21,6 +21,7 @@ from torch import Tensor
 from suite.common.phases import own_work_done
 from suite.config.sections import OptimizerSettings
 from suite.engine.gradients import accumulate_in_place, sum_partial_gradients
+from suite.engine.host_adamw import HostAdamW
 from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs, run_pass
 from suite.models.tower import Tower
@@ -35,11 +36,16 @@ class OptimizerShard:
 
     parameter: Tensor
     span: range
-    main: Tensor  # float32: a copy, or a view of the parameter when that is float32
+    main: Tensor  # float32: a copy, or a view of the parameter when that is float32 and is updated on the device
     state: dict[str, Tensor]  # AdamW's
 
     @property
+    def gradient(self) -> Tensor:
+        return self.parameter.main_grad.view(-1)[self.span.start : self.span.stop]  # type: ignore[attr-defined]
+
+    @property
     def has_copy(self) -> bool:
+        """Whether the main weights hold more than the parameter does."""
         return self.parameter.dtype != torch.float32
 
 
@@ -49,23 +55,19 @@ class Trainer:
         self.model, self._settings, self._seed, self._balance = model, settings, seed, balance
         self._ddp = _wrap(model)
         self._optimizer = get_megatron_optimizer(
-            OptimizerConfig(
-                lr=settings.lr,
-                min_lr=settings.min_lr,
-                bf16=model.config.bf16,
-                params_dtype=model.dtype,
-                use_distributed_optimizer=True,
-                overlap_param_gather=model.layout.overlap_param_gather,
-            ),
-            self._ddp,
-            config_overrides=_overrides(model, settings),
+            _optimizer_config(model, settings), self._ddp, config_overrides=_overrides(model, settings)
         )
         self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
-            part.optimizer = _fused_adamw(part.optimizer.param_groups, settings)
+            groups = part.optimizer.param_groups
+            if settings.optimizer_cpu_offload:
+                part.optimizer = HostAdamW(groups, settings, model.device)
+            else:
+                part.optimizer = _fused_adamw(groups, settings)
         self.shards = [shard for part in self._parts for shard in _shards(part)]
+        self._on_device = [] if settings.optimizer_cpu_offload else self.shards
         duplicates = {piece.tensor for piece in model.pieces if piece.duplicate}
-        self._counted = [shard.main for shard in self.shards if shard.parameter not in duplicates]
+        self._counted = [shard.gradient for shard in self.shards if shard.parameter not in duplicates]
         self._groups = [group for part in self._parts for group in part.optimizer.param_groups]
         self._schedule = _schedule(self._groups, settings, steps)
         self._gather_pending = False
@@ -74,10 +76,11 @@ class Trainer:
         return [buffer.grad_data for ddp in self._ddp for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers)]
 
     def main_weights(self) -> list[Tensor]:
-        return [shard.main for shard in self.shards if shard.has_copy]
+        """Those on the device, as are the `moments`."""
+        return [shard.main for shard in self._on_device if shard.has_copy]
 
     def moments(self) -> list[Tensor]:
-        return [shard.state[name] for shard in self.shards for name in ("exp_avg", "exp_avg_sq")]
+        return [shard.state[name] for shard in self._on_device for name in ("exp_avg", "exp_avg_sq")]
 
     def seed_dropout(self, step: int | None) -> None:
         if step and self.model.adapters and self.model.adapters.dropout:
@@ -120,7 +123,7 @@ class Trainer:
         """Megatron's own needs Transformer Engine, or else waits for the device once per parameter."""
         squares = torch.zeros((), device=self.model.device.handle)
         if self._counted:
-            squares += torch.stack([shard.grad @ shard.grad for shard in self._counted]).sum()  # type: ignore[operator]
+            squares += torch.stack([gradient @ gradient for gradient in self._counted]).sum()
         dist.all_reduce(squares)
         return squares.sqrt()
 
@@ -145,6 +148,21 @@ def _reduce_gradients(chunks: list[Any], _: Any, **options: Any) -> None:
     own_work_done()
     finalize_model_grads(chunks, None, **options)
     sum_partial_gradients(chunks)
+
+
+def _optimizer_config(model: Model, settings: OptimizerSettings) -> OptimizerConfig:
+    config = OptimizerConfig(
+        lr=settings.lr,
+        min_lr=settings.min_lr,
+        bf16=model.config.bf16,
+        params_dtype=model.dtype,
+        use_distributed_optimizer=True,
+        overlap_param_gather=model.layout.overlap_param_gather,
+    )
+    # With this, Megatron makes no main weights on the device. It gives the inner optimizer views of the parameters,
+    # each with its `decoupled_grad`. The public switch for that demands Transformer Engine or Megatron's own offload.
+    config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = settings.optimizer_cpu_offload
+    return config
 
 
 def _overrides(model: Model, settings: OptimizerSettings) -> dict[ParamKey, dict[str, float]]:
@@ -181,7 +199,11 @@ def _fused_adamw(groups: list[dict[str, Any]], settings: OptimizerSettings) -> t
 def _shards(part: Any) -> Iterator[OptimizerShard]:
     """Megatron's map from a parameter to its place in a group is wrong where the group has two dtypes."""
     parameters = itertools.chain(*part.model_float16_groups, *part.model_fp32_groups)
-    shards = itertools.chain(*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups)
+    if isinstance(part.optimizer, HostAdamW):
+        views = itertools.chain(*part.shard_float16_groups, *part.shard_fp32_groups)
+        shards = [part.optimizer.mains[view] for view in views]
+    else:
+        shards = list(itertools.chain(*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups))
     mains = dict(zip(parameters, shards, strict=True))
     for parameter in part.model_param_group_index_map:
         span = part._get_model_param_range_map(parameter)["param"]

@@ -7,7 +7,7 @@ A weight has three names: its `key` in the files, its `target` in transformers' 
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from suite.hosted.build import meta_model, read_config
 from suite.hosted.stored_names import StoredWeight, stored_weights
-from suite.models.architecture import SCORE_HEAD
+from suite.models.architecture import SCORE_HEAD, Shapes
 from suite.models.hub import weight_files
 from suite.models.traced import TracedArchitecture
 from suite.weights.files import WeightFiles, Weights
@@ -160,12 +160,21 @@ class PublishedFiles(WeightFiles):
     def _in_language_model(self, key: str) -> str:
         return f"{self._model.base_model_prefix}.{key}" if key in self._bare else key
 
-    def untrained(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    def stored_together(self, names: Iterable[str]) -> list[list[str]]:
+        together: dict[_Group | str, list[str]] = defaultdict(list)
+        for name in names:
+            together[self._groups.get(name, name)].append(name)
+        return list(together.values())
+
+    def untrained_shapes(self) -> Shapes:
         """Towers, projectors, heads that predict further tokens: all that the language model does not read."""
-        for key in self._spare:
-            if not key.startswith("score.") and not key.endswith("inv_freq"):
-                tensor = self._stored[key].read()
-                yield key, tensor.to(dtype) if self._stored[key].dequantized else tensor.clone()
+        kept = (key for key in self._spare if not key.startswith("score.") and not key.endswith("inv_freq"))
+        return {key: self._stored[key].shape for key in kept}
+
+    def untrained(self, dtype: torch.dtype, keys: Iterable[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        for key in self.untrained_shapes() if keys is None else keys:
+            tensor = self._stored[key].read()
+            yield key, tensor.to(dtype) if self._stored[key].dequantized else tensor.clone()
 
 
 class _Converted(StoredTensor):

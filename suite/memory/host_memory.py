@@ -28,13 +28,14 @@ def host_needs(config: Config, models: Models, pool: Pool, nodes: int) -> dict[s
     stages, per_node = ranks(config, models, pool), pool.gpus // nodes
     workers = [stages[rank * len(stages) // pool.gpus] for rank in range(pool.gpus)]
     by_node = (
-        dict(_node_needs(config, pool, workers[start : start + per_node], first=start == 0))
+        dict(_node_needs(config, pool, workers[start : start + per_node], start))
         for start in range(0, pool.gpus, per_node)
     )
     return {name: size for name, size in max(by_node, key=lambda needs: sum(needs.values())).items() if size}
 
 
-def _node_needs(config: Config, pool: Pool, workers: list[RankEstimate], first: bool) -> Iterator[tuple[str, float]]:
+def _node_needs(config: Config, pool: Pool, workers: list[RankEstimate], start: int) -> Iterator[tuple[str, float]]:
+    """`start` is the rank of the first of these workers."""
     gpu, vllm = workers[0].gpu, "rollout" in pool.roles and config.uses_vllm
     yield "workers", len(workers) * (_WORKER[gpu] + _VLLM[gpu] * vllm) * GIB
     yield "tensors", 0 if gpu else sum(worker.peak for worker in workers)
@@ -42,9 +43,10 @@ def _node_needs(config: Config, pool: Pool, workers: list[RankEstimate], first: 
     if gpu:
         rounding = sum(worker.pinned - worker.paged for worker in workers)
         yield "pinning", max(0, rounding) + len(workers) * _staging(config, pool)
-    yield "saving", sum(worker.staged for worker in workers) + first * workers[0].gathered
+    yield "optimizer", sum(worker.host_optimizer for worker in workers)
+    yield "saving", sum(worker.saving(rank) for rank, worker in enumerate(workers, start))
     yield "teacher states", sum(worker.states for worker in workers)
-    if first and pool.name == config.pools[0].name:
+    if start == 0 and pool.name == config.pools[0].name:
         yield "controller", _CONTROLLER[gpu] * GIB
         yield "rewards", (config.rewards.processes if config.rewards else 0) * _REWARD[gpu] * GIB
         if sampling := config.sampling:

@@ -10,14 +10,14 @@ from suite.config.sharing import both_whole, packed_shapes, shares_weights
 from suite.memory import sampling
 from suite.memory.communicators import Models, allowance
 from suite.memory.footprint import Footprint
-from suite.memory.gpus import GIB, MARGIN, USABLE, sizes_of
+from suite.memory.gpus import MARGIN, USABLE, sizes_of
 from suite.memory.pinned import in_buckets, sleeping_vllm
 from suite.memory.workload import Workload
 from suite.models.architecture import Head
 from suite.weights.adapters import choose_adapters
+from suite.weights.dealing import SHARD_BYTES, writer_count
 
 _ASSUMED_GPU = 80 * 10**9  # bounds the KV cache where the type is unknown
-_WEIGHTS_FILE = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,10 @@ class RankEstimate:
         self._work = Workload.of(config, models["policy"])
         self.parts: dict[str, PartEstimate] = {}
         self.samplers: dict[str, sampling.Sampling] = {}
-        self.staged = self.gathered = 0.0  # of a checkpoint, in host memory: on every rank, and further on rank 0
+        self.footprints: dict[str, Footprint] = {}  # of the models and samplers that it holds
+        self.host_optimizer = 0.0  # the state that never is on the device
+        self._staged = 0.0  # the optimizer's share of a checkpoint, in host memory
+        self._saved_weights: list[float] = []  # the bytes of each model that a checkpoint holds
         self.overfill = self._loading = 0.0
         self._needs: list[tuple[str, tuple[str, ...], float]] = []  # a phase, its parts, and its further bytes
         if "teacher" in pool.roles:
@@ -119,6 +122,17 @@ class RankEstimate:
         sequences = work.sequences * (1 + config.batches_ahead) / layout.dp(self._pool.gpus)
         return sequences * tokens * self.width * self._models["teacher"].hidden
 
+    def saving(self, rank: int) -> float:
+        """The host memory that a checkpoint takes on this rank of the pool."""
+        size, gpus = self._staged, self._pool.gpus
+        for whole in self._saved_weights:
+            writers = 1 if self._config.lora.enabled else writer_count(whole, gpus)
+            if rank in (writer * gpus // writers for writer in range(writers)):
+                share = whole / writers
+                # A copy of all its files, or of one at a time; and as much again, in which the weights are joined.
+                size += 2 * (share if self._config.run.async_save else min(share, SHARD_BYTES))
+        return size
+
     def _resident(self, *needed: str) -> float:
         return sum(part.size for name, part in self.parts.items() if name in needed or not part.paged)
 
@@ -132,7 +146,8 @@ class RankEstimate:
         lora = self._config.lora if trained and self._config.lora.enabled else None
         layout = layout if name == "policy" else layout.for_another(model.experts > 0)
         rows = self._work.scored, self._work.shared, self._work.longest
-        return Footprint(model, self.width, self.gpu, layout, self._stage, head, lora, *rows)
+        self.footprints[name] = Footprint(model, self.width, self.gpu, layout, self._stage, head, lora, *rows)
+        return self.footprints[name]
 
     def _buckets(self, parameters: float) -> float:
         return min(2 * self._config.runtime.weight_bucket_bytes, 2 * self.width * parameters)
@@ -148,6 +163,8 @@ class RankEstimate:
         config, paging = self._config, self._paging
         if "reference" in self._models:
             self._frozen("reference", "train", paging.offload_model)
+            if config.algorithm.reference_sync:
+                self._saved_weights.append(self.width * self._models["reference"].parameters)
         if "critic" in self._models:
             self._learner("critic", "score", "score")
         distils = config.algorithm.needs_teacher_states
@@ -169,6 +186,9 @@ class RankEstimate:
         state = (8 if width == 4 else 12) * model.optimized(self._pool.gpus)
         moments = 8 * model.optimized(self._pool.gpus)
         frozen = width * (model.parameters - model.trained)
+        on_host = config.optimizer.optimizer_cpu_offload
+        if on_host:
+            self.host_optimizer += 12 * model.optimized(self._pool.gpus)
 
         def in_two(size: float, first: float, paged: bool | None) -> PartEstimate:
             """The pager holds it as two parts."""
@@ -180,8 +200,9 @@ class RankEstimate:
             gradients: PartEstimate(
                 4 * model.trained, bool(paging.offload_model or paging.offload_optimizer), kept=False
             ),
-            optimizer: in_two(state, moments, paging.offload_optimizer),
         }
+        if not on_host:
+            parts[optimizer] = in_two(state, moments, paging.offload_optimizer)
         self._load(parts, least=width * model.parameters + (4 + width) * model.trained)  # DDP copies the weights
         phase = "train" if name == "policy" else name
         also = ("teacher head",) if reading == "divergence" else ()
@@ -197,10 +218,10 @@ class RankEstimate:
             self._needs.append(("reference", (name,), inference))
         if not config.run.no_save_optim:
             self._needs.append(("save", (optimizer,), 0))
-            self.staged += state
-        whole = width * Footprint(model.model, width, self.gpu, Layout(), head=head, lora=model.lora).trained
-        # Rank 0 stages the weights only with as much again to spare. Otherwise it holds one file at a time.
-        self.gathered += 2 * whole if config.run.async_save else min(whole, _WEIGHTS_FILE)
+            if config.run.async_save or not on_host:  # state on the host is copied only to let training go on
+                self._staged += state
+        unsplit = Footprint(model.model, width, self.gpu, Layout(), head=head, lora=model.lora)
+        self._saved_weights.append(width * unsplit.trained)
         return model
 
     def _sampler(self, name: str, source: str, paged: bool, kept: bool) -> None:
@@ -219,6 +240,7 @@ class RankEstimate:
             found = sampling.built_in(config, self._work, model, self._pool.gpus, free)
         self._load({name: PartEstimate(weights, paged, kept, sleeping_vllm(model) if with_vllm else None)})
         self.samplers[name] = found
+        self.footprints[name] = model
         self.parts[f"{name} cache"] = PartEstimate(found.cache, paged or not with_vllm, kept=False)
         self._needs.append(("generate", (name, f"{name} cache", *borrowed), found.working))
         self.overfill = found.overfill

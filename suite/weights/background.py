@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from suite.common.checksums import Checksum, checksums
+from suite.weights.staging import Staging
 
 _CGROUP_FILES = {  # the root, the limit, and the entry of memory.stat for what cannot be dropped
     "": ("/sys/fs/cgroup", "memory.max", "anon"),
@@ -18,36 +19,46 @@ _CGROUP_FILES = {  # the root, the limit, and the entry of memory.stat for what 
 class Writes:
     """One save's work on this rank. Each `afterwards` may hold collectives, so `finish` runs on all ranks at once."""
 
-    def __init__(self, folder: Path, overlap: bool) -> None:
+    def __init__(self, folder: Path, overlap: bool, staging: Staging) -> None:
+        """The last save that used `staging` must be finished."""
         self._folder = folder
         self._overlap = overlap
+        self.staging = staging
+        staging.clear()
         self._thread = ThreadPoolExecutor(1, "save")
         self._reader = ThreadPoolExecutor(1, "checksum")
         self.files: dict[str, Checksum] = {}
-        self._running: list[Future[None]] = []
+        self._writing: list[Future[None]] = []
+        self._reading: list[Future[None]] = []
         self.afterwards: list[Callable[[], None]] = []
 
     def can_hold(self, size: int) -> bool:
         """With as much again to spare, for the node's other ranks and for the next step."""
-        return self._overlap and 2 * size < host_room()
+        return self._overlap and 2 * (size - self.staging.spare) < host_room()
+
+    def make_room(self) -> None:
+        """Wait for the writes so far, so that their copies can give way to the next."""
+        for each in self._writing:
+            each.result()
+        self.staging.clear()
 
     def start(self, write: Callable[[], None]) -> None:
-        self._running.append(self._thread.submit(write))
+        self._writing.append(self._thread.submit(write))
 
     def add_checksums(self, folder: Path, pattern: str) -> None:
         """Of the files that the writes so far make. They are read from this node's cache, beside the next writes."""
-        writing = list(self._running)
+        writing = list(self._writing)
 
         def read() -> None:
             for each in writing:
                 each.result()
             self.files |= checksums(self._folder, folder.glob(pattern))
 
-        self._running.append(self._reader.submit(read))
+        self._reading.append(self._reader.submit(read))
 
     def written(self, wait: bool) -> bool:
         """Raise what a write has raised."""
-        for each in self._running:
+        for each in (*self._writing, *self._reading):
             if not (wait or each.done()):
                 return False
             each.result()
@@ -56,6 +67,7 @@ class Writes:
     def finish(self) -> None:
         for step in self.afterwards:
             step()
+        self.written(wait=True)
         self._thread.shutdown()
         self._reader.shutdown()
 

@@ -15,11 +15,11 @@ from suite.common.errors import ConfigError
 from suite.models.architecture import EMBEDDING, LM_HEAD, Shapes
 from suite.models.hub import INDEX
 from suite.weights.adapters import PEFT_PREFIX
+from suite.weights.dealing import SHARD_BYTES
 from suite.weights.pieces import Piece
 from suite.weights.stored import StoredTensor, stored_tensors
 
 ADAPTER_FILE = "adapter_model.safetensors"
-SHARD_BYTES = 2 << 30
 _READ_ELEMENTS = 1 << 24  # at once, since dequantising takes several times their memory
 
 Weights = Iterable[tuple[str, Tensor]]  # each of them whole, and in memory of its own
@@ -91,8 +91,16 @@ class WeightFiles:
     def published_name(self, name: str) -> str:
         return name
 
-    def untrained(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """What a saved model takes over from these files. Only a quantised weight is cast, to `dtype`."""
+    def stored_together(self, names: Iterable[str]) -> list[list[str]]:
+        """These weights, in the sets that `as_published` must get at once."""
+        return [[name] for name in names]
+
+    def untrained_shapes(self) -> Shapes:
+        """Of what a saved model takes over from these files, by its keys there."""
+        return {}
+
+    def untrained(self, dtype: torch.dtype, keys: Iterable[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Those tensors, or the ones with these `keys`. Only a quantised one is cast, to `dtype`."""
         return iter(())
 
 
@@ -104,18 +112,18 @@ def _rectangle(source: StoredTensor, rows: range, columns: range) -> Tensor:
 
 
 def write_adapter(folder: Path, weights: Weights) -> None:
-    _write_file(folder / ADAPTER_FILE, {PEFT_PREFIX + name: weight for name, weight in weights})
+    write_file(folder / ADAPTER_FILE, {PEFT_PREFIX + name: weight for name, weight in weights})
 
 
 def write_weights(folder: Path, weights: Weights) -> None:
     """The host holds one shard at a time, and the first weight of the next."""
-    shards: list[list[str]] = []
+    shards: list[dict[str, int]] = []
     held: dict[str, Tensor] = {}
-    used = total = 0
+    used = 0
 
     def write_shard() -> None:
-        _write_file(folder / f"shard-{len(shards)}", held)
-        shards.append(list(held))
+        write_file(folder / f"shard-{len(shards)}", held)
+        shards.append({name: weight.nbytes for name, weight in held.items()})
         held.clear()
 
     for name, weight in weights:
@@ -125,20 +133,33 @@ def write_weights(folder: Path, weights: Weights) -> None:
             used = 0
         held[name] = weight.contiguous()
         used += weight.nbytes
-        total += weight.nbytes
     write_shard()
 
-    files: dict[str, str] = {}
-    for index, names in enumerate(shards):  # only now is their number known
-        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        (folder / f"shard-{index}").rename(folder / file)
-        files |= dict.fromkeys(names, file)
+    files = [shard_name(number, len(shards)) for number in range(len(shards))]  # only now is their number known
+    for number, file in enumerate(files):
+        (folder / f"shard-{number}").rename(folder / file)
     if len(shards) > 1:
-        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
+        write_index(folder, dict(zip(files, shards, strict=True)))
 
 
-def _write_file(path: Path, weights: dict[str, Tensor]) -> None:
+def shard_name(number: int, count: int) -> str:
+    return f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+
+
+def write_index(folder: Path, sizes: dict[str, dict[str, int]]) -> None:
+    """`sizes` has the bytes of each tensor, by file."""
+    total = sum(sum(tensors.values()) for tensors in sizes.values())
+    files = {name: file for file in sorted(sizes) for name in sizes[file]}
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
+    _flush(folder / INDEX)
+
+
+def write_file(path: Path, weights: dict[str, Tensor]) -> None:
     save_file(weights, path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+    _flush(path)
+
+
+def _flush(path: Path) -> None:
     with path.open("rb") as written:
         os.fsync(written.fileno())  # on this node, whose cache holds it

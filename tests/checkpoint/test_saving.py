@@ -2,11 +2,14 @@ import os
 import time
 
 import pytest
+import torch
 
 from launchers.slurm.job_state import _seconds_left
 from suite.controller.control import TIME_LIMIT, Control
 from suite.controller.save_policy import SavePolicy
+from suite.device.device import Device
 from suite.weights import background
+from suite.weights.staging import Staging
 from tests.support.chaos import finish, logged_step
 from tests.support.commands import until
 from tests.support.harness import launch, train, write_config
@@ -31,7 +34,8 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_do_not_leak_into_it(tmp_p
 def test_a_rank_without_room_writes_at_once(tmp_path, monkeypatch):
     assert 0 < background.host_room() <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     monkeypatch.setattr(background, "host_room", lambda: 1000)
-    assert [background.Writes(tmp_path, overlap=True).can_hold(size) for size in (499, 500)] == [True, False]
+    writes = background.Writes(tmp_path, overlap=True, staging=Staging(Device(torch.device("cpu"), gpu=False)))
+    assert [writes.can_hold(size) for size in (499, 500)] == [True, False]
 
 
 @pytest.mark.parametrize(("left", "timed", "saves", "stops"), [(300, 10, 0, 0), (180, 10, 1, 1), (300, None, 1, 0)])

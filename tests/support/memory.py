@@ -45,6 +45,7 @@ CASES = {
     "sft-recompute": BF16 | FULL | LONG,
     "sft-recompute-block": FULL | LONG | dict(recompute_method="block", recompute_num_layers=2),
     "sft-paged": BF16 | PAGED,
+    "sft-cpu-offload": BF16 | dict(optimizer_cpu_offload=True, max_tokens_per_microbatch=64, global_batch_size=2),
     "sft-dp2": BF16 | layout(dp=2),
     "sft-tp2": BF16 | layout(tp=2),
     "sft-tp2-sp-lora": BF16 | LORA | layout(tp=2, sequence_parallel=True),
