@@ -1,7 +1,7 @@
 # Real size: GRPO on gpt-oss-20b, its experts spread over each node, on 16 GPUs that train and sample in turn.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train + rollout: 67 GiB per GPU, 598 GiB of host memory per node
+#   train + rollout: 67 GiB per GPU, 559 GiB of host memory per node
 recipe: grpo
 model: openai/gpt-oss-20b # its MXFP4 experts are loaded, trained and saved as bfloat16
 dataset: openai/gsm8k:main

@@ -1,7 +1,7 @@
-# Real size: GRPO on Qwen3.5-9B, a hybrid of DeltaNet and attention, with 16 GPUs that train while 8 sample with vLLM.
+# Real size: GRPO on Qwen3.5-9B, a hybrid of DeltaNet and attention, with 8 GPUs that train while 16 sample with vLLM.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train: 37 GiB per GPU, 136 GiB of host memory per node
+#   train: 44 GiB per GPU, 186 GiB of host memory per node
 #   rollout: 71 GiB per GPU, 64 GiB of host memory per node
 recipe: grpo
 model: Qwen/Qwen3.5-9B # `pip install fla-core` for its DeltaNet layers
@@ -15,6 +15,7 @@ num_generations: 8
 max_length: 512 # of a prompt
 max_completion_length: 4096
 temperature: 1.0
+max_lag: 1 # the next batch is sampled while this one trains
 beta: 0 # no reference model
 lr: 1e-6
 lr_decay_style: constant
@@ -25,13 +26,14 @@ logging_steps: 1
 
 slurm: {time: 24:00:00} # for every role; add your account
 train:
-  gpus: 16
+  gpus: 8
   tensor_model_parallel_size: 4
   sequence_parallel: true
   overlap_grad_reduce: true
   slurm: {partition: train, gpu_type: h100} # `sinfo -o "%P %G"` lists your cluster's names
 rollout:
-  gpus: 8
+  gpus: 16
   use_vllm: true # needs the `vllm` extra
+  vllm_tensor_parallel_size: 2 # halves the time that the longest completion spends reading weights
   vllm_max_model_len: 4608
   slurm: {partition: infer, gpu_type: h100}

@@ -1,7 +1,7 @@
-# Real size: GRPO on Qwen3-8B, with 16 GPUs that train while 8 others sample with vLLM.
+# Real size: GRPO on Qwen3-8B, with 8 GPUs that train while 16 others sample with vLLM.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train: 64 GiB per GPU, 129 GiB of host memory per node
+#   train: 65 GiB per GPU, 175 GiB of host memory per node
 #   rollout: 71 GiB per GPU, 64 GiB of host memory per node
 recipe: grpo
 model: Qwen/Qwen3-8B
@@ -15,6 +15,7 @@ num_generations: 8
 max_length: 512 # of a prompt
 max_completion_length: 4096
 temperature: 1.0
+max_lag: 1 # the next batch is sampled while this one trains
 beta: 0.001
 lr: 1e-6
 lr_decay_style: constant
@@ -25,12 +26,14 @@ logging_steps: 1
 
 slurm: {time: 24:00:00} # for every role; add your account
 train:
-  gpus: 16
+  gpus: 8
   tensor_model_parallel_size: 2
   sequence_parallel: true
   overlap_grad_reduce: true
+  max_tokens_per_microbatch: 6144
   slurm: {partition: train, gpu_type: h100} # `sinfo -o "%P %G"` lists your cluster's names
 rollout:
-  gpus: 8
+  gpus: 16
   use_vllm: true # needs the `vllm` extra
+  vllm_tensor_parallel_size: 2 # halves the time that the longest completion spends reading weights
   slurm: {partition: infer, gpu_type: h100}

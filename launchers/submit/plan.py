@@ -9,6 +9,7 @@ from launchers.slurm.checks import check_request
 from launchers.slurm.job import batch_script, components, sized_pools
 from launchers.slurm.sizing import ResourceRequest
 from launchers.submit.freeze import method_notices
+from launchers.submit.plan_times import describe_times, estimate_times
 from suite.checkpoint.earlier_runs import references
 from suite.common.errors import ConfigError
 from suite.config.config import Config
@@ -18,12 +19,13 @@ from suite.config.sections import Layout
 from suite.config.slurm import SlurmSettings
 from suite.data.check import count_rows
 from suite.memory.communicators import communicators
-from suite.memory.fit import advice, cache_warning
+from suite.memory.fit import advice, cache_warning, node_size
 from suite.memory.gpus import GIB, MARGIN, sizes_of
 from suite.memory.host_memory import host_needs
 from suite.memory.rank import device_peaks, ranks
 from suite.memory.workload import Workload
 from suite.models.architecture import Architecture
+from suite.timing.step import pool_phases
 
 
 def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]:
@@ -41,10 +43,15 @@ def make_plan(config: Config, models: dict[str, Architecture]) -> dict[str, Any]
             check_request(config, job)
     except ConfigError as error:
         notices.append(f"`run` works, but `submit` would refuse: {error}")
+    sized = list(sized_pools(config, job))
+    pools = [_pool(config, models, pool, request) for pool, request in sized]
+    nodes = {pool.name: node_size(pool, pool.gpus // (pool.nnodes or 1)) for pool, _ in sized}
+    fitting = not any(pool["memory"]["warning"] for pool in pools)
     return {
         "recipe": config.recipe_name,
         "model": {"name": config.model.model, "family": model.family, "parameters": model.parameters},
-        "pools": [_pool(config, models, pool, request) for pool, request in sized_pools(config, job)],
+        "pools": pools,
+        "time_estimate": estimate_times(config, models, nodes, fitting),
         "layers_per_stage": stage_layers(layout, model.layers),
         "batch": _batch(config),
         "memory_assumes": {
@@ -80,7 +87,12 @@ def _memory(config: Config, models: dict[str, Architecture], pool: Pool, nodes: 
     workers = ranks(config, models, pool)
     peaks, host = device_peaks(workers), host_needs(config, models, pool, nodes)
     fullest = max(workers, key=lambda worker: worker.peak)
-    warning, overrides = advice(config, models, pool, pool.gpus // nodes) or (None, [])
+    per_node = pool.gpus // nodes
+
+    def busy_seconds(changed: Config, resized: Pool) -> float:
+        return sum(pool_phases(changed, models, resized, node_size(pool, per_node)).values())
+
+    warning, overrides = advice(config, models, pool, per_node, busy_seconds) or (None, [])
     return {
         "gib_per_gpu": {name: _gib(part.size) for name, part in fullest.parts.items()},
         "memory": {
@@ -144,6 +156,12 @@ def describe(plan: dict[str, Any]) -> str:
     if checked := [pool["memory"] for pool in plan["pools"] if pool["memory"]["gpu_gib"]]:
         margin = checked[0]["margin"]
         lines.append(f"A pool fits if it leaves a margin of {margin:.0%} of each GPU, which only vLLM's cache may use.")
+    if times := plan["time_estimate"]:
+        lines += [
+            "",
+            "Estimated times, for lengths spread evenly up to their limits",
+            *_indented(describe_times(times)),
+        ]
     lines += ["", "Batches", *_indented(_describe_batch(plan["batch"])), "", f"Run folder: {plan['output_dir']}"]
     lines += [f"Note: {notice}" for notice in plan["notices"]]
     for memory in (pool["memory"] for pool in plan["pools"]):

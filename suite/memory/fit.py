@@ -3,7 +3,7 @@
 import itertools
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from suite.config.config import Config
@@ -14,11 +14,15 @@ from suite.memory.communicators import Models
 from suite.memory.gpus import GIB, MARGIN, sizes_of
 from suite.memory.rank import RankEstimate, on_gpus, ranks
 from suite.memory.workload import Workload
+from suite.models.traced import TracedArchitecture
 
 Changes = dict[str, Any]  # keys and their new values; `gpus` is the pool's
+Timer = Callable[[Config, Pool], float]  # the seconds that a pool works in a step
 
 _GPUS_PER_NODE = 8
 _FEW_SEQUENCES = 32  # with fewer, a decoding step mostly reads weights
+_LAYOUTS_TIMED = 8  # of those that fit, the least split ones
+_RECOMPUTED: Changes = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 _PAGED = {
     "offload_model": "train",
     "offload_optimizer": "train",
@@ -27,23 +31,36 @@ _PAGED = {
 }
 
 
-def advice(config: Config, models: Models, pool: Pool, gpus_per_node: int) -> tuple[str, list[str]] | None:
+def advice(
+    config: Config, models: Models, pool: Pool, gpus_per_node: int, timer: Timer
+) -> tuple[str, list[str]] | None:
     """A warning and the overrides that answer it, unless the pool fits or the size of its GPUs is unknown."""
     sizes = sizes_of(pool.slurm) if on_gpus(config, pool) else ()
-    if not sizes or _fits(config, models, pool, {}, sizes[0]):
+    if not sizes or fits(config, models, pool, {}, sizes[0]):
         return None
     problem = _problem(config, models, pool)
     if len(sizes) > 1:
         larger = f"set `slurm.gpu_memory_gb: {sizes[-1] // 10**9}`"
-        if _fits(config, models, pool, {}, sizes[-1]):
+        if fits(config, models, pool, {}, sizes[-1]):
             return f"{problem}. Its larger kind fits: if that is yours, {larger}.", []
         problem += f". If yours is the larger kind, {larger}"
-    changes = _cheapest(config, models, pool, gpus_per_node, sizes[0])
+    changes = _cheapest(config, models, pool, gpus_per_node, sizes[0], timer)
     if changes is None:
         fix = "Lower `max_length` or `max_completion_length`, or choose larger GPUs"
         return f"{problem}. No layout on up to 16 times the GPUs fits. {fix}.", []
-    overrides = list(_overrides(config, pool, changes))
-    return f"{problem}. This fits: {shlex.join(overrides)}", overrides
+    found = list(overrides(config, pool, changes))
+    if changes["gpus"] > pool.gpus and (slow := _with_host_optimizer(config, models, pool, sizes[0])):
+        problem += (
+            f". With 12 bytes per parameter in host memory, `{shlex.join(overrides(config, pool, slow))}` would do"
+        )
+    return f"{problem}. This fits: {shlex.join(found)}", found
+
+
+def node_size(pool: Pool, gpus_per_node: int) -> int:
+    """The most GPUs that the pool could have on a node, given how many it has there now."""
+    if pool.gpus > gpus_per_node:
+        return gpus_per_node
+    return pool.slurm.gpus_per_node or max(gpus_per_node, _GPUS_PER_NODE)
 
 
 def cache_warning(config: Config, worker: RankEstimate, name: str) -> str | None:
@@ -80,18 +97,42 @@ def _problem(config: Config, models: Models, pool: Pool) -> str:
     return f"{problem}, and {has}: that leaves less than the margin of {MARGIN:.0%}"
 
 
-def _cheapest(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> Changes | None:
-    """On the fewest GPUs, the layout that is likely to cost the least time."""
-    savings = _savings(config, pool)
-    most = per_node if pool.gpus > per_node else pool.slurm.gpus_per_node or max(per_node, _GPUS_PER_NODE)
+def _cheapest(config: Config, models: Models, pool: Pool, per_node: int, size: int, timer: Timer) -> Changes | None:
+    """On the fewest GPUs, the layout that is estimated to take the least time."""
+    most = node_size(pool, per_node)
     for gpus in (pool.gpus << doubling for doubling in range(5)):
         node = per_node if gpus % min(most, gpus) else min(most, gpus)
-        samplers = _samplers(config, models, pool, node, size)
-        for sampler, layout in itertools.product(samplers, _layouts(config, models, pool, gpus, node)):
-            changes = {"gpus": gpus, "nnodes": pool.nnodes and gpus // node} | sampler | layout
-            if _fits(config, models, pool, changes | savings[-1], size):
-                return next(changes | each for each in savings if _fits(config, models, pool, changes | each, size))
+        fitting = []
+        for sampler in _samplers(config, models, pool, node, size):
+            fixed = {"gpus": gpus, "nnodes": pool.nnodes and gpus // node} | sampler
+            layouts = (fixed | layout for layout in _layouts(config, models, pool, gpus, node))
+            found = (_with_least_savings(config, models, pool, changes, size) for changes in layouts)
+            fitting += itertools.islice(filter(None, found), _LAYOUTS_TIMED)
+        if fitting:
+            return min(fitting, key=lambda changes: timer(*with_changes(config, pool, changes)))
     return None
+
+
+def _with_least_savings(config: Config, models: Models, pool: Pool, changes: Changes, size: int) -> Changes | None:
+    savings = _savings(config, pool)
+    if not fits(config, models, pool, changes | savings[-1], size):
+        return None
+    return next(changes | each for each in savings if fits(config, models, pool, changes | each, size))
+
+
+def _with_host_optimizer(config: Config, models: Models, pool: Pool, size: int) -> Changes | None:
+    """What makes the present layout fit with `optimizer_cpu_offload`."""
+    if pool.name != "train" or config.inference or config.optimizer.optimizer_cpu_offload:
+        return None
+    on_host = {"gpus": pool.gpus, "optimizer_cpu_offload": True}
+    options = [on_host, on_host | _RECOMPUTED] if _can_recompute(models) else [on_host]
+    found = (_with_least_savings(config, models, pool, changes, size) for changes in options)
+    return next(filter(None, found), None)
+
+
+def _can_recompute(models: Models) -> bool:
+    policy = models["policy"]
+    return not (isinstance(policy, TracedArchitecture) and policy.verdict.no_recomputation)
 
 
 def _samplers(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> list[Changes]:
@@ -112,12 +153,12 @@ def _samplers(config: Config, models: Models, pool: Pool, per_node: int, size: i
         others = [other | length for other in others for length in ({}, {"vllm_max_model_len": longest})]
     found = []
     for split in splits:
-        found += [split | other for other in others if _fits(config, models, alone, split | other, size)][:1]
+        found += [split | other for other in others if fits(config, models, alone, split | other, size)][:1]
     return found[:1] + found[1:][-1:]
 
 
 def _layouts(config: Config, models: Models, pool: Pool, gpus: int, per_node: int) -> Iterator[Changes]:
-    """Valid ones, the likely fastest first."""
+    """Valid ones, the least split first."""
     if (current := config.pool_layout(pool)) is None:
         yield {}
         return
@@ -125,7 +166,9 @@ def _layouts(config: Config, models: Models, pool: Pool, gpus: int, per_node: in
     held = [model for name, model in models.items() if ("teacher" if name in teachers else "train") in pool.roles]
     can_spread = pool.name != "train" or models["policy"].experts  # a dense policy allows no expert parallelism
     divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
-    recompute = {current.recompute_granularity, *["full"] * (pool.name == "train")}
+    recompute = {current.recompute_granularity}
+    if pool.name == "train" and _can_recompute(models):
+        recompute.add("full")
     experts, options = (can_spread and math.gcd(*(model.experts for model in held))) or 1, []
     for tp, pp, cp, granularity in itertools.product(divisors, divisors, (1, 2, 4, 8), recompute):
         if gpus % (tp * pp * cp) or per_node % tp:
@@ -138,7 +181,7 @@ def _layouts(config: Config, models: Models, pool: Pool, gpus: int, per_node: in
         changes: Changes = dict(zip(SIZES, (tp, pp, 1, cp, ep), strict=True)) | dict.fromkeys(ENDS)
         changes |= {"sequence_parallel": tp > 1 or current.sequence_parallel, "recompute_granularity": granularity}
         if granularity == "full":
-            changes |= {"recompute_method": "uniform", "recompute_num_layers": 1}
+            changes |= _RECOMPUTED
         layout = current.model_copy(update=changes)
         multiple = layout.dp(gpus) * (config.batch.micro_batch_size or 1)
         if pool.name == "train" and config.batch.global_batch_size % multiple:
@@ -164,25 +207,29 @@ def _savings(config: Config, pool: Pool) -> list[Changes]:
     return [{}, paging, *(paging | {key: half} for half in halves)]
 
 
-def _fits(config: Config, models: Models, pool: Pool, changes: Changes, size: int) -> bool:
+def with_changes(config: Config, pool: Pool, changes: Changes) -> tuple[Config, Pool]:
     def changed(section: Any) -> Any:
         own = {key: value for key, value in changes.items() if section and key in type(section).model_fields}
         return section.model_copy(update=own) if own else section
 
     pool = changed(pool)
-    sections = ("layout", "batch") if pool.name == "train" else ("teacher",)
+    sections = ("layout", "batch", "optimizer") if pool.name == "train" else ("teacher",)
     update = {name: changed(getattr(config, name)) for name in (*sections, "paging", "vllm")}
-    pools = (pool, *(other for other in config.pools if not set(other.roles) & set(pool.roles)))
-    config = config.model_copy(update=update | {"pools": pools})
+    pools = tuple(pool if set(other.roles) & set(pool.roles) else other for other in config.pools)
+    return config.model_copy(update=update | {"pools": pools}), pool
+
+
+def fits(config: Config, models: Models, pool: Pool, changes: Changes, size: int) -> bool:
+    config, pool = with_changes(config, pool, changes)
     layout = config.pool_layout(pool)
     workers = (RankEstimate(config, models, pool, stage, size) for stage in range(layout.pp if layout else 1))
     return all(rank.fits for rank in workers)
 
 
-def _overrides(config: Config, pool: Pool, changes: Changes) -> Iterator[str]:
+def overrides(config: Config, pool: Pool, changes: Changes) -> Iterator[str]:
     """Each in the block that wins over the others."""
     layout: Layout | None = config.pool_layout(pool)
-    sections = (pool, layout, config.batch, config.paging, config.vllm)
+    sections = (pool, layout, config.batch, config.optimizer, config.paging, config.vllm)
     for key, value in changes.items():
         if value == next(getattr(section, key) for section in sections if hasattr(section, key)):
             continue

@@ -42,6 +42,11 @@ class Footprint:
     def last(self) -> bool:
         return self.stage == self.layout.pp - 1
 
+    @cached_property
+    def layers(self) -> dict[int, LayerShare]:
+        """This rank's share of each of its layers, by their numbers."""
+        return dict(zip(itertools.chain(*self._numbers), self._layers, strict=True))
+
     @property
     def words(self) -> int:
         """This rank's share of the vocabulary."""

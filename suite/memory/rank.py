@@ -30,6 +30,17 @@ class PartEstimate:
     pinned: float | None = None  # what it then takes there, unless that follows from the pager's buckets
 
 
+@dataclass(frozen=True)
+class PassEstimate:
+    """One model's pass over a step's batch."""
+
+    phase: str
+    model: Footprint
+    reading: str  # what the head computes
+    tokens: int  # of the largest microbatch
+    training: bool = False
+
+
 class RankEstimate:
     """The parts of one worker, and the most that its device holds in each phase."""
 
@@ -43,7 +54,8 @@ class RankEstimate:
         self._work = Workload.of(config, models["policy"])
         self.parts: dict[str, PartEstimate] = {}
         self.samplers: dict[str, sampling.Sampling] = {}
-        self.footprints: dict[str, Footprint] = {}  # of the models and samplers that it holds
+        self.sampler_models: dict[str, Footprint] = {}
+        self.passes: list[PassEstimate] = []  # of one step
         self.host_optimizer = 0.0  # the state that never is on the device
         self._staged = 0.0  # the optimizer's share of a checkpoint, in host memory
         self._saved_weights: list[float] = []  # the bytes of each model that a checkpoint holds
@@ -122,6 +134,12 @@ class RankEstimate:
         sequences = work.sequences * (1 + config.batches_ahead) / layout.dp(self._pool.gpus)
         return sequences * tokens * self.width * self._models["teacher"].hidden
 
+    @property
+    def published(self) -> float:
+        """The bytes of the policy that the samplers get after each update."""
+        lora = self._config.lora if self._config.lora.enabled else None
+        return self.width * Footprint(self._models["policy"], self.width, self.gpu, Layout(), lora=lora).trained
+
     def saving(self, rank: int) -> float:
         """The host memory that a checkpoint takes on this rank of the pool."""
         size, gpus = self._staged, self._pool.gpus
@@ -146,8 +164,7 @@ class RankEstimate:
         lora = self._config.lora if trained and self._config.lora.enabled else None
         layout = layout if name == "policy" else layout.for_another(model.experts > 0)
         rows = self._work.scored, self._work.shared, self._work.longest
-        self.footprints[name] = Footprint(model, self.width, self.gpu, layout, self._stage, head, lora, *rows)
-        return self.footprints[name]
+        return Footprint(model, self.width, self.gpu, layout, self._stage, head, lora, *rows)
 
     def _buckets(self, parameters: float) -> float:
         return min(2 * self._config.runtime.weight_bucket_bytes, 2 * self.width * parameters)
@@ -157,7 +174,9 @@ class RankEstimate:
         self._load({name: PartEstimate(self.width * model.parameters, bool(paged))})
         states = name == "reward" or self._config.algorithm.needs_teacher_states
         tokens, _ = self._work.microbatches(self._config, role, training=False)
-        self._needs.append((name, (name,), model.inference(tokens, "hidden" if states else "logprobs")))
+        reading = "hidden" if states else "logprobs"
+        self._needs.append((name, (name,), model.inference(tokens, reading)))
+        self.passes.append(PassEstimate(name, model, reading, tokens))
 
     def _train_role(self) -> None:
         config, paging = self._config, self._paging
@@ -207,7 +226,8 @@ class RankEstimate:
         phase = "train" if name == "policy" else name
         also = ("teacher head",) if reading == "divergence" else ()
         tokens, count = self._work.microbatches(config, "train", training=True)
-        inference = model.inference(self._work.microbatches(config, "train", training=False)[0], reading)
+        inference_tokens, _ = self._work.microbatches(config, "train", training=False)
+        inference = model.inference(inference_tokens, reading)
         self._needs += [
             (phase, (name, gradients, *also), model.training(tokens, count, reading)),
             (phase, (name, *also), inference),
@@ -216,6 +236,10 @@ class RankEstimate:
         ]
         if name == "policy" and config.algorithm.uses_reference and "reference" not in self._models:
             self._needs.append(("reference", (name,), inference))
+            self.passes.append(PassEstimate("reference", model, reading, inference_tokens))
+        if name == "critic":  # for the values that give the advantages
+            self.passes.append(PassEstimate(phase, model, reading, inference_tokens))
+        self.passes.append(PassEstimate(phase, model, reading, tokens, training=True))
         if not config.run.no_save_optim:
             self._needs.append(("save", (optimizer,), 0))
             if config.run.async_save or not on_host:  # state on the host is copied only to let training go on
@@ -240,7 +264,7 @@ class RankEstimate:
             found = sampling.built_in(config, self._work, model, self._pool.gpus, free)
         self._load({name: PartEstimate(weights, paged, kept, sleeping_vllm(model) if with_vllm else None)})
         self.samplers[name] = found
-        self.footprints[name] = model
+        self.sampler_models[name] = model
         self.parts[f"{name} cache"] = PartEstimate(found.cache, paged or not with_vllm, kept=False)
         self._needs.append(("generate", (name, f"{name} cache", *borrowed), found.working))
         self.overfill = found.overfill

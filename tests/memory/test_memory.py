@@ -77,7 +77,7 @@ def test_the_ranks_shares_add_up_to_the_model(plan, name):
         (GRPO + "gpus: 8\ntensor_model_parallel_size: 2\noffload_optimizer: false\noffload_model: false\n"
          "sleep_level: 0\nmax_tokens_per_microbatch: 16384", "train."),
         (GRPO.replace("8B", "32B") + "tuner_type: lora\ntrain: {gpus: 8, tensor_model_parallel_size: 8}\n"
-         "rollout: {gpus: 4, slurm: {gpu_type: l40s}}", "rollout.vllm_tensor_parallel_size=2"),
+         "rollout: {gpus: 4, slurm: {gpu_type: l40s}}", "rollout.vllm_tensor_parallel_size=4"),
         (SFT + "recipe: gkd\nlmbda: 0\ntrain: {gpus: 8, tensor_model_parallel_size: 4}\n"
          "teacher: {model: Qwen/Qwen3-32B, gpus: 1, slurm: {gpu_type: a40}}", "teacher.gpus=2"),
         (GRPO.replace("8B", "32B") + "tuner_type: lora\ngpus: 8\ntensor_model_parallel_size: 8\nuse_vllm: true\n"
@@ -95,6 +95,19 @@ def test_the_suggestion_fits(plan, text, expected):
         assert memory["warning"] is None and memory["needed_gib"] <= memory["gpu_gib"]
         for phase in memory["phases_gib"].keys() - {"generate"} if memory["phases_gib"].get("train") else ():
             assert memory["phases_gib"][phase] / 0.95 + memory["overhead_gib"] <= 0.9 * memory["gpu_gib"] + 0.02
+
+
+def test_8b_trains_in_full_on_one_80_gb_gpu_with_the_optimizer_on_the_host(plan):
+    changes = "train.optimizer_cpu_offload=true train.recompute_granularity=full"
+    assert f"`{changes}` would do" in plan(SFT + "gpus: 1")["pools"][0]["memory"]["warning"]
+    (pool,) = plan(SFT + "gpus: 1", *changes.split())["pools"]
+    memory, model = pool["memory"], 8.19e9 / GIB
+    assert memory["warning"] is None and memory["needed_gib"] <= 0.9 * memory["gpu_gib"]
+    assert pool["gib_per_gpu"] == pytest.approx({"policy": 2 * model, "policy gradients": 4 * model}, rel=0.01)
+    assert memory["host_parts_gib"]["optimizer"] == pytest.approx(12 * model, rel=0.01)
+    assert memory["host_parts_gib"]["saving"] == pytest.approx((12 + 2 * 2) * model, rel=0.01)
+    waiting = plan(SFT + "gpus: 1", *changes.split(), "async_save=false")["pools"][0]["memory"]
+    assert waiting["host_parts_gib"]["saving"] == 4
 
 
 def test_a_layout_inside_the_margin_is_warned_about(plan):
@@ -210,7 +223,8 @@ def test_host_memory_covers_paging_saving_and_the_processes(plan):
     assert host()["paging"] == pytest.approx((2 * 2 + 2 * 2 + 12 + 8 * 2) * model, rel=0.01)
     assert host("sleep_level=2")["paging"] == pytest.approx((2 * 2 + 2 * 2 + 12) * model, rel=0.01)
     assert host()["saving"] == pytest.approx((12 + 2 * 2) * model, rel=0.01)
-    assert host("no_save_optim=true", "async_save=false")["saving"] == 2
+    assert host("no_save_optim=true", "async_save=false")["saving"] == pytest.approx(2 * 2 * model, rel=0.01)
+    assert host("no_save_optim=true", "async_save=false", "gpus=4")["saving"] == 4 * 2 * 2  # a file each, twice
     assert host()["rewards"] == 2 * host("reward_workers=1")["rewards"] and host()["controller"]
     assert host("tools=math:sqrt", "tool_workers=6")["tools"] == 3
 

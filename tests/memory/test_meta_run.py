@@ -77,10 +77,12 @@ def test_a_planted_leak_is_counted(count, clean):
 )
 def test_the_plan_agrees_at_real_size_and_the_counts_hold(apart, name):
     phases = {}
-    for rank, (counted, sizes) in apart(agreement.compare, name).items():
+    for rank, (counted, sizes, times) in apart(agreement.compare, name).items():
         phases |= counted["phases"]
         for part, (found, planned) in sizes.items():
             assert planned == pytest.approx(found, rel=agreement.TOLERANCE), (rank, part)
+        for phase, (found, planned) in times.items():
+            assert planned == pytest.approx(found, rel=agreement.TIME_TOLERANCE), (rank, phase)
     for phase, (launches, waits) in LIMITS.get(name, {}).items():
         assert phases[phase]["microbatch"]["launches"] <= launches
         assert phases[phase]["microbatch"]["host_waits"] <= waits

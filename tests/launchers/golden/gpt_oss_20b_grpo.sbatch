@@ -7,7 +7,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=34
 #SBATCH --gres=gpu:h100:8
-#SBATCH --mem=598G
+#SBATCH --mem=559G
 #SBATCH --output="FOLDER/runs/gpt_oss_20b_grpo/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600

@@ -5,9 +5,9 @@
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --ntasks-per-node=1
-#SBATCH --cpus-per-task=34
-#SBATCH --gres=gpu:h100:8
-#SBATCH --mem=195G
+#SBATCH --cpus-per-task=18
+#SBATCH --gres=gpu:h100:4
+#SBATCH --mem=391G
 #SBATCH --output="FOLDER/runs/qwen3_32b_to_8b/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600
@@ -19,9 +19,9 @@
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --ntasks-per-node=1
-#SBATCH --cpus-per-task=16
-#SBATCH --gres=gpu:h100:4
-#SBATCH --mem=32G
+#SBATCH --cpus-per-task=32
+#SBATCH --gres=gpu:h100:8
+#SBATCH --mem=64G
 #SBATCH --output="FOLDER/runs/qwen3_32b_to_8b/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600
@@ -35,7 +35,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=16
 #SBATCH --gres=gpu:h100:4
-#SBATCH --mem=44G
+#SBATCH --mem=144G
 #SBATCH --output="FOLDER/runs/qwen3_32b_to_8b/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600

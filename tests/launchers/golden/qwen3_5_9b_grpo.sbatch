@@ -2,12 +2,12 @@
 #SBATCH --job-name=grpo-train
 #SBATCH --partition=train
 #SBATCH --time=24:00:00
-#SBATCH --nodes=2
-#SBATCH --ntasks=2
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=34
 #SBATCH --gres=gpu:h100:8
-#SBATCH --mem=137G
+#SBATCH --mem=187G
 #SBATCH --output="FOLDER/runs/qwen3_5_9b_grpo/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600
@@ -16,8 +16,8 @@
 #SBATCH --job-name=grpo-rollout
 #SBATCH --partition=infer
 #SBATCH --time=24:00:00
-#SBATCH --nodes=1
-#SBATCH --ntasks=1
+#SBATCH --nodes=2
+#SBATCH --ntasks=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=32
 #SBATCH --gres=gpu:h100:8

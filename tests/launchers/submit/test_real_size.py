@@ -47,3 +47,11 @@ def test_it_fits_and_states_its_estimate(name):
     if f"transformers=={version('transformers')}" in (ROOT / "constraints.txt").read_text().split():
         # A hosted model's activations are traced from transformers' code, so the stated figures are that version's.
         _expect(path, re.sub(r"(#   .*\n)+", lines, path.read_text(), count=1))
+
+
+def test_no_pool_idles_for_more_than_a_quarter_of_a_step(name):
+    plan = api.plan(f"{name}.yaml")
+    pools = plan["time_estimate"]["pools"]
+    assert len(pools) == len(plan["pools"])
+    assert max(pool["idle_share"] for pool in pools.values()) <= 0.25
+    assert not plan["time_estimate"]["suggestion"]

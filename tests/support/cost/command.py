@@ -24,7 +24,10 @@ CASES = {name: (name, "") for name in real_size.EXAMPLES} | {
     "8b-sft": ("sft", "gpus=16 tensor_model_parallel_size=2 sequence_parallel=true"),
     "8b": ("qwen3_8b_grpo", _SHORT),
     "8b-16k": ("qwen3_8b_grpo", "train.tensor_model_parallel_size=4 max_length=385 max_completion_length=16000"),
-    "gkd": ("qwen3_32b_to_8b", "max_length=193 max_completion_length=8000"),
+    "gkd": (
+        "qwen3_32b_to_8b",
+        "train.gpus=8 train.tensor_model_parallel_size=2 max_length=193 max_completion_length=8000",
+    ),
     "30b": ("qwen3_30b_a3b_grpo", _SHORT),
     "30b-tp1": ("qwen3_30b_a3b_grpo", f"{_SHORT} train.tensor_model_parallel_size=1"),
 }

@@ -13,7 +13,7 @@ from suite.batch.groups import Branch, Group, branches, scored_tokens
 from suite.batch.microbatch import lay_out
 from suite.common.errors import ConfigError
 from suite.device.device import Device
-from suite.device.flops import pass_flops
+from suite.device.flops import attended, pass_flops
 from suite.device.pager import Pager
 from suite.losses.distillation import DistillationLoss
 from suite.losses.likelihood import CrossEntropy
@@ -115,6 +115,8 @@ class _Rank:
         flops = pass_flops(architecture, batch, head.kind != "hidden", training, lora)
         return {
             "tokens": batch.real_tokens,
+            "scored_tokens": len(batch.reads),
+            "attended_pairs": attended(batch, None),
             "microbatches_run": count,
             "microbatches_in_a_step": in_a_step,
             "peak_bytes": max(ledger.peaks.values()) - self._before,
