@@ -17,6 +17,7 @@ from suite.engine.kernel_check import check_kernels
 from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs
 from suite.engine.resident import FrozenModel, Learner
+from suite.engine.saving import share_of_host_room
 from suite.engine.trainer import Trainer
 from suite.engine.vocabulary import TeacherLogits
 from suite.models.architecture import SCORE_HEAD, Head
@@ -80,7 +81,7 @@ class TrainRole(_Role):
         self._moving_reference.move_towards(self.policy, share, self._config.runtime.weight_bucket_bytes)
 
     def save(self, command: Save) -> None:
-        writes = self._writes = Writes(Path(command.folder), command.overlap, self._staging)
+        writes = self._writes = Writes(Path(command.folder), command.overlap, self._staging, share_of_host_room())
         for name, learner in self._learners.items():
             folder = Path(command.folder, name)
             if command.optimizer:

@@ -102,7 +102,7 @@ def _cheapest(config: Config, models: Models, pool: Pool, per_node: int, size: i
     most = node_size(pool, per_node)
     for gpus in (pool.gpus << doubling for doubling in range(5)):
         node = per_node if gpus % min(most, gpus) else min(most, gpus)
-        fitting = []
+        fitting: list[Changes] = []
         for sampler in _samplers(config, models, pool, node, size):
             fixed = {"gpus": gpus, "nnodes": pool.nnodes and gpus // node} | sampler
             layouts = (fixed | layout for layout in _layouts(config, models, pool, gpus, node))

@@ -147,7 +147,7 @@ class RankEstimate:
             writers = 1 if self._config.lora.enabled else writer_count(whole, gpus)
             if rank in (writer * gpus // writers for writer in range(writers)):
                 share = whole / writers
-                # A copy of all its files, or of one at a time; and as much again, in which the weights are joined.
+                # A copy of all its files, or of one at a time; and as much again, to join weights in and to spare.
                 size += 2 * (share if self._config.run.async_save else min(share, SHARD_BYTES))
         return size
 

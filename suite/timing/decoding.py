@@ -15,7 +15,7 @@ _EAGER_LAYER = 3e-4  # the least that the host takes to launch them, without one
 class Requests(NamedTuple):
     """Their lengths are spread evenly from 0 to these limits."""
 
-    count: int
+    number: int
     prompt: int
     completion: int
     group: int  # completions of one prompt
@@ -33,12 +33,12 @@ def sampling_seconds(replica: Replica, rates: Rates, requests: Requests) -> floa
     model, mean = replica.model, requests.completion / 2
     at_once = _rows_at_once(replica, requests)
     longest = requests.completion * at_once / (at_once + 1)
-    steps = longest + (requests.count - at_once) * mean / at_once
-    tokens = requests.count * mean
+    steps = longest + (requests.number - at_once) * mean / at_once
+    tokens = requests.number * mean
     decoding = steps * _step_seconds(replica, rates, rows=tokens / steps)
     # A token of a long completion sees more keys, and a long completion has more tokens.
     cache_reads = tokens * _cache_bytes(model, requests.prompt / 2 + requests.completion / 3) / rates.memory
-    prompts = math.ceil(requests.count / requests.group)
+    prompts = math.ceil(requests.number / requests.group)
     prefill = Text(tokens=prompts * requests.prompt / 2, scored=0, seen=requests.prompt / 3)
     return decoding + cache_reads + microbatch_seconds(model, rates, prefill, "hidden", training=False)
 
@@ -47,7 +47,7 @@ def _rows_at_once(replica: Replica, requests: Requests) -> float:
     if not replica.graphs and not replica.model.model.cache_shape.paged:
         return 1
     held = _cache_bytes(replica.model, requests.prompt / 2 / requests.group + requests.completion / 3)
-    return max(1, min(requests.count, replica.cache / max(1, held), replica.most_rows or requests.count))
+    return max(1, min(requests.number, replica.cache / max(1, held), replica.most_rows or requests.number))
 
 
 def _cache_bytes(model: Footprint, tokens: float) -> float:

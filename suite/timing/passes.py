@@ -5,11 +5,13 @@ from typing import NamedTuple
 from suite.memory.footprint import Footprint
 from suite.memory.layers import LayerShare
 from suite.models.layer_costs import LayerWork
+from suite.models.traced import TracedArchitecture
 from suite.timing.rates import HOST_LINK, HOST_MEMORY, Rates
 
 # The bytes that pointwise kernels move in a forward pass, for each byte that a layer would keep for backward.
 _POINTWISE = 1.7
 _LORA_POINTWISE = 1.5  # times as many, for the adapters' thin products and sums
+_HOSTED_POINTWISE = 1.3  # and for transformers' layers, of which less is compiled
 _LAUNCH_SECONDS = 7e-4  # for the host to queue one layer's forward pass
 
 
@@ -88,7 +90,11 @@ def _layer(model: Footprint, rates: Rates, text: Text, sweeps: _Sweeps, work: La
     backward = 2.5 * sweeps.backward / rates.attention_backward  # five products where the forward pass has two
     seconds += 2 * tokens * pairs * (sweeps.forward / rates.attention_forward + backward)
 
-    pointwise = _POINTWISE * (_LORA_POINTWISE if model.lora else 1) * (sweeps.forward + 2 * sweeps.backward)
+    pointwise = _POINTWISE * (sweeps.forward + 2 * sweeps.backward)
+    if model.lora:
+        pointwise *= _LORA_POINTWISE
+    if isinstance(shape, TracedArchitecture):
+        pointwise *= _HOSTED_POINTWISE
     seconds += pointwise * share.kept * text.tokens / layout.cp / rates.memory
     return seconds + _exchanges(model, rates, text, sweeps, work, has_experts=bool(share.experts))
 

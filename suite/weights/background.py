@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from suite.common.checksums import Checksum, checksums
+from suite.weights.dealing import SHARD_BYTES
 from suite.weights.staging import Staging
 
 _CGROUP_FILES = {  # the root, the limit, and the entry of memory.stat for what cannot be dropped
@@ -19,12 +20,13 @@ _CGROUP_FILES = {  # the root, the limit, and the entry of memory.stat for what 
 class Writes:
     """One save's work on this rank. Each `afterwards` may hold collectives, so `finish` runs on all ranks at once."""
 
-    def __init__(self, folder: Path, overlap: bool, staging: Staging) -> None:
-        """The last save that used `staging` must be finished."""
+    def __init__(self, folder: Path, overlap: bool, staging: Staging, room: int) -> None:
+        """The last save that used `staging` must be finished. `room` is the host memory that this rank may add."""
         self._folder = folder
         self._overlap = overlap
         self.staging = staging
         staging.clear()
+        self._room = room + staging.size
         self._thread = ThreadPoolExecutor(1, "save")
         self._reader = ThreadPoolExecutor(1, "checksum")
         self.files: dict[str, Checksum] = {}
@@ -33,8 +35,8 @@ class Writes:
         self.afterwards: list[Callable[[], None]] = []
 
     def can_hold(self, size: int) -> bool:
-        """With as much again to spare, for the node's other ranks and for the next step."""
-        return self._overlap and 2 * (size - self.staging.spare) < host_room()
+        """Beside the copies so far, and with room for one file's weights to be joined."""
+        return self._overlap and self.staging.held + size + min(size, SHARD_BYTES) < self._room
 
     def make_room(self) -> None:
         """Wait for the writes so far, so that their copies can give way to the next."""

@@ -19,19 +19,20 @@ class Staging:
         self._blocks: list[Tensor] = []
         self._block = 0  # the one that is being filled
         self._used = 0  # bytes of that
+        self.held = 0  # the bytes of all copies since the last `clear`
 
     @property
-    def spare(self) -> int:
-        """The bytes that it can still take without growing."""
-        return sum(map(len, self._blocks[self._block :])) - self._used
+    def size(self) -> int:
+        return sum(map(len, self._blocks))
 
     def clear(self) -> None:
         """Call once all earlier copies have been written, as the next ones overwrite them."""
-        self._block = self._used = 0
+        self._block = self._used = self.held = 0
 
     def copy(self, matrix: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Runs of rows on the host, each with the number of its first row. They may be read after `wait`."""
-        if matrix.is_cpu:
+        self.held += matrix.nbytes
+        if matrix.is_cpu:  # it needs no pinned memory
             yield 0, matrix.clone()
             return
         row_bytes = matrix.size(1) * matrix.itemsize
@@ -63,4 +64,4 @@ def _with_own_storage(view: Tensor) -> Tensor:
     """The same memory. Megatron would clone a view, and `torch.save` would write its whole block."""
     start = view.storage_offset() * view.itemsize
     storage = view.untyped_storage()[start : start + view.nbytes]
-    return torch.empty(0, dtype=view.dtype).set_(storage, 0, view.shape)
+    return torch.empty(0, dtype=view.dtype).set_(storage, 0, view.shape, view.stride())

@@ -54,7 +54,7 @@ def check_index(checkpoint):
     ("family", "split"),
     [
         ("qwen3", layout(dp=2)),
-        ("qwen3_moe", layout(dp=2, ep=2)),
+        pytest.param("qwen3_moe", layout(dp=2, ep=2), marks=THOROUGH),
         pytest.param("qwen2", layout(tp=2, dp=2), marks=THOROUGH),
         pytest.param("llama", layout(pp=2, cp=2), marks=THOROUGH),
     ],

@@ -31,11 +31,13 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_do_not_leak_into_it(tmp_p
         assert stored[0] and stored[0] == stored[1]
 
 
-def test_a_rank_without_room_writes_at_once(tmp_path, monkeypatch):
+def test_a_rank_without_room_writes_at_once(tmp_path):
     assert 0 < background.host_room() <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    monkeypatch.setattr(background, "host_room", lambda: 1000)
-    writes = background.Writes(tmp_path, overlap=True, staging=Staging(Device(torch.device("cpu"), gpu=False)))
+    staging = Staging(Device(torch.device("cpu"), gpu=False))
+    writes = background.Writes(tmp_path, overlap=True, staging=staging, room=1000)
     assert [writes.can_hold(size) for size in (499, 500)] == [True, False]
+    list(staging.copy(torch.zeros(10, 10)))
+    assert [writes.can_hold(size) for size in (299, 300)] == [True, False]
 
 
 @pytest.mark.parametrize(("left", "timed", "saves", "stops"), [(300, 10, 0, 0), (180, 10, 1, 1), (300, None, 1, 0)])

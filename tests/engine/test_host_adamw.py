@@ -44,7 +44,7 @@ def test_it_takes_torchs_steps_and_skips_one_that_is_not_finite(monkeypatch):
     ("family", "settings"),
     [
         ("qwen3", dict(torch_dtype="bfloat16")),
-        ("qwen3_moe", layout(dp=2, ep=2, overlap_param_gather=True)),
+        pytest.param("qwen3_moe", layout(dp=2, ep=2, overlap_param_gather=True), marks=THOROUGH),
         pytest.param("llama", layout(tp=2, pp=2, torch_dtype="bfloat16"), marks=THOROUGH),
         pytest.param("qwen2", layout(dp=2, torch_dtype="bfloat16", tuner_type="lora"), marks=THOROUGH),
         pytest.param("deepseek_v3", dict(torch_dtype="bfloat16"), marks=THOROUGH),
