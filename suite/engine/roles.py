@@ -17,13 +17,13 @@ from suite.engine.kernel_check import check_kernels
 from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs
 from suite.engine.resident import FrozenModel, Learner
-from suite.engine.saving import share_of_host_room
+from suite.engine.saving import ranks_on_this_node
 from suite.engine.trainer import Trainer
 from suite.engine.vocabulary import TeacherLogits
 from suite.models.architecture import SCORE_HEAD, Head
 from suite.rpc.messages import Commit, Committed, Forward, Forwarded, Load, Save
 from suite.weights.adapters import choose_adapters
-from suite.weights.background import Writes
+from suite.weights.background import Writes, host_room
 from suite.weights.folder import CRITIC, REFERENCE
 from suite.weights.pieces import Piece, Pieces
 from suite.weights.staging import Staging
@@ -63,6 +63,7 @@ class TrainRole(_Role):
             self._models["reference"] = self._frozen("reference", config.layout, paging.offload_model)
         self._writes: Writes | None = None
         self._staging = Staging(device)
+        self._ranks_on_node = ranks_on_this_node()
         self._learners: dict[str, Learner] = {}  # by their folder in a checkpoint
         if config.inference:
             self._load_for_evaluation()
@@ -81,7 +82,8 @@ class TrainRole(_Role):
         self._moving_reference.move_towards(self.policy, share, self._config.runtime.weight_bucket_bytes)
 
     def save(self, command: Save) -> None:
-        writes = self._writes = Writes(Path(command.folder), command.overlap, self._staging, share_of_host_room())
+        room = host_room() // self._ranks_on_node
+        writes = self._writes = Writes(Path(command.folder), command.overlap, self._staging, room)
         for name, learner in self._learners.items():
             folder = Path(command.folder, name)
             if command.optimizer:

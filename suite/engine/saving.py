@@ -14,18 +14,17 @@ from suite.engine.model import Model
 from suite.models.architecture import Shapes
 from suite.models.hub import INDEX
 from suite.weights.adapter_file import as_peft
-from suite.weights.background import Writes, host_room
+from suite.weights.background import Writes
 from suite.weights.dealing import Bundle, deal
 from suite.weights.files import ADAPTER_FILE, Weights, shard_name, write_adapter, write_file, write_index
 from suite.weights.stream import Rows, stream_bytes, whole_weights
 
 
-def share_of_host_room() -> int:
-    """The free host memory, shared out over the node's ranks. All ranks must call it, so all look before any copies."""
-    room, node = host_room(), socket.gethostname()
+def ranks_on_this_node() -> int:
+    """They share its free memory. All ranks must call it."""
     nodes = [""] * dist.get_world_size()
-    dist.all_gather_object(nodes, node)
-    return room // nodes.count(node)
+    dist.all_gather_object(nodes, socket.gethostname())
+    return nodes.count(socket.gethostname())
 
 
 def save_weights(model: Model, folder: Path, bucket_bytes: int, writes: Writes) -> None:
