@@ -69,6 +69,7 @@ def test_it_equals_the_ordinary_optimizer_and_each_resumes_from_the_other(tmp_pa
 
 
 @pytest.mark.slow
+@THOROUGH
 def test_a_save_in_the_background_holds_its_own_step(tmp_path, tiny_model):
     settings = SCHEDULE | dict(optimizer_cpu_offload=True, torch_dtype="bfloat16", save_steps=1)
     unbroken = train(tmp_path, tiny_model(), strict=True, **settings)
