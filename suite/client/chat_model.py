@@ -27,7 +27,6 @@ from suite.environments.dialogue import Dialogue
 from suite.rpc.messages import Request
 
 _MOST_DIALOGUES = 256
-_LONGEST_TAG = len("</think>")
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,6 @@ class ChatModel:
     ) -> AsyncGenerator[Reply, None]:
         """The reply as it grows. `record` gets the whole one, with a job that ends where a stop string does."""
         opened = bool(self.tokenizer.opened_reasoning(job.request.prompt))
-        unsure = max([_LONGEST_TAG, *map(len, request.stop)])  # characters that may yet become a tag or a stop string
         try:
             while not job.done:
                 await job.changed.wait()
@@ -99,7 +97,7 @@ class ChatModel:
                 if _before_stop(text, request.stop, opened) is not None:
                     self.service.stop(job)
                 elif request.stream and not request.may_call:  # a call is only known as one when it is whole
-                    reasoning, content = _parted(text[:-unsure], opened)
+                    reasoning, content = _parted(_settled(text, request.stop), opened)
                     yield Reply(content, reasoning)
         finally:
             self.service.stop(job)
@@ -171,6 +169,14 @@ def _parted(text: str, opened: bool) -> tuple[str, str]:
         return "", text
     reasoning, _, content = text.lstrip().removeprefix("<think>").partition("</think>")
     return reasoning.strip(), content.lstrip()
+
+
+def _settled(text: str, stops: list[str]) -> str:
+    """Without an end that may yet become a tag, a stop string or another character."""
+    text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+    marks = ("<think>", "</think>", *stops)
+    unsure = max(size for mark in marks for size in range(len(mark)) if text.endswith(mark[:size]))
+    return text[: len(text) - unsure].rstrip()
 
 
 def _before_stop(text: str, stops: list[str], opened: bool) -> str | None:

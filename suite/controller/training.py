@@ -93,7 +93,6 @@ def _attempt(
     with open_run(config, launcher, control, display, recorder, resumption) as loaded:
         from suite.controller.loop import Loop
 
-        loaded.writer.merge_and_prune()
         done = loaded.run.policy.version
         control.progress["steps"] = loaded.order.steps
         log = RunLog(config.run, display, recorder, control.progress)
@@ -103,7 +102,8 @@ def _attempt(
             with loaded.writer, contextlib.closing(log):
                 Loop(config, loaded, log, save_policy).train()
         else:
-            display.say(f"This run has already finished {done} steps. Make it longer to go on.")
+            with loaded.writer:  # it does any merge that is missing
+                display.say(f"This run has already finished {done} steps. Make it longer to go on.")
         return log.finish(config.best_metric)
 
 

@@ -72,7 +72,8 @@ def merge_pages(q: Tensor, outs: Tensor, log_sums: Tensor, table: Tensor) -> Ten
     """Weigh each page's result by its share of the softmax. `q` gives only the shape."""
     (rows, heads, dim), (queries, kv_heads, _) = q.shape, outs.shape
     group = heads // kv_heads
-    reads = table.view(rows, 1, -1)
+    width = len(table) // rows
+    reads = table[: rows * width].view(rows, 1, width)
     head = torch.arange(heads, device=q.device)[:, None]
     query, kv_head = reads.clamp(min=0) * group + head % group, head // group  # [rows, heads, pages]
     logits = log_sums[kv_head * queries + query].masked_fill(reads < 0, -torch.inf)

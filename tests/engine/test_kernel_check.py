@@ -124,9 +124,12 @@ def test_the_compiled_functions_build_for_an_h100_with_vector_loads_and_for_all_
     for name, found in built.items():
         assert found["kernels"] and all(kernel["bytes"] for kernel in found["kernels"]), name
         assert not found["recompiling_lengths"], name
+        if name in ("store_tokens", "merge_pages"):  # they go by an index, over a small part of a step's bytes
+            assert len(found["kernels"]) == 1
+            continue
         if name != "_gradient_at_labels":  # it reads one logit of each row
             assert found["kernels"][0]["vector_loads"], name
         scalar_loads = max(kernel["scalar_16_bit_loads"] for kernel in found["kernels"])
         assert scalar_loads <= 8 * READ_ONE_OF_A_ROW.get(name, 0), name  # a thread takes eight elements
-    for name in ("_into_gradient", "_into_divergence_gradient", "_add_where_used"):
+    for name in ("_into_gradient", "_into_divergence_gradient", "_add_where_used", "store_tokens"):
         assert "= empty_strided_cuda(" not in (tmp_path / f"{name}.txt").read_text()  # they work in place

@@ -132,10 +132,12 @@ THE_REST = [(name, None) for name in agreement.CASES if (name, None) not in IN_C
 )
 def test_the_plan_agrees_at_real_size_and_the_counts_hold(apart, name, stage):
     phases = []
-    for rank, (counted, sizes) in apart(agreement.compare, name, stage).items():
+    for rank, (counted, sizes, times) in apart(agreement.compare, name, stage).items():
         phases += counted["phases"].items()
         for part, (found, planned) in sizes.items():
             assert planned == pytest.approx(found, rel=agreement.TOLERANCE), (rank, part)
+        for phase, (found, planned) in times.items():
+            assert planned == pytest.approx(found, rel=agreement.TIME_TOLERANCE), (rank, phase)
     limits = LIMITS.get(name, {})
     assert limits.keys() <= dict(phases).keys()
     for phase, found in phases:  # of every pipeline stage
