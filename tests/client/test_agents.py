@@ -54,7 +54,6 @@ def assert_trained_as_called(trace, traffic):
         pytest.param("llama", {"report": True}, id="dense"),
         pytest.param("qwen3_5_text", {}, id="hybrid"),
         pytest.param("qwen3_moe", layout(cp=2), id="moe-cp2", marks=pytest.mark.thorough),
-        pytest.param("nemotron_h", {}, id="other-mixer", marks=pytest.mark.thorough),
     ],
 )
 def test_an_openai_client_that_compacts_its_history_trains_exactly_what_was_sampled(

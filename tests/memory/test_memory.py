@@ -82,8 +82,12 @@ def test_the_ranks_shares_add_up_to_the_model(plan, name):
          "teacher: {model: Qwen/Qwen3-32B, gpus: 1, slurm: {gpu_type: a40}}", "teacher.gpus=2"),
         (GRPO.replace("8B", "32B") + "tuner_type: lora\ngpus: 8\ntensor_model_parallel_size: 8\nuse_vllm: true\n"
          "vllm_tensor_parallel_size: 2\nvllm_gpu_memory_utilization: 0.4", "of its share of the GPU"),
+        (SFT + "recipe: gkd\nlmbda: 0\ntrain: {gpus: 8, tensor_model_parallel_size: 4}\n"
+         "teachers: {big: {model: Qwen/Qwen3-32B, gpus: 1, slurm: {gpu_type: a40}}}", "teachers.big.gpus=2"),
+        (GRPO + "gpus: 16\ntensor_model_parallel_size: 4\n"
+         "judge: {model: Qwen/Qwen3-32B, gpus: 2, slurm: {gpu_type: a40}}", "judge.vllm_tensor_parallel_size=2"),
     ],
-    ids=range(10),
+    ids=range(12),
 )  # fmt: skip
 def test_the_suggestion_fits(plan, text, expected):
     before = plan(text)

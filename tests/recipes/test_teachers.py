@@ -10,7 +10,7 @@ from suite.common.errors import ConfigError
 from suite.controller.preflight import load_checked
 from tests.client.test_lag import load
 from tests.recipes.test_gkd import TEACHER
-from tests.support import parity, tiny
+from tests.support import harness, parity, tiny, vllm_env
 from tests.support.harness import layout, read_lines, train, write_config
 
 NAMES = ["math", "math", "code", "math", "code"]
@@ -111,3 +111,17 @@ def test_placement(tmp_path):
 def test_refusals(tmp_path, settings, message):
     with pytest.raises(ConfigError, match=message):
         load(tmp_path, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.vllm
+def test_a_teacher_that_samples_may_span_gpus(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr(harness, "forking_launcher", lambda config, folder, *_: vllm_env.launcher_for(config, folder))
+    folder = tiny_model("qwen3", seed=2, head_dim=32)
+    teacher = {"model": str(folder), "gpus": 2, "tensor_model_parallel_size": 2, "seq_kd_tensor_parallel_size": 2}
+    trace = train(tmp_path, tiny_model(), recipe="gkd", lmbda=0, seq_kd=True, teacher=teacher, top_k=1, train_iters=1)
+    model = parity.load(folder)
+    for group in trace.steps[0][0]:
+        ((ids, scored),) = parity.sequences([group])
+        assert scored.any() and torch.equal(model(ids[None]).logits[0, :-1].argmax(-1)[scored[1:]], ids[scored])

@@ -13,7 +13,7 @@ from suite.environments.chat_api import Reply, too_long
 from suite.environments.endpoint import Endpoint
 from suite.rewards.judge import judge, read_score
 from tests.client.test_lag import load
-from tests.support import agents, parity, tiny
+from tests.support import agents, harness, parity, tiny, vllm_env
 from tests.support.harness import layout, train
 
 
@@ -119,3 +119,13 @@ def test_rewards_ask_the_judge(tmp_path, tiny_model, block, settings):
 def test_refusals(tmp_path, settings, message):
     with pytest.raises(ConfigError, match=message):
         load(tmp_path, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.vllm
+def test_a_judge_on_vllm(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr(harness, "forking_launcher", lambda config, folder, *_: vllm_env.launcher_for(config, folder))
+    other = tiny_model("qwen3", max_position_embeddings=1024, head_dim=32)
+    trace = train(tmp_path, tiny_model(), **judged(other, gpus=1, use_vllm=True))
+    assert_judged_by(other, trace.completions)

@@ -6,9 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
 
-from launchers.start.local import spawn
+from launchers.start.local import spawn, tickets_of
 from tests.support.harness import forking_launcher
 
 VARIABLES = {"PYTHONDONTWRITEBYTECODE": ""}  # its packages are compiled as they are first imported
@@ -26,11 +25,11 @@ def launcher_for(config, folder):
     with forking_launcher(config, folder) as launcher, pytest.MonkeyPatch.context() as patch:
         fork = launcher.start
 
-        def start(pool, ticket):
-            if not (config.uses_vllm and "rollout" in pool.roles):
-                return fork(pool, ticket)
+        def start(pool, ticket, ranks):
+            if not any(own.uses_vllm for own in config.samplers_in(pool).values()):
+                return fork(pool, ticket, ranks)
             command, variables = [vllm_python(), "-m", "suite.worker.process"], os.environ | VARIABLES
-            return [spawn(command, replace(ticket, rank=rank), 1, variables) for rank in range(pool.gpus)]
+            return [spawn(command, each, 1, variables) for each in tickets_of(ticket, ranks)]
 
         patch.setattr(launcher, "start", start)
         yield launcher

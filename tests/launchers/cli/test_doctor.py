@@ -7,10 +7,9 @@ import re
 from importlib.util import find_spec
 
 import pytest
-from msgspec.structs import replace
 
 from launchers.cli import doctor, hardware
-from launchers.start.local import spawn
+from launchers.start.local import spawn, tickets_of
 from suite.common.errors import ConfigError, RunError
 from suite.controller.preflight import load_checked
 from tests.support.harness import forking_launcher, train, write_config
@@ -39,11 +38,11 @@ def examine(tmp_path, tiny_model, monkeypatch, capsys):
             launcher = stack.enter_context(forking_launcher(config, tmp_path, probes=[*probes]))
             fork = launcher.start
 
-            def start(pool, ticket):
+            def start(pool, ticket, ranks):
                 if not (vllm_environment and pool.name == "rollout" and (config.uses_vllm or not settings)):
-                    return fork(pool, ticket)
+                    return fork(pool, ticket, ranks)
                 command, variables = [vllm_python(), "-c", WITH_PLANTED, tmp_path], os.environ | VARIABLES
-                return [spawn(command, replace(ticket, rank=rank), 1, variables) for rank in range(pool.gpus)]
+                return [spawn(command, each, 1, variables) for each in tickets_of(ticket, ranks)]
 
             launcher.start = start
             return launcher

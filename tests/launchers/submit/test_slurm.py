@@ -9,7 +9,9 @@ import subprocess
 
 import pytest
 
-from tests.support import tiny
+from tests.recipes.test_teachers import plain_gkd, rows_for, two_teachers
+from tests.rewards.test_judge import assert_judged_by, judged
+from tests.support import parity, tiny
 from tests.support.cluster import assert_queue_empties, slurm
 from tests.support.commands import HETSUITE, alive, has_stepped, hetsuite, start, until, workers_of
 from tests.support.harness import ROOT, read_lines, train, write_config
@@ -159,6 +161,31 @@ def test_three_components_distil(tmp_path, tiny_model):
         row["eval_divergence"] for row in read_lines(tmp_path / "run" / "logging.jsonl") if "eval_time" in row
     )
     assert last < first
+
+
+def test_a_judge_has_a_component_of_its_own(tmp_path, tiny_model):
+    other = tiny_model("qwen3", max_position_embeddings=1024)
+    settings = judged(other, gpus=1, slurm={"partition": "infer"}) | {"device": "cpu"}
+    done = hetsuite("submit", write_config(tmp_path, tiny_model(), **SMALL, **settings), "--wait")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert slurm("scontrol", "show", "job", done.stdout.split()[0]).count("JobState=COMPLETED") == 3
+    assert_judged_by(other, read_lines(tmp_path / "run" / "completions.jsonl"))
+
+
+@pytest.mark.thorough
+def test_two_teachers_and_a_component_without_gpus_give_the_losses_of_a_plain_implementation(tmp_path, tiny_model):
+    apart = {"gpus": 1, "slurm": {"partition": "infer"}}
+    teachers, rows = two_teachers(tiny_model, math=apart, code=apart), rows_for(tmp_path, "gkd")
+    settings = dict(recipe="gkd", lmbda=0, teachers=teachers, dataset=rows, device="cpu", train=SMALL["train"])
+    local = train(tmp_path / "local", tiny_model(), **settings)
+    parity.assert_matches(local, plain_gkd)
+    own_cpus = {"plugin_cpus": 2, "plugin_partition": "train"}
+    done = hetsuite("submit", write_config(tmp_path, tiny_model(), slurm=own_cpus, **settings), "--wait")
+    assert done.returncode == 0, done.stdout + done.stderr
+    job = slurm("scontrol", "show", "job", done.stdout.split()[0])
+    assert job.count("JobState=COMPLETED") == 4 and "gpu" not in job.split("\n\n")[0].replace(str(tmp_path), "")
+    losses = [row["loss"] for row in read_lines(tmp_path / "run" / "logging.jsonl") if "loss" in row]
+    assert losses == pytest.approx(local.column("loss"), abs=1e-6)
 
 
 @pytest.mark.thorough
