@@ -1,7 +1,7 @@
 # Real size: GRPO on Qwen3-30B-A3B, a pipeline stage to each node, on 32 GPUs that train and sample in turn.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train + rollout: 67 GiB per GPU, 481 GiB of host memory per node
+#   train + rollout: 67 GiB per GPU, 489 GiB of host memory per node
 recipe: grpo
 model: Qwen/Qwen3-30B-A3B
 dataset: openai/gsm8k:main

@@ -1,8 +1,8 @@
 # Real size: GRPO on Qwen3.5-9B, a hybrid of DeltaNet and attention, with 8 GPUs that train while 16 sample with vLLM.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train: 44 GiB per GPU, 186 GiB of host memory per node
-#   rollout: 71 GiB per GPU, 64 GiB of host memory per node
+#   train: 43 GiB per GPU, 203 GiB of host memory per node
+#   rollout: 71 GiB per GPU, 81 GiB of host memory per node
 recipe: grpo
 model: Qwen/Qwen3.5-9B # `pip install fla-core` for its DeltaNet layers
 dataset: openai/gsm8k:main

@@ -1,8 +1,8 @@
 # Real size: GRPO on Qwen3-8B, with 8 GPUs that train while 16 others sample with vLLM.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train: 65 GiB per GPU, 175 GiB of host memory per node
-#   rollout: 71 GiB per GPU, 64 GiB of host memory per node
+#   train: 64 GiB per GPU, 190 GiB of host memory per node
+#   rollout: 71 GiB per GPU, 79 GiB of host memory per node
 recipe: grpo
 model: Qwen/Qwen3-8B
 dataset: openai/gsm8k:main

@@ -7,7 +7,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=34
 #SBATCH --gres=gpu:h100:8
-#SBATCH --mem=482G
+#SBATCH --mem=489G
 #SBATCH --output="FOLDER/runs/qwen3_30b_a3b_grpo/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600

@@ -7,7 +7,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=34
 #SBATCH --gres=gpu:h100:8
-#SBATCH --mem=187G
+#SBATCH --mem=204G
 #SBATCH --output="FOLDER/runs/qwen3_5_9b_grpo/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600
@@ -21,7 +21,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=32
 #SBATCH --gres=gpu:h100:8
-#SBATCH --mem=64G
+#SBATCH --mem=81G
 #SBATCH --output="FOLDER/runs/qwen3_5_9b_grpo/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600

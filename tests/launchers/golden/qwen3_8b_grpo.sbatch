@@ -7,7 +7,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=34
 #SBATCH --gres=gpu:h100:8
-#SBATCH --mem=176G
+#SBATCH --mem=191G
 #SBATCH --output="FOLDER/runs/qwen3_8b_grpo/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600
@@ -21,7 +21,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=32
 #SBATCH --gres=gpu:h100:8
-#SBATCH --mem=64G
+#SBATCH --mem=80G
 #SBATCH --output="FOLDER/runs/qwen3_8b_grpo/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600
