@@ -13,10 +13,9 @@ def install() -> None:
 
 
 def gather_parameters_once(optimizers: list[Any]) -> None:
-    """An MoE has two optimizers, and in 0.16 each gathers the parameters of both. Leave that to the last."""
+    """An MoE has two optimizers, and in 0.16 and 0.19 each gathers the parameters of both. Leave that to the last."""
     for optimizer in optimizers[:-1]:
-        if not hasattr(optimizer, "start_param_sync_for_bucket_group_subset"):  # with it, each gathers its own
-            optimizer.model_chunks = []
+        optimizer.model_chunks = []  # its other uses are for FSDP and FP8
 
 
 def _reduce(x: Tensor, group: Any) -> Tensor:

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from suite.common.phases import own_work_done
 from suite.config.sections import OptimizerSettings
+from suite.engine import megatron_fixes
 from suite.engine.gradients import accumulate_in_place, sum_partial_gradients
-from suite.engine.megatron_fixes import gather_parameters_once
 from suite.engine.model import Model
 from suite.engine.passes import TeacherOutputs, run_pass
 from suite.models.tower import Tower
@@ -64,12 +64,12 @@ class Trainer:
         self._parts = [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
             part.optimizer = _fused_adamw(part.optimizer.param_groups, settings)
-        gather_parameters_once(self._parts)
         self.shards = [shard for part in self._parts for shard in _shards(part)]
         duplicates = {piece.tensor for piece in model.pieces if piece.duplicate}
         self._counted = [shard.main for shard in self.shards if shard.parameter not in duplicates]
         self._groups = [group for part in self._parts for group in part.optimizer.param_groups]
         self._schedule = _schedule(self._groups, settings, steps)
+        megatron_fixes.gather_parameters_once(self._parts)
         self._gather_pending = False
 
     def gradient_buffers(self) -> list[Tensor]:
