@@ -13,7 +13,7 @@ from suite.config.inference import Inference
 from suite.config.judge import JudgeSettings
 from suite.config.layouts import nodes_for
 from suite.config.method import MethodSettings
-from suite.config.online import Algorithm, GrpoSettings
+from suite.config.online import ONLY_SAMPLING, Algorithm
 from suite.config.placement import Pool
 from suite.config.rewards import RewardSettings
 from suite.config.sampling import SamplingSettings
@@ -90,6 +90,8 @@ class Config(Settings):
 
     def layout_of(self, role: str) -> Layout:
         """Megatron's groups are global, so a pool has one layout: the trainer's, or that of its first teacher."""
+        if role == "train":  # `generate` has no such pool
+            return self.layout
         pool = self.pool(role)
         own = (self.teacher_settings(each) for each in pool.roles if pool.name != "train")
         return next(filter(None, own), self.layout)
@@ -129,7 +131,7 @@ class Config(Settings):
         changes = {
             "pools": (pool.model_copy(update={"roles": roles}),),
             "inference": Inference(command="generate", output=self.run.output_dir),
-            "algorithm": GrpoSettings(beta=0),
+            "algorithm": ONLY_SAMPLING,
             "model": self.model.model_copy(update={"model": self.model_sources[part], "model_revision": None}),
             "lora": LoraSettings(),
             "named_teachers": {},

@@ -245,3 +245,4 @@ class GkdSettings(RecipeSettings):
 Algorithm = recipes.Offline | GrpoSettings | PpoSettings | GkdSettings
 
 RECIPES: dict[str, type[RecipeSettings]] = {kind.model_fields["recipe"].default: kind for kind in get_args(Algorithm)}
+ONLY_SAMPLING = GrpoSettings(beta=0)  # for a model that generates and is not trained: it asks for no other

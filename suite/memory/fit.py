@@ -23,6 +23,7 @@ _GPUS_PER_NODE = 8
 _FEW_SEQUENCES = 32  # with fewer, a decoding step mostly reads weights
 _LAYOUTS_TIMED = 8  # of those that fit, the least split ones
 _RECOMPUTED: Changes = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+_SAMPLING_ROLES = ("rollout", "judge")
 _PAGED = {
     "offload_model": "train",
     "offload_optimizer": "train",
@@ -71,10 +72,8 @@ def cache_warning(config: Config, worker: RankEstimate, name: str) -> str | None
     assert config.sampling
     if config.sampling.max_cache_tokens:
         fix = "Raise `max_cache_tokens`"
-    elif name != "sampler":
+    elif name != "sampler" or not config.uses_vllm:
         fix = "Set `max_cache_tokens` above the default of half the free memory"
-    elif not config.uses_vllm:
-        fix = "Set `use_vllm: true`, which takes cache only as completions grow"
     elif len(config.pool("rollout").roles) > 1 and config.paging.sleep_level == 0:
         fix = "Set `sleep_level: 1`"
     else:
@@ -137,18 +136,19 @@ def _can_recompute(models: Models) -> bool:
 
 def _samplers(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> list[Changes]:
     """The least and the most split one that fit a GPU alone. Only vLLM can split the weights."""
-    if "rollout" not in pool.roles:
+    if not (role := _sampling_role(pool)):
         return [{}]
-    alone, policy = pool.model_copy(update={"roles": ("rollout",)}), models["policy"]
+    name = "policy" if role == "rollout" else role
+    alone, policy, own = pool.model_copy(update={"roles": (role,)}), models[name], config.samplers_in(pool)[name]
     splits: list[Changes] = [{}]
     for tp in (2, 4, 8):
         divides = math.gcd(per_node, policy.heads, policy.ffn) % tp == 0
-        if tp > config.replica_size and divides and 0 in (policy.kv_heads % tp, tp % policy.kv_heads):
+        if tp > own.replica_size and divides and 0 in (policy.kv_heads % tp, tp % policy.kv_heads):
             splits.append({"use_vllm": True, "vllm_tensor_parallel_size": tp})
     others: list[Changes] = [{}]
-    if config.vllm and config.vllm.vllm_gpu_memory_utilization:
+    if own.vllm and own.vllm.vllm_gpu_memory_utilization:
         others += [{"vllm_gpu_memory_utilization": share} for share in (0.5, 0.6, 0.7, 0.8)]
-    if config.data.max_length:
+    if config.data.max_length and role == "rollout":
         longest = min(Workload.of(config, policy).longest, policy.max_positions)
         others = [other | length for other in others for length in ({}, {"vllm_max_model_len": longest})]
     found = []
@@ -194,12 +194,12 @@ def _savings(config: Config, pool: Pool) -> list[Changes]:
     paging = {
         key: 1 if key == "sleep_level" else True
         for key, role in _PAGED.items()
-        if len(pool.roles) > 1 and role in pool.roles and getattr(config.paging, key) == 0
+        if len(pool.roles) > 1 and role in map(_paged_as, pool.roles) and getattr(config.paging, key) == 0
     }
-    if pool.roles == ("rollout",):
-        return [{}]
+    if not config.pool_layout(pool):
+        return [{}, paging]
     key = "max_tokens_per_microbatch" if pool.name == "train" else "max_tokens_per_inference_batch"
-    tokens = getattr(config.batch, key) if pool.name == "train" else config.inference_budget("teacher")
+    tokens = getattr(config.batch, key) if pool.name == "train" else config.inference_budget(_layout_role(pool))
     tokens = tokens or config.batch.max_tokens_per_microbatch
     # Without `max_length` a lower budget would only lower the guess at the rows' length.
     halves = [tokens >> times for times in range(1, 6) if tokens >> times >= 4096] if config.data.max_length else []
@@ -212,8 +212,12 @@ def with_changes(config: Config, pool: Pool, changes: Changes) -> tuple[Config, 
         return section.model_copy(update=own) if own else section
 
     pool = changed(pool)
-    sections = ("layout", "batch", "optimizer") if pool.name == "train" else ("teacher",)
-    update = {name: changed(getattr(config, name)) for name in (*sections, "paging", "vllm")}
+    sections = ["paging", "judge" if _sampling_role(pool) == "judge" else "vllm"]
+    sections += {"train": ["layout", "batch", "optimizer"], "teacher": ["teacher"]}.get(_layout_role(pool), [])
+    update = {name: changed(getattr(config, name)) for name in sections}
+    update["named_teachers"] = {
+        role: changed(own) if role == _layout_role(pool) else own for role, own in config.named_teachers.items()
+    }
     pools = tuple(pool if set(other.roles) & set(pool.roles) else other for other in config.pools)
     return config.model_copy(update=update | {"pools": pools}), pool
 
@@ -228,18 +232,39 @@ def fits(config: Config, models: Models, pool: Pool, changes: Changes, size: int
 def overrides(config: Config, pool: Pool, changes: Changes) -> Iterator[str]:
     """Each in the block that wins over the others."""
     layout: Layout | None = config.pool_layout(pool)
-    sections = (pool, layout, config.batch, config.optimizer, config.paging, config.vllm)
+    vllm = config.judge if _sampling_role(pool) == "judge" else config.vllm
+    sections = (pool, layout, config.batch, config.optimizer, config.paging, vllm)
     for key, value in changes.items():
         if value == next(getattr(section, key) for section in sections if hasattr(section, key)):
             continue
         text = "null" if value is None else str(value).lower()
         if key in ("gpus", "nnodes"):
-            yield from (f"{role}.{key}={text}" for role in pool.roles)
+            yield from (f"{_block(role)}{key}={text}" for role in pool.roles)
         else:
-            yield f"{_role(pool, key)}.{key}={text}"
+            yield f"{_block(_role(pool, key))}{key}={text}"
     if changes["gpus"] != pool.gpus and len(pool.roles) > 1:
         yield f"colocate_groups=[[{','.join(pool.roles)}]]"
 
 
 def _role(pool: Pool, key: str) -> str:
-    return _PAGED.get(key) or ("rollout" if "vllm" in key else "train" if pool.name == "train" else "teacher")
+    if key in _PAGED:
+        return _PAGED[key] if _PAGED[key] in pool.roles else ""
+    return _sampling_role(pool) if "vllm" in key else _layout_role(pool)
+
+
+def _block(role: str) -> str:
+    """What comes before a key of that role."""
+    return role and f"{role.replace('teacher.', 'teachers.')}."
+
+
+def _layout_role(pool: Pool) -> str:
+    """The one whose block gives the pool its layout, if it has one."""
+    return next((role for role in ("train", *pool.roles) if role in pool.roles and role not in _SAMPLING_ROLES), "")
+
+
+def _sampling_role(pool: Pool) -> str:
+    return next((role for role in _SAMPLING_ROLES if role in pool.roles), "")
+
+
+def _paged_as(role: str) -> str:
+    return role if role in ("train", "rollout") else "teacher"

@@ -143,12 +143,6 @@ class RankEstimate:
         lora = self._config.lora if self._config.lora.enabled else None
         return self.width * Footprint(self._models["policy"], self.width, self.gpu, Layout(), lora=lora).trained
 
-    @property
-    def published(self) -> float:
-        """The bytes of the policy that the samplers get after each update."""
-        lora = self._config.lora if self._config.lora.enabled else None
-        return self.width * Footprint(self._models["policy"], self.width, self.gpu, Layout(), lora=lora).trained
-
     def saving(self, rank: int) -> float:
         """The host memory that a checkpoint takes on this rank of the pool."""
         size, gpus = self._staged, self._pool.gpus

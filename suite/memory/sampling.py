@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from suite.config.config import Config
-from suite.config.sampler_sizes import DRAW_ROWS, PAGE, PREFILL_TOKENS
+from suite.config.sampler_sizes import DRAW_ROWS, PAGE, PREFILL_TOKENS, growth
 from suite.memory.footprint import Footprint
 from suite.memory.gpus import USABLE
 from suite.memory.workload import Workload
@@ -39,9 +39,9 @@ def built_in(config: Config, work: Workload, model: Footprint, replicas: int, fr
     wanted = prompts * prompt + samples * claim
     limit = config.sampling.max_cache_tokens or (free / 2 if model.gpu else _CPU_CACHE) / token_bytes
     tokens = max(prompt + claim, min(wanted, limit))
-    running = samples * tokens / wanted
+    running = min(samples, tokens / (prompt / group + growth(completion) + state))  # while all are short
     prefill = model.inference(int(max(work.prompt, min(PREFILL_TOKENS, running / group * work.prompt))), "hidden")
-    reads = running * (prompt + completion) / PAGE
+    reads = (running * prompt + min(running * completion, tokens)) / PAGE
     masks = reads * sum(heads * (4 * PAGE + 24) for heads, _ in {(each.heads, each.window) for each in shape.layers})
     attention = max((_decoding(model, layer, reads, tokens) for layer in shape.layers), default=0)
     working = max(prefill, masks + max(attention, _draw(model, running, DRAW_ROWS)))

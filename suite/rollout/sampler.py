@@ -158,9 +158,19 @@ class Sampler:
         most = max(least, schedule.pages - states)
         if capacity < least or capacity > most or capacity > 4 * least:
             capacity = min(most, 2 * least)
+            if not (cohorts and len(self._rows)):  # unless requests keep joining, their limits bound what is needed
+                capacity = min(capacity, self._pages_at_limits(cohorts))
         self._turns.trim(max(0, most - capacity) * schedule.page * self._token_bytes)
         if capacity != self._cache.capacity:
             self._cache.resize(capacity)
+
+    def _pages_at_limits(self, cohorts: list[Cohort]) -> int:
+        pages_for = self._schedule.pages_for
+        new = (
+            pages_for(len(each.request.prompt)) + len(each.samples) * pages_for(each.request.max_tokens)
+            for each in cohorts
+        )
+        return self._cache.prompt_pages + pages_for(self._running.limits) + sum(new)
 
     def _finish(self, rows: Array, paused: bool) -> None:
         for row in np.flatnonzero(rows).tolist():

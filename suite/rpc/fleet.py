@@ -177,6 +177,7 @@ class Fleet:
                 self._arrive(replica, ranks)
                 while not self._closed.wait(_POLL_SECONDS):
                     workers.check()
+                    workers.ping(config.runtime.stall_timeout / 4)  # its node may wait for it to fetch the weights
                     workers.check_progress(config.runtime.stall_timeout, "stall_timeout")
             except Exception as fault:
                 if not self._closed.is_set():

@@ -318,19 +318,24 @@ class Profile(Message):
     begin: bool
 
 
+class Ping(Message):
+    """For an idle worker, to show that it is not frozen."""
+
+
 def phase_of(command: Message) -> str:
     if isinstance(command, Forward):
         part = command.model.partition(".")[0]
         return part if part in ("reference", "teacher", "reward") else "train"
     if isinstance(command, Publish | Snapshot | TakeWeights):
         return "publish"
-    phases = {Generate: "generate", Deliver: "teacher", Save: "save", Commit: "save"}
+    phases = {Generate: "generate", Deliver: "teacher", Save: "save", Commit: "save", Ping: "wait"}
     return phases.get(type(command), "start")
 
 
 # Forward, of any loss, is a command too.
 _Starting = Probe | Join | Measure | Check | Load | Serve | SendHead
-Command = _Starting | Publish | Snapshot | TakeWeights | Generate | MixReference | Deliver | Save | Commit | Profile
+_Sampling = Publish | Snapshot | TakeWeights | Generate | Ping
+Command = _Starting | _Sampling | MixReference | Deliver | Save | Commit | Profile
 Aside = AskStacks | Typed | Prefetch
 Reply = Done | Probed | Measured | Checked | Serving | Forwarded | Committed
 Notice = Hello | Usage | Heartbeat | Note | Failure | Signalled | Stacks | DebuggerPrompt | Progress | Prefetched

@@ -195,6 +195,13 @@ class Workers:
                 if debugger.clock() - since > timeout:
                     raise faults.hang(self.stacks([call.worker for call in late]), late[0].phase, timeout, key)
 
+    def ping(self, quiet: float) -> None:
+        """Give those that have been idle for so many seconds a command, which `check_progress` then watches."""
+        with self._sending:
+            for worker in self.all:
+                if not worker.awaited and debugger.clock() - worker.heard > quiet:
+                    self.send(worker, messages.Ping())
+
     def tell(self, worker: Worker, aside: Message) -> None:
         """Send what stands outside the order of commands."""
         with self._sending:

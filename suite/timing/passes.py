@@ -10,7 +10,7 @@ from suite.timing.rates import HOST_LINK, HOST_MEMORY, Rates
 
 # The bytes that pointwise kernels move in a forward pass, for each byte that a layer would keep for backward.
 _POINTWISE = 1.7
-_LORA_POINTWISE = 1.5  # times as many, for the adapters' thin products and sums
+_LORA_POINTWISE = 1.3  # times as many, for the adapters' thin products and sums
 _HOSTED_POINTWISE = 1.3  # and for transformers' layers, of which less is compiled
 _LAUNCH_SECONDS = 7e-4  # for the host to queue one layer's forward pass
 
@@ -84,7 +84,7 @@ def _layer(model: Footprint, rates: Rates, text: Text, sweeps: _Sweeps, work: La
     # A small microbatch waits for the weights, and for the float32 gradients that it adds to.
     weight_seconds = (model.width * (sweeps.forward + sweeps.backward) + 8 * sweeps.weight_gradients) / rates.memory
     seconds = max(flops * (work.products - routed) / rates.products, share.dense * weight_seconds)
-    seconds += flops * routed / rates.grouped_products + share.experts * weight_seconds
+    seconds += max(flops * routed / rates.grouped_products, share.experts * weight_seconds)
 
     pairs = sum(each.per_key * text.seen_within(each.window) for each in work.attention) + work.scanning
     backward = 2.5 * sweeps.backward / rates.attention_backward  # five products where the forward pass has two
@@ -122,9 +122,9 @@ def _head(model: Footprint, rates: Rates, text: Text, sweeps: _Sweeps, reading: 
         return 0
     products = 1 + sweeps.backward + sweeps.weight_gradients
     moved = model.width * (2 + 3 * sweeps.backward)  # for each logit
-    if reading == "divergence":  # the teacher's logits too, and both in float32
-        products += 2
-        moved *= 8
+    if reading == "divergence":  # the teacher's logits too
+        products += 1
+        moved *= 3
     logits = text.scored / model.layout.cp * model.words
     return logits * (2 * products * model.model.hidden / rates.products + moved / rates.memory)
 

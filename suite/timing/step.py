@@ -86,7 +86,7 @@ def _publishing(config: Config, pool: Pool, workers: list[RankEstimate], rates: 
     """Between pools, the trainer waits for a copy to its host, and the samplers for the transfer from there."""
     if not config.algorithm.samples or not {"train", "rollout"} & set(pool.roles):
         return 0
-    size = workers[0].published
+    size = workers[0].trained_bytes
     if "train" not in pool.roles:
         return size / WEIGHTS_OVER_TCP
     layout = config.layout

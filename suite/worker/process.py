@@ -75,7 +75,10 @@ def main() -> NoReturn:
     debugger.install(f"{ticket.pool} {rank}", ask)
     try:
         while True:
-            with monitor.measuring(command := inbox.get()):
+            if isinstance(command := inbox.get(), messages.Ping):
+                channel.send(messages.Done())
+                continue
+            with monitor.measuring(command):
                 if isinstance(command, messages.Load) and command.debug:
                     breakpoint()  # `debug_worker`: set breakpoints with `b FILE:LINE`, then `continue`
                 reply = host.handle(command)

@@ -12,7 +12,7 @@ import torch
 from suite.batch.groups import Branch, Group, branches
 from suite.common.errors import ConfigError, RunError
 from tests.support import agents, parity, vision
-from tests.support.harness import ROOT, layout, train
+from tests.support.harness import ROOT, layout, read_lines, train
 from tests.support.wire import answered, sampler_traffic
 
 AGENT = dict(recipe="grpo", beta=0, reward_funcs=None, global_batch_size=8, max_tokens_per_microbatch=4096)
@@ -94,12 +94,14 @@ def test_an_agent_on_smolagents_trains(tmp_path, tiny_model):
 @pytest.mark.parametrize("family", ["qwen3_vl"])
 def test_the_shipped_agent_passes_a_rows_images_on(tmp_path, family):
     settings = dict(agent=f"{ROOT}/configs/agents/two_tries.py:two_tries", max_completion_length=30, train_iters=1)
+    rows = vision.write_rows(tmp_path, "grpo", count=2)
+    rows.write_text("".join(json.dumps(row | {"answer": 7}) + "\n" for row in read_lines(rows)))
     rewarded = {"reward_funcs": f"{ROOT}/tests/support/reward.py:varied"}
     with sampler_traffic() as traffic:
         trace = train(
             tmp_path,
             vision.saved(family),
-            dataset=vision.write_rows(tmp_path, "grpo", count=2),
+            dataset=rows,
             **AGENT | settings | rewarded,
         )
     assert_trained_as_called(trace, traffic)

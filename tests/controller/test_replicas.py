@@ -24,6 +24,15 @@ from tests.support.harness import launch, layout, read_lines, train, write_confi
 
 pytestmark = pytest.mark.slow
 SETTINGS = dict(recipe="grpo", beta=0, train_iters=4, rollout={"gpus": 2})
+GATE = """
+import pathlib, time
+
+def gate(completions):
+    (flag := pathlib.Path(__file__).with_name("scoring")).touch()
+    while flag.exists():
+        time.sleep(0.05)
+    return [1.0] * len(completions)
+"""
 
 
 class Troubled:
@@ -65,6 +74,29 @@ def test_at_lag_0_a_killed_and_a_frozen_replica_change_no_bit(tmp_path, tiny_mod
     output = troubled.end()
     assert "died from SIGKILL" in output and "no progress for 6 s" in output and "Restart" not in output
     assert outcome(troubled.run) == unbroken and not commands.alive([frozen])
+
+
+def test_a_replica_that_freezes_while_it_is_idle_is_found(tmp_path, tiny_model):
+    troubled = Troubled(
+        tmp_path,
+        tiny_model(),
+        stall_timeout=5,
+        max_replica_restarts=0,
+        train_iters=1,
+        reward_workers=1,
+        reward_funcs=f"{tmp_path}/gate.py:gate",
+    )
+    (tmp_path / "gate.py").write_text(GATE)
+    troubled.process = launch(troubled.path)
+    until((tmp_path / "scoring").exists)
+    workers = until(
+        lambda: [each for each in read_status(troubled.run).get("workers", ()) if each["pool"] == "rollout"]
+    )
+    frozen = psutil.Process(workers[0]["pid"])
+    frozen.send_signal(signal.SIGSTOP)
+    until(lambda: "A replica is lost" in (tmp_path / "output.log").read_text(), 60)
+    (tmp_path / "scoring").unlink()
+    assert "no progress for 5 s in the phase wait" in troubled.end()
 
 
 def test_with_no_replica_left_the_run_waits_then_saves_and_stops(tmp_path, tiny_model, unbroken):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 def distilled(tmp_path_factory, tiny_model):
     """Three pools, both links, experts and a save of the optimizer."""
     settings = dict(recipe="gkd", lmbda=1, teacher_model=tiny_model("llama"), teacher={"gpus": 1}, rollout={"gpus": 1})
+    settings["replica_failover"] = False
     folder = tmp_path_factory.mktemp("distilled")
     return train(folder, tiny_model("qwen3_moe"), probes=[collectives.PROBE], **settings, **layout(dp=2, ep=2))
 
@@ -102,7 +103,9 @@ def test_a_late_a_needless_and_an_unplanned_communicator_are_caught(distilled, r
         pytest.param("llama", layout(pp=3, vpp=2), marks=pytest.mark.thorough, id="three-interleaved-stages"),
         pytest.param("qwen3_moe", layout(cp=2, moe_aux_loss_coeff=0.01), marks=pytest.mark.thorough, id="balance"),
         pytest.param("qwen3", layout(pp=2, recipe="ppo", rollout={"gpus": 2}), marks=pytest.mark.thorough, id="ppo"),
-        pytest.param("qwen3", layout(recipe="grpo", rollout={"gpus": 1}), id="weights-in-place"),
+        pytest.param(
+            "qwen3", layout(recipe="grpo", rollout={"gpus": 1}, replica_failover=False), id="weights-in-place"
+        ),
     ],
 )
 def test_further_uses_of_groups_replay(tmp_path, tiny_model, family, settings):

@@ -41,6 +41,8 @@ def compiled_for(family):
     names = set(COMPILED)
     if not family.startswith("qwen3"):  # the others have no norm on their heads
         names -= {"compiled _normalize_and_rotate", "compiled normalize_and_rotate_heads"}
+    if family == "mistral":  # all its layers have a window
+        names.remove("compiled merge_pages")
     if family in ("qwen3_moe", "mixtral"):
         names = names - {"compiled _gate_backward"} | OF_EXPERTS
     return names

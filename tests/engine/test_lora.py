@@ -50,12 +50,14 @@ def test_lora_equals_peft(tmp_path, tiny_model, case, strict):
 
 
 def test_only_the_adapters_are_published_after_the_first_time(tmp_path, tiny_model):
-    trace = train(tmp_path, tiny_model(), recipe="grpo", rollout={"gpus": 1}, **LORA)
+    trace = train(tmp_path, tiny_model(), recipe="grpo", rollout={"gpus": 1}, replica_failover=False, **LORA)
     sent = [event["sent"] for event in trace.events() if event["moment"] == "after publish"]
     base, adapters = (
         sum(w.nbytes for w in parity.read_weights(folder).values()) for folder in (tiny_model(), trace.checkpoint)
     )
     assert sent == [base + adapters, adapters]
+    failing_alone = train(tmp_path / "alone", tiny_model(), recipe="grpo", rollout={"gpus": 1}, **LORA)
+    assert failing_alone.column("published_bytes") == [adapters] * 2 and failing_alone.completions == trace.completions
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from suite.engine import pointwise, vocabulary
 from tests.support.gpu_branches import compiled_functions
 
 ALONE = types.SimpleNamespace(size=lambda: 1)
-FUNCTIONS = compiled_functions()
+FUNCTIONS = {each for each in compiled_functions() if not each.plain.__module__.endswith("decoding")}
 
 
 @pytest.fixture

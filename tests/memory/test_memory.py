@@ -143,7 +143,7 @@ APART = GRPO + "train: {gpus: 8, tensor_model_parallel_size: 8}\nrollout: {gpus:
     [
         # A token takes 144 KiB. Half of what the weights and CUDA leave is 206,000 tokens; 8 samples share a prompt.
         ("max_completion_length=4096", 6 * 8 + 1, None),
-        ("max_completion_length=16384", 8 + 4, "`use_vllm: true`"),
+        ("max_completion_length=16384", 8 + 4, "above the default of half the free memory"),
         ("max_completion_length=512 max_cache_tokens=10000", 2 * 8, "Raise `max_cache_tokens`"),
         ("max_completion_length=16384 global_batch_size=8", 8, None),  # all that it gets
         # vLLM's cache is 46.5 GiB, or 339,000 tokens.
@@ -152,7 +152,7 @@ APART = GRPO + "train: {gpus: 8, tensor_model_parallel_size: 8}\nrollout: {gpus:
     ],
 )
 def test_the_cache_is_shown_in_sequences(plan, overrides, sequences, fix):
-    made = plan(APART, "max_length=512", *overrides.split())
+    made = plan(APART, "max_length=512", "replica_failover=false", *overrides.split())
     cache = made["pools"][1]["memory"]["kv_cache"]["sampler"]
     assert cache["sequences"] == sequences and f"{sequences} longest sequences" in describe(made)
     if fix:
@@ -173,7 +173,7 @@ def test_pinned_buffers_count_as_powers_of_two(plan):
     colocated = GRPO + "gpus: 8\nuse_vllm: true\n"
     assert pinning(colocated) - pinning(colocated, "sleep_level=2") == pytest.approx(8 * (20.875 - 15.256), abs=0.02)
     assert pinning(colocated, "device=cpu") == pinning(APART) == 0
-    assert pinning(APART, "transport=gloo", "weight_bucket_mb=300") == 8 * 2 * 0.5
+    assert pinning(APART, "transport=gloo", "replica_failover=false", "weight_bucket_mb=300") == 8 * 2 * 0.5
 
 
 def test_what_cannot_be_suggested_is_said(plan):
@@ -234,7 +234,11 @@ def test_host_memory_covers_paging_saving_and_the_processes(plan):
 
     apart = plan(GRPO + "train: {gpus: 16, tensor_model_parallel_size: 4}\nrollout: {gpus: 2}")
     train, rollout = (pool["memory"] for pool in apart["pools"])
-    assert "paging" not in train["host_parts_gib"] and rollout["host_parts_gib"].keys() == {"workers"}
+    assert "paging" not in train["host_parts_gib"] and rollout["host_parts_gib"].keys() == {
+        "workers",
+        "weights for replicas",
+    }
+    assert rollout["host_parts_gib"]["weights for replicas"] == pytest.approx(2 * model, rel=0.01)
     config, _ = load_checked(Path("run.yaml"), ())
     assert host_bytes(config, config.pools[0], 2) / GIB == pytest.approx(train["host_gib"], abs=0.01)
 

@@ -22,9 +22,9 @@ FAMILIES = [
 ]
 
 
-def make_sampler(folder, family, **settings):
+def make_sampler(folder, family, stops=(2, 3, 4), **settings):
     kind = test_sampler if family in tiny.FAMILIES else test_hosted_sampler
-    return kind.make_sampler(folder, stops=(2, 3, 4), **settings)
+    return kind.make_sampler(folder, stops=stops, **settings)
 
 
 def logprobs(folder, prompt, tokens):
@@ -62,10 +62,10 @@ def test_each_token_has_the_log_probability_of_the_weights_that_drew_it(tiny_mod
 @pytest.mark.parametrize("family", FAMILIES)
 def test_completions_that_outgrow_the_cache_wait_and_are_sampled_as_if_they_had_not(tiny_model, family, monkeypatch):
     folder, orders = tiny_model(family), [replace(each, max_tokens=40) for each in requests(3)]
-    want = generate(roomy := make_sampler(folder, family), orders)
+    want = generate(roomy := make_sampler(folder, family, stops=()), orders)
     monkeypatch.setattr("suite.rollout.schedule.growth", lambda limit: 1)
     states = roomy.network.model.cache_shape.row_tokens(4)
-    sampler, waits = make_sampler(folder, family, max_cache_tokens=60 + 6 * states), []
+    sampler, waits = make_sampler(folder, family, stops=(), max_cache_tokens=60 + 3 * states), []
     sampler.add(orders)
     put_back = sampler._schedule.put_back
     monkeypatch.setattr(sampler._schedule, "put_back", lambda *given: waits.append(given) or put_back(*given))

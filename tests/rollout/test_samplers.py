@@ -147,10 +147,10 @@ def test_stop_tokens_and_each_requests_length_limit_hold(rig):
 
 def test_a_request_may_have_its_own_temperature_and_zero_is_greedy(rig):
     temperatures = [0, 1.5, None]
-    requests = [Request(1, PROMPTS[1], [(0,), (1,)], 6, temperature=each) for each in temperatures]
+    requests = [Request(key, PROMPTS[1], [(0,), (1,)], 6, temperature=each) for key, each in enumerate(temperatures)]
     results = rig.generate(requests).results
     for sampled, temperature in zip(results, (1, 1.5, TEMPERATURE), strict=True):
-        want = rig.policy.logprobs(groups([sampled]), temperature=temperature)
+        want = rig.policy.logprobs(groups([replace(sampled, key=1)]), temperature=temperature)
         np.testing.assert_allclose(
             np.concatenate([x.logprobs for x in sampled.completions]), np.concatenate(want), atol=1e-4
         )

@@ -14,7 +14,7 @@ from tests.support.harness import forking_launcher, write_config
 def test_strangers_are_dropped_and_a_failure_comes_with_its_traceback(tmp_path, tiny_model):
     config = load_config(write_config(tmp_path, tiny_model(), gpus=2))
     with forking_launcher(config, tmp_path) as launcher, Workers(config.pools, launcher, tmp_path) as workers:
-        address = workers._listener.getsockname()
+        address = workers._listener.access.address, workers._listener.access.port
         with socket.create_connection(address), socket.create_connection(address) as noisy:
             noisy.sendall(b"GET / HTTP/1.1\r\n" * 20)
             with pytest.raises(OSError):

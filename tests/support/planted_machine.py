@@ -65,22 +65,22 @@ def _ignore_updates():
 
 
 def _schedule_ahead(folder):
-    """As vLLM does on a GPU; its CPU platform turns that off. The steps under way after each call go to a file."""
+    """As vLLM does on a GPU; its CPU platform turns that off. The steps under way when it falls idle go to a file."""
     from vllm.platforms.cpu import CpuPlatform
 
     from suite.rollout.vllm_sampler import VllmSampler
 
-    update_config, generate = CpuPlatform.check_and_update_config, VllmSampler.generate
+    update_config, step = CpuPlatform.check_and_update_config, VllmSampler.step
 
     def keep_asynchronous(config):
         update_config(config)
         config.scheduler_config.async_scheduling = True
 
-    def noted(sampler, command):
+    def noted(sampler):
         sampler._stop_tokens = list(range(0, 256, 2))  # it cannot foresee a stop token, as it does the length limit
-        results = generate(sampler, command)
-        with (folder / "steps-under-way").open("a") as file:
-            print(len(sampler._engine.engine_core.engine_core.batch_queue), file=file)
-        return results
+        step(sampler)
+        if not sampler.busy:
+            with (folder / "steps-under-way").open("a") as file:
+                print(len(sampler._engine.engine_core.engine_core.batch_queue), file=file)
 
-    CpuPlatform.check_and_update_config, VllmSampler.generate = staticmethod(keep_asynchronous), noted
+    CpuPlatform.check_and_update_config, VllmSampler.step = staticmethod(keep_asynchronous), noted

@@ -96,7 +96,8 @@ class _Spy:
         if self.strict:
             self.strict.reset()
         yield
-        if hasattr(host, "pager"):
+        asks_for_room = getattr(command, "requests", None) == []
+        if hasattr(host, "pager") and not asks_for_room:
             self._note(
                 f"after {getattr(command, 'model', '') if hasattr(command, 'loss') else type(command).__name__.lower()}"
             )

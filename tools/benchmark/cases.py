@@ -27,16 +27,15 @@ class Case:
     recipe: str
     rows: int  # per step
     trl_micro_batch: int  # rows, pairs or completions
-    max_tokens_per_microbatch: int
     new_tokens: int = 0
     prompt_tokens: int = 0  # 0: the question as it is
 
 
 STEPS = {
-    "sft": Case("SFT, 8 rows", "sft", 8, 1, 640),
-    "dpo": Case("DPO, 4 pairs", "dpo", 4, 1, 1024),
-    "grpo": Case("GRPO, 2 x 8, 64 new tokens", "grpo", 2, 4, 1024, new_tokens=64),
-    "long": Case("GRPO, 512-token prompts, 2 x 8, 32 new tokens", "grpo", 2, 1, 1024, new_tokens=32, prompt_tokens=512),
+    "sft": Case("SFT, 8 rows", "sft", 8, 1),
+    "dpo": Case("DPO, 4 pairs", "dpo", 4, 1),
+    "grpo": Case("GRPO, 2 x 8, 64 new tokens", "grpo", 2, 4, new_tokens=64),
+    "long": Case("GRPO, 512-token prompts, 2 x 8, 32 new tokens", "grpo", 2, 1, new_tokens=32, prompt_tokens=512),
 }
 
 
@@ -98,7 +97,6 @@ class Inputs:
             dataset=self._write(chats),
             global_batch_size=case.rows * (GENERATIONS if case.new_tokens else 1),
             train_iters=len(rows) // case.rows,
-            max_tokens_per_microbatch=case.max_tokens_per_microbatch,
             **more,
         )
 

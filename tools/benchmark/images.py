@@ -20,7 +20,6 @@ CASE = Case(
     "grpo",
     rows=EXAMPLE["global_batch_size"] // GENERATIONS,
     trl_micro_batch=8,
-    max_tokens_per_microbatch=1024,
     new_tokens=EXAMPLE["max_completion_length"],
 )
 

@@ -94,7 +94,7 @@ def test_a_reward_that_cannot_be_imported_is_refused_before_the_queue(load, tmp_
 
 
 def test_tools_and_environments_are_copied_and_tried(load, tmp_path):
-    files = {"tools.py": "def add(a: int) -> int:\n    'Add.'", "game.py": "class Game:\n    def reset(self): ..."}
+    files = {"tools.py": "def add(a: int) -> int:\n    'Add.'", "game.py": "class Game:\n    def step(self): ..."}
     with frozen(load(files, reward_funcs=["format"], tools=["tools.py:add"])) as text:
         assert thaw(text).sampling.tools[0].startswith(str(tmp_path / "run" / "frozen"))
     with pytest.raises(ConfigError, match="`reset` and `step`"), frozen(load(files, environment="game.py:Game")):

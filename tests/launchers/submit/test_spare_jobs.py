@@ -88,7 +88,7 @@ def test_a_job_joins_is_preempted_and_comes_back_while_replicas_are_killed_and_f
         run.finish()
     usage = read_usage(run.folder)
     assert usage.pools["joined"].seconds["generate"] > 0 < usage.pools["joined"].held < usage.pools["rollout"].held
-    assert "has left" in (page := hetsuite.report(run.folder).read_text()) and "is back" in page
+    assert "has left" in (page := (run.folder / "report.html").read_text()) and "is back" in page
     seconds = {
         count: [row["step_time"] for row in run.rows() if row.get("rollout_replicas") == count] for count in (1, 2)
     }

@@ -265,6 +265,7 @@ def install():
     torch.cuda.synchronize = torch.cpu.synchronize = torch.cuda.Stream.synchronize = torch.cpu.Event.synchronize = wait
     torch.Tensor.is_cuda = property(lambda x: x.is_meta)
     torch.Tensor.record_stream = lambda *_: None
+    torch.cuda.get_device_capability = lambda *_: (9, 0)  # torch's broadcast asks
     return gpu
 
 
