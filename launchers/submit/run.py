@@ -116,8 +116,19 @@ def interruptible() -> Iterator[None]:
             signal.signal(number, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    with handling(numbers, interrupt):
-        yield
+    def again(unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception in a `__del__`, which the signal may happen to meet."""
+        if unraisable.exc_type is not KeyboardInterrupt:
+            return report(unraisable)
+        signal.signal(signal.SIGINT, lambda number, _: interrupt(number))
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    report, sys.unraisablehook = sys.unraisablehook, again
+    try:
+        with handling(numbers, interrupt):
+            yield
+    finally:
+        sys.unraisablehook = report
 
 
 @contextlib.contextmanager

@@ -90,7 +90,7 @@ class VllmSampler:
 
     def draft(self, pending: PendingRequest) -> Array:
         """The tokens that the request's first completion has so far."""
-        new = self._scheduled(pending.request.key, 0).output_token_ids
+        new = self._scheduled(pending.request.key, 0).output_token_ids if 0 in pending.unfinished else ()
         return np.array([*pending.drawn[0].tokens, *new], np.int32)
 
     def forget(self) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from suite.batch.groups import Branch, Group, branches
 from suite.common.errors import ConfigError, RunError
+from tests.recipes.test_images import reference
 from tests.support import agents, parity, vision
 from tests.support.harness import ROOT, layout, read_lines, train
 from tests.support.wire import answered, sampler_traffic
@@ -28,7 +29,7 @@ def calls_of(traffic):
     return calls
 
 
-def assert_trained_as_called(trace, traffic):
+def assert_trained_as_called(trace, traffic, model=None):
     """Each sampled token once, and the gradient of the separate calls."""
     calls = calls_of(traffic)
 
@@ -44,7 +45,7 @@ def assert_trained_as_called(trace, traffic):
         assert advantages.any()
         return torch.stack(losses).mean()
 
-    parity.assert_matches(trace, separately)
+    parity.assert_matches(trace, separately, model)
     assert max(trace.column("logprob_gap")) < 1e-4
 
 
@@ -104,7 +105,7 @@ def test_the_shipped_agent_passes_a_rows_images_on(tmp_path, family):
             dataset=rows,
             **AGENT | settings | rewarded,
         )
-    assert_trained_as_called(trace, traffic)
+    assert_trained_as_called(trace, traffic, reference(trace))
     assert any((group.prefix < 0).any() for group in trace.steps[0][0]) and trace.column("branches") == [1]
 
 

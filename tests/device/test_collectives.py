@@ -38,8 +38,10 @@ def test_both_links_and_a_save_replay(distilled, record):
 
 def test_a_swap_is_caught(record):
     launches = record["train-1"]
-    place = place_of(launches, "alltoall_base", "all_to_all_single")
-    launches[place - 1], launches[place] = launches[place], launches[place - 1]
+    place = max(
+        place for place, (first, *_) in enumerate(launches) if first["kind"] in ("alltoall_base", "all_to_all_single")
+    )
+    launches[place + 1], launches[place] = launches[place], launches[place + 1]  # with the gradients' reduction
     with pytest.raises(CollectiveFault, match="deadlock"):
         nccl_replay.replay(record)
 

@@ -85,7 +85,7 @@ def test_the_ranks_shares_add_up_to_the_model(plan, name):
         (SFT + "recipe: gkd\nlmbda: 0\ntrain: {gpus: 8, tensor_model_parallel_size: 4}\n"
          "teachers: {big: {model: Qwen/Qwen3-32B, gpus: 1, slurm: {gpu_type: a40}}}", "teachers.big.gpus=2"),
         (GRPO + "gpus: 16\ntensor_model_parallel_size: 4\n"
-         "judge: {model: Qwen/Qwen3-32B, gpus: 2, slurm: {gpu_type: a40}}", "judge.vllm_tensor_parallel_size=2"),
+         "judge: {model: Qwen/Qwen3-32B, gpus: 2, slurm: {gpu_type: a40}}", "judge.vllm_tensor_parallel_size=4"),
     ],
     ids=range(12),
 )  # fmt: skip

@@ -1,9 +1,13 @@
 """What a job does at its end, for answers of squeue that a test cluster does not give on demand."""
 
+import signal
+import time
+
 import pytest
 
 from launchers.slurm.job_state import ComponentState, JobState
 from launchers.submit import allocation
+from launchers.submit.run import interruptible
 
 
 def job(state="RUNNING", restarts=0, left=60, reason="None"):
@@ -38,3 +42,13 @@ def test_a_run_goes_on_once_or_not_at_all(monkeypatch, answers, progress, requeu
     control = allocation.JobControl("1", True, lambda: actions.append("successor") or "2")
     control.progress |= progress
     assert control.carry_on(lambda: None) == bool(done) and actions == done
+
+
+def test_an_interrupt_that_meets_a_finalizer_is_not_lost():
+    class Finalized:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt), interruptible():
+        Finalized()
+        time.sleep(30)
