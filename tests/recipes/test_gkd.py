@@ -125,3 +125,11 @@ def test_another_tokenizer_is_refused_before_anything_starts(tmp_path, tiny_mode
 def test_a_dense_teacher_in_its_own_pool_beside_an_expert_parallel_student(tmp_path, tiny_model):
     settings = layout(dp=2, ep=2) | dict(recipe="gkd", lmbda=0, teacher={"model": tiny_model(**TEACHER), "gpus": 1})
     parity.assert_matches(train(tmp_path, tiny_model("mixtral"), **settings), trl_loss)
+
+
+@pytest.mark.slow
+def test_a_tensor_parallel_group_holds_one_copy_of_the_teachers_states(tmp_path, tiny_model):
+    teacher = {"model": tiny_model(**TEACHER), "gpus": 1, "tensor_model_parallel_size": 1}
+    trace = train(tmp_path, tiny_model(), recipe="gkd", lmbda=0, teacher=teacher, train_iters=1, **layout(tp=2))
+    held = [max(event["states"] for event in trace.events(f"train-{rank}")) for rank in range(2)]
+    assert held == [trace.column("tokens")[0] * parity.load(teacher["model"]).config.hidden_size * 4, 0]

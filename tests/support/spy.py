@@ -113,12 +113,13 @@ class _Spy:
 
     def _note(self, moment):
         parts = self.host.pager.parts
-        on_gpu = self.host._device.gpu
+        on_gpu, train = self.host._device.gpu, self.host.train
         if self.strict and moment.startswith("after"):
             _let_other_threads_finish()
         event = {
             "moment": moment,
             "sent": self.sent,
+            "states": sum(each.nbytes for each in train.teacher_outputs.states.values()) if train else 0,
             "parts": {part.name: part.device_bytes for part in parts},
             "host": [(buffer.data_ptr(), len(buffer)) for part in parts for buffer in part.host],
             "live": torch.cuda.memory_allocated() if on_gpu else self.strict and self.strict.live,

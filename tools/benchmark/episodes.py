@@ -20,6 +20,9 @@ class HeavyTails:
 
 
 class OneSecond:
+    async def reset(self) -> None:
+        pass
+
     async def step(self, action: str) -> tuple[None, float, bool]:
         await asyncio.sleep(1)
         return None, len(action), True
