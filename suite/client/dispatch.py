@@ -28,6 +28,7 @@ class Dispatch:
         self._queue: collections.deque[Bundle] = collections.deque()
         self._waiting_shares: collections.deque[list[Bundle]] = collections.deque()
         self._holding: dict[Seat, None] = {}
+        self._with_room: dict[Seat, None] = {}  # so that dealing need not look at all the others
         self._keys = itertools.count()
         self._is_due = False
 
@@ -74,6 +75,7 @@ class Dispatch:
             if not jobs:
                 del seat.sent[sampled.key]
                 seat.load -= claim
+        self._with_room[seat] = None
         self._queue.extendleft(reversed(list(_bundles(paused))))
         self.flush_soon()
 
@@ -81,6 +83,7 @@ class Dispatch:
         """Its requests go back to the head of the queue."""
         del self.seats[seat]
         self._holding.pop(seat, None)
+        self._with_room.pop(seat, None)
         lost = [job for jobs, _ in seat.sent.values() for job in jobs.values()]
         for job in lost:
             job.running, job.home = None, None
@@ -133,9 +136,10 @@ class Dispatch:
             else:
                 homeless.append(bundle)
         self._queue += _spread(homeless, lambda: sum(seat.is_idle for seat in self.seats))
-        free = [
-            (seat.load, order, seat) for order, seat in enumerate(self.seats if self._queue else ()) if seat.has_room
-        ]
+        if not self._queue:
+            return
+        self._with_room = {seat: None for seat in self._with_room if seat.has_room}
+        free = [(seat.load, order, seat) for order, seat in enumerate(self._with_room)]
         heapq.heapify(free)
         while self._queue and free:
             _, order, seat = heapq.heappop(free)

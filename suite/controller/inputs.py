@@ -74,6 +74,7 @@ def read_inputs(config: Config, weights: bool = True) -> Inputs:
         loss=loss,
         tools=toolkit.tools_of("") if dialogues else None,
         images=ImageProcessor(policy.tower) if policy.tower else policy.why_no_images,
+        keeps_teacher=bool(algorithm.teacher_names),
     )
     _check_recipe(config, tokenizer, data)
     _check_rows(config, toolkit, data)

@@ -90,13 +90,14 @@ def load_data(
     loss: str | None = None,
     tools: list[dict[str, Any]] | None = None,
     images: ImageProcessor | str = "it has no vision tower",
+    keeps_teacher: bool = False,
 ) -> Data:
     """`loss` names a retrieval loss, whose rows must suit it. `tools` are shown in every prompt.
 
     `images` is the model's processor, or says why the model takes no images.
     """
     check_settings(settings, kind)
-    maker = ExampleMaker(settings, kind, tokenizer, max_length, loss, tools, images)
+    maker = ExampleMaker(settings, kind, tokenizer, max_length, loss, tools, images, keeps_teacher)
     draw = seed if settings.dataset_shuffle else None
     # Every source is found first, so that a misspelt one does not wait for the others' tokens.
     sources = [(find_source(spec, validates), validates) for spec, validates in specs_of(settings)]

@@ -46,6 +46,7 @@ class ExampleMaker:
     loss: str | None = None
     tools: list[dict[str, Any]] | None = None  # where prompts open episodes of several turns; it may then be empty
     images: ImageProcessor | str = "it has no vision tower"  # or why the model takes none
+    keeps_teacher: bool = False  # the column that names one of several
 
     def __call__(self, value: Any, finder: ImageFinder | None = None) -> tuple[list[Example], list[str]]:
         """The row's examples, and what the user should know about them. Raises RowError."""
@@ -65,6 +66,8 @@ class ExampleMaker:
         else:
             example = makers.get(self.kind, self._reranker)(record, images, row.notes)
             examples = [replace(example, group=replace(example.group, images=images.shown))]
+        if self.keeps_teacher and (teacher := row.take("teacher")) is not None:
+            examples = [replace(each, columns=each.columns | {"teacher": str(teacher)}) for each in examples]
         row.note_unread(goes_to_rewards=self.kind == "prompt")
         return examples, row.notes
 

@@ -77,6 +77,7 @@ def _key(source: Source, maker: ExampleMaker, seed: int | None) -> str:
     parts: list[object] = [files, sample, settings, raw]
     parts += [maker.kind, maker.loss, maker.max_length, maker.tokenizer.fingerprint]
     tools = [] if maker.tools is None else [maker.tools]
+    parts += ["teacher"] * maker.keeps_teacher
     if not isinstance(maker.images, str):
         reading = maker.settings.model_dump(include={"max_pixels", "image_pixel_limit", "fetch_images"})
         parts += [maker.images.fingerprint, reading, _folders(source), Path.cwd()]

@@ -23,6 +23,12 @@ def seat(node="a", port=0, version=0):
     return Seat(replica, version, room=10_000)
 
 
+def arrive(dispatch, *seats):
+    for each in seats:
+        dispatch.seats[each] = None
+        dispatch.take(each, Progress("policy", 0, [], each.room, 0))
+
+
 def job(prompt, sample=0, home=None):
     return Job(Request(0, np.array([prompt], np.int32), [(prompt, sample)], 9), 0, home)
 
@@ -41,7 +47,7 @@ def answer(dispatch, seat, request, tokens, version=0, paused=False):
 def test_a_turn_goes_home_a_paused_one_keeps_its_versions_and_a_lost_one_goes_on_elsewhere():
     async def main():
         dispatch, one, other = Dispatch("policy", shares=None), seat(), seat()
-        dispatch.seats = dict.fromkeys([one, other])
+        arrive(dispatch, one, other)
         jobs = [dispatch.submit(job(prompt, sample)) for prompt in (1, 2) for sample in (0, 1)]
         await asyncio.sleep(0)
         assert (last_sent(one), last_sent(other)) == ([[(1, 0), (1, 1)]], [[(2, 0), (2, 1)]])
@@ -70,7 +76,7 @@ def test_a_turn_goes_home_a_paused_one_keeps_its_versions_and_a_lost_one_goes_on
 def test_a_share_is_repeated_whole_and_alone():
     async def main():
         dispatch, one, other = Dispatch("policy", shares=2), seat(), seat()
-        dispatch.seats = dict.fromkeys([one, other])
+        arrive(dispatch, one, other)
         for prompt in range(4):
             dispatch.submit(job(prompt))
         await asyncio.sleep(0)
@@ -90,7 +96,7 @@ def test_a_share_is_repeated_whole_and_alone():
 def test_a_request_that_fails_on_two_replicas_ends_the_run():
     async def main():
         dispatch = Dispatch("policy", shares=None)
-        dispatch.seats = dict.fromkeys([seat(), seat(), seat()])
+        arrive(dispatch, seat(), seat(), seat())
         poison, failures = dispatch.submit(job(1)), []
         for _ in range(2):
             await asyncio.sleep(0)

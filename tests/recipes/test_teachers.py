@@ -47,7 +47,7 @@ def plain_gkd(model, start, trace, step):
     ("blocks", "settings"),
     [
         pytest.param({"code": {"gpus": 1}}, dict(lmbda=0, seq_kd=True), id="one-apart-sampling"),
-        pytest.param({}, dict(lmbda=0.5, teacher={"gpus": 1}), id="sharing-a-pool", marks=pytest.mark.thorough),
+        pytest.param({}, dict(lmbda=0.5, teacher={"gpus": 1}), id="sharing-a-pool"),
         pytest.param(
             {
                 "math": {"gpus": 2, "tensor_model_parallel_size": 2},
