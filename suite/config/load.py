@@ -141,7 +141,10 @@ def _check_names(
             faults.add(
                 document.error((role,), f"recipe {recipe} has no {role} role. Set `recipe`, or remove the block.")
             )
-    ignored = {name for block in (top, *blocks.values()) for name in _foreign(document, block, known, recipe, faults)}
+    ignored = set(_foreign(document, top, known, recipe, faults))
+    for role, block in blocks.items():
+        only_here = sections.TeacherSettings.model_fields if role == "teacher" else ()
+        ignored.update(_foreign(document, block, {*known, *only_here}, recipe, faults))
     for role, own in _ROLE_KEYS.items():
         for name in blocks.get(role, {}):
             if name in known and name not in (*HARDWARE, *own):
