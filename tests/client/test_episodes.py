@@ -119,6 +119,7 @@ def test_ppo_plays_episodes_for_a_reward_model_a_step_ahead(tmp_path, tiny_model
     assert trace.column("logprob_gap")[0] < 1e-4 and min(trace.column("turns")) > 1
 
 
+@pytest.mark.slow
 def test_prompts_go_to_replicas_as_they_have_room(tmp_path, tiny_model):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", "grpo")
     common = dict(recipe="grpo", dataset=rows, beta=0, train_iters=1, global_batch_size=48, max_completion_length=40)

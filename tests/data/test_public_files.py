@@ -20,6 +20,7 @@ from tests.support.harness import SAMPLE_DATA
         ("text/wiki_demo.txt", "text", 30, 0),
     ],
 )
+@pytest.mark.slow
 def test_a_public_file_loads(load, name, kind, kept, dropped):
     if not (SAMPLE_DATA / name.partition("#")[0]).exists():
         pytest.skip(f"the public sample {name} is not in {SAMPLE_DATA}; set HETSUITE_SAMPLE_DATA")

@@ -31,6 +31,7 @@ THOROUGH = [pytest.mark.slow, pytest.mark.thorough]
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_parts_not_in_use_leave_the_device_and_the_result_is_unchanged(tmp_path, tiny_model, settings):
     common = settings | dict(recipe="grpo", train_iters=3, save_steps=1, split_dataset_ratio=0.2)
     paged = train(tmp_path / "paged", tiny_model(), True, offload_model=True, offload_optimizer=True, **common)

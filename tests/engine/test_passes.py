@@ -27,10 +27,12 @@ slow = pytest.mark.slow
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_how_a_batch_is_cut_changes_nothing(tmp_path, tiny_model, settings):
     parity.assert_matches(train(tmp_path, tiny_model(), **settings))
 
 
+@pytest.mark.slow
 def test_a_frozen_model_has_its_own_batch_size(tmp_path, tiny_model):
     """Each microbatch is copied to the host once, which the strict check counts, and the pass ends with one wait."""
 

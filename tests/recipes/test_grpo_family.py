@@ -103,6 +103,7 @@ def trl_loss(model, start, trace, step):
     "ranks", [pytest.param({}, id="one"), pytest.param(layout(tp=2, pp=2), marks=slow, id="tp2-pp2")]
 )
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.slow
 def test_the_loss_and_its_gradients_equal_trls(tmp_path, tiny_model, name, ranks):
     settings = (
         dict(recipe="grpo", steps_per_generation=2, global_batch_size=8, ref_model=tiny_model(seed=2)) | VARIANTS[name]
@@ -183,6 +184,7 @@ def test_dynamic_sampling_replaces_groups_of_equal_rewards_and_validation_counts
     assert 0 < before["eval_pass@1"] == before["eval_reward"] < before["eval_pass@4"] <= 4 * before["eval_pass@1"]
 
 
+@pytest.mark.slow
 def test_a_teacher_alone_guides_the_policy(tmp_path, tiny_model):
     settings = dict(recipe="grpo", reward_funcs=None, num_generations=1, beta=0, train_iters=8, global_batch_size=32)
     teacher = {"model": tiny_model("qwen3", seed=1), "gpus": 1}

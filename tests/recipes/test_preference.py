@@ -123,6 +123,7 @@ def other_model(tmp_path_factory):
         thorough(case("lora-cp2", strict=True, **LORA_CP2)),
     ],
 )
+@pytest.mark.slow
 def test_dpo_equals_trl(tmp_path, tiny_model, settings):
     trace, _ = train_and_compare(tmp_path, tiny_model(**SMALL), PAIRS, trl_dpo, recipe="dpo", **settings)
     assert all(len(pair.prefix) >= 9 for pair in trace.steps[0][0]), "a pair's prompt is computed once"
@@ -131,6 +132,7 @@ def test_dpo_equals_trl(tmp_path, tiny_model, settings):
 @pytest.mark.parametrize(
     "settings", [case("one"), case("lora", **LORA), thorough(case("interleaved", strict=True, **layout(pp=2, vpp=2)))]
 )
+@pytest.mark.slow
 def test_dpo_against_another_reference_equals_trl(tmp_path, tiny_model, other_model, settings):
     trace, _ = train_and_compare(
         tmp_path, tiny_model(), PAIRS, trl_dpo, recipe="dpo", ref_model=other_model, **settings
