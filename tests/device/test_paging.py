@@ -59,6 +59,7 @@ def test_parts_not_in_use_leave_the_device_and_the_result_is_unchanged(tmp_path,
         pytest.param("mixtral", layout(dp=2, overlap_param_gather=True), marks=THOROUGH),
     ],
 )
+@pytest.mark.slow
 def test_a_sampler_on_the_trainers_own_weights_samples_like_one_with_a_copy(tmp_path, tiny_model, family, settings):
     common = settings | dict(recipe="grpo", offload_model=True, offload_optimizer=True, beta=0)
     sharing = train(tmp_path / "sharing", tiny_model(family), True, **common)

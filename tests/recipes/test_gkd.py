@@ -79,6 +79,7 @@ def together(tmp_path_factory, tiny_model):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=MARKS.get(name, [slow, pytest.mark.thorough])) for name in PLACEMENTS]
 )
+@pytest.mark.slow
 def test_every_placement_gives_the_same_losses_under_the_strict_check(tmp_path, tiny_model, together, name):
     trace = train(tmp_path, tiny_model(), True, teacher_model=tiny_model(**TEACHER), **MIXED | PLACEMENTS[name])
     assert trace.completions == together.completions

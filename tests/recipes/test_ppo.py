@@ -90,6 +90,7 @@ def test_ppo_equals_a_plain_implementation(tmp_path, tiny_model, ranks):
 
 
 @pytest.mark.parametrize("settings", [{}, pytest.param(dict(tuner_type="lora"), marks=slow)], ids=str)
+@pytest.mark.slow
 def test_resuming_restores_the_critic_and_the_schedule(tmp_path, tiny_model, settings):
     common = dict(recipe="ppo", num_ppo_epochs=2, train_iters=3, save_steps=2, lr_decay_style="cosine", **settings)
     unbroken = train(tmp_path, tiny_model(), **common)
@@ -117,6 +118,7 @@ def reward_model(tmp_path_factory, tiny_model):
     ],
     ids=["ppo", "grpo-own-pool"],
 )
+@pytest.mark.slow
 def test_the_teacher_role_serves_a_model_from_the_rm_recipe(tmp_path, tiny_model, reward_model, settings):
     trace = train(tmp_path, tiny_model(), True, reward_model=reward_model, train_iters=1, **settings)
     model = parity.load(reward_model, transformers.AutoModelForSequenceClassification)

@@ -162,6 +162,7 @@ def test_kto_equals_trl(tmp_path, tiny_model, other_model, settings):
 
 
 @pytest.mark.parametrize(("size", "labels"), [(3, [True, False, True]), (1, [True, False]), (3, [False])])
+@pytest.mark.slow
 def test_kto_with_an_odd_batch_or_one_label(tmp_path, tiny_model, other_model, size, labels):
     rows = [row | {"label": labels[i % len(labels)]} for i, row in enumerate(VERDICTS[:6])]
     settings = KTO | {"global_batch_size": size, "ref_model": other_model, "eval_iters": 0}
@@ -221,6 +222,7 @@ TOKENIZERS = {
 @pytest.mark.parametrize(
     ("tokenizer", "lora"), [*((name, {}) for name in TOKENIZERS), ("pad-is-stop", LORA)], ids=[*TOKENIZERS, "lora"]
 )
+@pytest.mark.slow
 def test_an_exported_reward_model_gives_the_trainers_scores(tmp_path, tiny_model, tokenizer, lora):
     source = retokenized(tiny_model(**SMALL), tmp_path / "model", *TOKENIZERS[tokenizer])
     rows, validation = write(tmp_path / "rows.jsonl", PAIRS), write(tmp_path / "val.jsonl", PAIRS[:1])
@@ -236,6 +238,7 @@ def test_an_exported_reward_model_gives_the_trainers_scores(tmp_path, tiny_model
 
 
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.slow
 def test_a_trained_head_is_kept_and_a_new_one_is_reported(tmp_path, tiny_model, lora):
     rows = write(tmp_path / "rows.jsonl", PAIRS)
     first = harness.train(tmp_path / "first", tiny_model(**SMALL), dataset=rows, val_dataset=rows, **RM)

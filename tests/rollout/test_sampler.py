@@ -78,6 +78,7 @@ def test_a_prompt_is_computed_once_and_finished_samples_leave(tiny_model, monkey
 
 
 @pytest.mark.parametrize(("family", "budget"), [("llama", 1), ("mistral", 70), ("qwen3_moe", 130), ("qwen2", 300)])
+@pytest.mark.slow
 def test_requests_that_join_late_or_wait_for_room_are_sampled_as_if_alone(tiny_model, family, budget):
     random = np.random.RandomState(budget)
     orders = [
