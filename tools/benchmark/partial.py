@@ -23,7 +23,7 @@ EPISODES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=16, help="of each run. All are timed, the first and last too.")
+    parser.add_argument("--steps", type=int, default=12, help="of each run. All are timed, the first and last too.")
     steps = parser.parse_args().steps
     prompts = [
         {"prompt": f"Give a word about {TOPICS[number % len(TOPICS)]}.", "number": number}
