@@ -140,7 +140,7 @@ def test_the_host_waits_once_per_token_whatever_the_depth_and_the_batch(tmp_path
         settings = dict(recipe="grpo", train_iters=1, beta=0, global_batch_size=rows)
         trace = train(tmp_path / str(layers), tiny_model(num_hidden_layers=layers), True, False, **settings)
         longest = max(len(branch.tokens) for branch in branches(trace.steps[0][0]))
-        assert [event["syncs"] for event in trace.events() if event["moment"] == "after generate"] == [0, longest]
+        assert [event["syncs"] for event in trace.events() if event["moment"] == "after generate"] == [longest]
 
 
 def test_bfloat16_decoding_keeps_large_attention_scores_apart(tiny_model):
