@@ -13,8 +13,8 @@ from suite.batch.groups import Array, Example
 from suite.client.chat_model import ChatModel
 from suite.client.episode_runner import GroupRunner, RolloutConfig, episode_metrics
 from suite.client.episodes import Episode, Rollout, episodes
-from suite.client.event_loop import EventLoop
 from suite.client.reward_model import RewardModel
+from suite.common.event_loop import EventLoop
 from suite.common.metrics import Metrics, combine
 from suite.common.phases import phase
 from suite.config.validation import ValidationSettings

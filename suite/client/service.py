@@ -5,10 +5,10 @@ import time
 from functools import partial
 
 from suite.client.dispatch import Dispatch
-from suite.client.event_loop import EventLoop
 from suite.client.jobs import Job, Seat
 from suite.client.weight_routes import WeightRoutes
 from suite.common.errors import NoReplicas, RunError
+from suite.common.event_loop import EventLoop
 from suite.config.config import Config
 from suite.rpc.fleet import Fleet
 from suite.rpc.messages import Generate, Prefetched, Progress, Publish, Request, Serve, Snapshot

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from suite.batch.packing import TokenCosts
 from suite.client.chat_model import ChatModel, Judge
 from suite.client.episode_runner import FailedEpisodes, RolloutConfig
-from suite.client.event_loop import EventLoop
 from suite.client.feed import Feed, Schedule
 from suite.client.models import FrozenModel, Policy, Teachers
 from suite.client.pipeline import Pipeline
@@ -15,6 +14,7 @@ from suite.client.reward_model import RewardModel
 from suite.client.run import Run
 from suite.client.sampling import Sampling
 from suite.client.service import RolloutService
+from suite.common.event_loop import EventLoop
 from suite.config.architectures import run_architecture
 from suite.config.config import Config
 from suite.controller.inputs import Inputs

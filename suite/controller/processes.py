@@ -47,8 +47,8 @@ class Processes:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.workers)
             for fleet in self.fleets.values():
-                stack.callback(fleet.close)
                 fleet.start()
+                stack.callback(fleet.close)
             self._startup = Startup(self._config, self.workers)
             self._stack = stack.pop_all()
         return self

@@ -14,6 +14,7 @@ import numpy as np
 
 from suite.rpc.messages import Access
 
+SIZE_BYTES = 8  # before each message
 _HANDSHAKE_SECONDS = 30
 
 
@@ -36,6 +37,11 @@ def encode(message: Any) -> bytes:
     return msgspec.msgpack.encode(message, enc_hook=_encode_array)
 
 
+def frame(message: msgspec.Struct) -> bytes:
+    data = encode(message)
+    return len(data).to_bytes(SIZE_BYTES) + data
+
+
 def decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
     return msgspec.msgpack.Decoder(kind, dec_hook=_decode_array)
 
@@ -43,9 +49,9 @@ def decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
 class Channel:
     def __init__(self, connection: socket.socket, secret: bytes, accepting: bool, receives: Any) -> None:
         """Raise OSError unless the other end proves that it has the secret."""
-        self._socket = connection
+        self.socket = connection
         self._lock = threading.Lock()
-        self._decoder = decoder(receives)
+        self.decode = decoder(receives).decode
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -57,45 +63,47 @@ class Channel:
             raise
 
     def send(self, message: msgspec.Struct) -> None:
-        data = encode(message)
-        with self._lock:
-            self._socket.sendall(len(data).to_bytes(8) + data)
+        self.send_bytes(memoryview(frame(message)))
 
     def receive(self) -> Any:
         """Raise OSError once the other end is gone."""
-        return self._decoder.decode(self._read(int.from_bytes(self._read(8))))
+        return self.decode(self._read(int.from_bytes(self._read(SIZE_BYTES))))
 
     def send_bytes(self, data: memoryview) -> None:
         """Bulk data, whose size the other end knows."""
         with self._lock:
-            self._socket.sendall(data)
+            self.socket.sendall(data)
 
     def receive_into(self, data: memoryview) -> None:
         while data:
-            if not (count := self._socket.recv_into(data)):
+            if not (count := self.socket.recv_into(data)):
                 raise ConnectionResetError("the connection was closed")
             data = data[count:]
 
     def has_news(self, seconds: float) -> bool:
         """Wait so long for a message to begin, or for the other end to go."""
         with selectors.DefaultSelector() as selector:
-            selector.register(self._socket, selectors.EVENT_READ)
+            selector.register(self.socket, selectors.EVENT_READ)
             return bool(selector.select(seconds))
 
     def limit_silence(self, seconds: float) -> None:
         """From now on, raise OSError where a transfer stalls for so long."""
-        self._socket.settimeout(seconds)
+        self.socket.settimeout(seconds)
+
+    def hang_up(self) -> None:
+        """Both ends find the connection closed."""
+        with contextlib.suppress(OSError):  # already disconnected
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # already disconnected
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
+        self.hang_up()
+        self.socket.close()
 
     def _authenticate(self, secret: bytes, accepting: bool) -> None:
         mine = secrets.token_bytes(32)
-        self._socket.sendall(mine)
+        self.socket.sendall(mine)
         theirs = bytes(self._read(32))
-        self._socket.sendall(hmac.digest(secret, bytes([accepting]) + theirs + mine, "sha256"))
+        self.socket.sendall(hmac.digest(secret, bytes([accepting]) + theirs + mine, "sha256"))
         if not hmac.compare_digest(
             self._read(32), hmac.digest(secret, bytes([not accepting]) + mine + theirs, "sha256")
         ):

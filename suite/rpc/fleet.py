@@ -8,11 +8,12 @@ from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import NoReturn, Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from suite.common.errors import RunError, WorkerFault
+from suite.common.event_loop import EventLoop
 from suite.common.phases import Stopwatch
 from suite.config.config import Config
 from suite.config.placement import Pool
@@ -27,7 +28,8 @@ from suite.rpc.workers import Worker, Workers
 
 T = TypeVar("T")
 JOINED = "joined"  # the pool's name for the replicas of other jobs, in status and measurements
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.1
+_LONGEST_WATCH_SECONDS = 5  # between two looks at a replica that raises no alarm
 
 
 class Roster(Protocol):
@@ -71,14 +73,18 @@ class Fleet:
         self.last_fault: Exception | None = None
 
     def start(self) -> None:
+        self._loop = EventLoop()
         for ranks in self._own:
             self._threads.append(thread := threading.Thread(target=self._keep_alive, args=(ranks,), daemon=True))
             thread.start()
 
     def close(self) -> None:
         self._closed.set()
+        for workers in list(self.started):
+            workers.alarm.set()
         for thread in self._threads:
             thread.join()
+        self._loop.close()
 
     def check(self) -> None:
         """What fails before a replica has ever been ready would fail for any, and so is the run's fault."""
@@ -112,13 +118,6 @@ class Fleet:
     def admit(self, channel: Channel) -> None:
         """Look after a replica of another job, for as long as it stays."""
         job_id = channel.receive().job_id
-        gone = threading.Event()
-        threading.Thread(target=_await_closing, args=(channel, gone), daemon=True).start()
-
-        def check_present() -> None:
-            if gone.is_set():
-                raise WorkerFault(f"Its job has ended it. Its logs are in {self.surroundings.logs}.")
-
         try:
             _, on_gpu = _await(self._load, self._check_open)
         except RunError:
@@ -132,9 +131,7 @@ class Fleet:
             self._numbers.add(first)
         try:
             ranks = range(first, first + self._size)
-            replica, fault = self._live(
-                config.model_copy(update={"runtime": runtime}), pool, launcher, ranks, check_present
-            )
+            replica, fault = self._live(config.model_copy(update={"runtime": runtime}), pool, launcher, ranks, channel)
             channel.send(Dismissal(str(fault) if fault and not (replica and replica.has_worked) else None))
         finally:
             self._numbers.remove(first)
@@ -142,7 +139,7 @@ class Fleet:
     def _keep_alive(self, ranks: range) -> None:
         most, restarts = self._config.runtime.max_replica_restarts, 0
         while not self._closed.is_set():
-            replica, _ = self._live(self._config, self._pool, self._launcher, ranks, lambda: None)
+            replica, _ = self._live(self._config, self._pool, self._launcher, ranks)
             restarts = 1 if replica and replica.has_worked else restarts + 1
             if self._fatal or self._closed.is_set():
                 return
@@ -156,17 +153,22 @@ class Fleet:
                 return
 
     def _live(
-        self, config: Config, pool: Pool, launcher: Launcher, ranks: range, check: Callable[[], None]
+        self, config: Config, pool: Pool, launcher: Launcher, ranks: range, offer: Channel | None = None
     ) -> tuple[Replica | None, Exception | None]:
-        """Start a replica, and watch it while it lasts. Return it if it was ever ready, and any fault."""
+        """Start a replica, and watch it while it lasts. Return it if it was ever ready, and any fault.
+
+        A joiner lasts no longer than the connection on which it was offered.
+        """
         Stopwatch("", lambda *_: None).attach()  # no step waits for this thread, so its time counts for none
         around, joined = self.surroundings, ranks not in self._own
         observe = (
             (lambda hello, usage: around.observe(replace(hello, pool=JOINED), usage)) if joined else around.observe
         )
         warn = (lambda _: None) if joined else around.warn
-        workers = Workers([pool], launcher, around.logs, observe, warn, around.say, ranks)
-        workers.further_checks += [self._check_open, check]
+        workers = Workers([pool], launcher, around.logs, observe, warn, around.say, ranks, self._loop)
+        workers.further_checks.append(self._check_open)
+        if offer:
+            threading.Thread(target=self._await_withdrawal, args=(offer, workers), daemon=True).start()
         replica = None
         with contextlib.ExitStack() as stack:  # the others take over its requests before it has been ended
             try:
@@ -175,10 +177,7 @@ class Fleet:
                 stack.callback(self.started.pop, workers)
                 replica = self._make_ready(config, workers, ranks)
                 self._arrive(replica, ranks)
-                while not self._closed.wait(_POLL_SECONDS):
-                    workers.check()
-                    workers.ping(config.runtime.stall_timeout / 4)  # its node may wait for it to fetch the weights
-                    workers.check_progress(config.runtime.stall_timeout, "stall_timeout")
+                _watch(workers, config.runtime.stall_timeout)
             except Exception as fault:
                 if not self._closed.is_set():
                     self._lose(replica, ranks, fault)
@@ -229,21 +228,33 @@ class Fleet:
         else:
             self.surroundings.report(f"{replica} has left, and its requests go back to the queue. {_gist(fault)}")
 
+    def _await_withdrawal(self, offer: Channel, workers: Workers) -> None:
+        def refuse() -> None:
+            raise WorkerFault(f"Its job has ended it. Its logs are in {self.surroundings.logs}.")
+
+        with contextlib.suppress(OSError):
+            offer.receive()
+        workers.further_checks.append(refuse)
+        workers.alarm.set()
+
     def _check_open(self) -> None:
         if self._closed.is_set():
             raise RunError("the run has ended.")
 
 
 def _await(result: Future[T], check: Callable[[], None]) -> T:
-    while futures.wait([result], _POLL_SECONDS / 2).not_done:
+    while futures.wait([result], _POLL_SECONDS).not_done:
         check()
     return result.result()
 
 
-def _await_closing(channel: Channel, closed: threading.Event) -> None:
-    with contextlib.suppress(OSError):
-        channel.receive()
-    closed.set()
+def _watch(workers: Workers, stall_timeout: float) -> NoReturn:
+    """Raise a replica's first fault. A death raises the alarm, so hundreds of these threads can sleep."""
+    while True:
+        workers.check()
+        workers.ping(stall_timeout / 4)  # even if it is idle, since its node may wait for it to fetch the weights
+        workers.check_progress(stall_timeout, "stall_timeout")
+        workers.alarm.wait(min(stall_timeout / 16, _LONGEST_WATCH_SECONDS))
 
 
 def _gist(fault: Exception) -> str:

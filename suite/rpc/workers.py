@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,12 @@ from msgspec.structs import replace
 
 from suite.common import debugger, phases
 from suite.common.errors import RunError
+from suite.common.event_loop import EventLoop
 from suite.config.placement import Pool
 from suite.rpc import faults, messages
 from suite.rpc.channel import Channel, Listener
 from suite.rpc.launcher import Launcher, Process, Ticket, end_processes
+from suite.rpc.line import Line
 from suite.rpc.messages import Hello, Message, Notice, Prefetched, Progress, Reply, phase_of
 from suite.rpc.store import StoreServer
 from suite.rpc.usage import Usage
@@ -52,8 +54,6 @@ class Worker:
     stack: Future[str] | None = None
     # By model, who takes the news of its sampler.
     listeners: dict[str, Callable[[Progress | Prefetched], None]] = field(default_factory=dict)
-    # Sends wait for the connection, and block on a frozen worker, so each worker has a thread for them.
-    outbox: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
     def __str__(self) -> str:
         place = f" (node {self.hello.result().node}, pid {self.hello.result().pid})" if self.channel else ""
@@ -70,17 +70,21 @@ class Workers:
         warn: Callable[[int], None] = lambda _: None,
         say: Callable[[str], None] = print,
         ranks: range | None = None,
+        loop: EventLoop | None = None,
     ) -> None:
         """`observe` gets the workers' measurements, `warn` their signals, and `say` each of their notes once.
 
-        With `ranks`, they are only those of one replica. Any thread may use the methods.
+        With `ranks`, they are only those of one replica, which shares `loop` with the others.
+        Any thread may use the methods.
         """
         self._observe, self._warn, self._say = observe, warn, say
+        self._shared_loop = loop
         self._noted: dict[str, Worker] = {}  # who sent each text first
         self.launcher, self._pools, self._logs = launcher, pools, logs
         self._ranks = {pool.name: ranks or range(pool.gpus) for pool in pools}
         self.all = [Worker(pool, rank) for pool in pools for rank in self._ranks[pool.name]]
         self.further_checks: list[Callable[[], None]] = []  # that raise for faults elsewhere
+        self.alarm = threading.Event()  # set once `check` has something to raise, unless only a process shows it
         self._by_place = {(worker.pool.name, worker.rank): worker for worker in self.all}
         self._faults: list[tuple[Worker, messages.Failure | None]] = []  # None: it vanished
         self._sending = threading.RLock()
@@ -88,7 +92,9 @@ class Workers:
         self._thread = threading.local()
 
     def __enter__(self) -> Self:
-        self._listener = Listener(self.launcher.address, Reply | Notice, self._read)
+        self._loop = self._shared_loop or EventLoop()
+        self._lines = {worker: Line(self._loop) for worker in self.all}
+        self._listener = Listener(self.launcher.address, Reply | Notice, self._attend)
         self.store = StoreServer(self.launcher.address)
         access = self._listener.access
         try:
@@ -112,12 +118,13 @@ class Workers:
         with self._sending:
             for worker in self.all:
                 worker.hello.cancel()
-                worker.outbox.shutdown(wait=False, cancel_futures=True)
                 if worker.channel:
-                    worker.channel.close()
+                    worker.channel.hang_up()
         processes = [worker.process for worker in self.all if worker.process]
         end_processes(processes, patience=3 if all(worker.channel for worker in self.all) else 0)
         self.store.close()
+        if not self._shared_loop:
+            self._loop.close()
 
     def of(self, *roles: str) -> list[Worker]:
         return [worker for worker in self.all if set(roles) & set(worker.pool.roles)]
@@ -219,18 +226,13 @@ class Workers:
         return {worker: stack.result() if stack.done() else None for worker, stack in asked.items()}
 
     def _post(self, worker: Worker, message: Message, call: Call | None = None) -> None:
-        def deliver() -> None:
-            worker.hello.result()
-            assert worker.channel
-            worker.channel.send(message)  # if this fails, the reading thread reports the loss
-
         if self._closed:
             raise RunError(_CLOSED)
         if call:
             worker.awaited.append(call)
-        worker.outbox.submit(deliver)
+        self._lines[worker].send(message)
 
-    def _read(self, channel: Channel) -> None:
+    def _attend(self, channel: Channel) -> None:
         hello = channel.receive()
         worker = self._by_place[hello.pool, hello.rank]
         with self._sending:
@@ -238,11 +240,14 @@ class Workers:
                 return  # the run ended while it was starting
             worker.channel = channel
             worker.hello.set_result(hello)
-        try:
-            while True:
-                self._take(worker, channel.receive())
-        except OSError:
-            self._faults.append((worker, None))
+            ended = self._lines[worker].connect(channel, partial(self._take, worker))
+        with contextlib.suppress(futures.CancelledError):  # the run has ended
+            ended.result()
+        self._note_fault(worker, None)
+
+    def _note_fault(self, worker: Worker, failure: messages.Failure | None) -> None:
+        self._faults.append((worker, failure))
+        self.alarm.set()
 
     def _take(self, worker: Worker, message: Reply | Notice) -> None:
         match message:
@@ -255,14 +260,17 @@ class Workers:
                 self._warn(message.number)
             case messages.Stacks() if worker.stack:
                 worker.stack.set_result(message.text)
-            case messages.DebuggerPrompt() if worker.channel:
-                worker.channel.send(messages.Typed(debugger.converse(message.text)))
+            case messages.DebuggerPrompt():
+                threading.Thread(target=self._converse, args=(worker, message.text), daemon=True).start()
             case Progress() | Prefetched():
                 worker.heard = debugger.clock()
                 worker.listeners[message.model](message)
             case messages.Failure():
-                self._faults.append((worker, message))
+                self._note_fault(worker, message)
             case _:
                 worker.heard = debugger.clock()
                 if not isinstance(message, messages.Heartbeat):
                     worker.awaited.popleft().set_result(message)
+
+    def _converse(self, worker: Worker, prompt: str) -> None:
+        self._lines[worker].send(messages.Typed(debugger.converse(prompt)))

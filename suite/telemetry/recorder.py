@@ -104,7 +104,7 @@ class Recorder:
         self._write()
 
     def receive(self, worker: Hello, usage: Usage) -> None:
-        """Called by one thread per worker."""
+        """Called by the threads that hear the workers."""
         arrived = time.perf_counter()
         with self._harmless("reading a worker's measurements"), self._lock:
             if self._accounting:

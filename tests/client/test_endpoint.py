@@ -10,8 +10,8 @@ import pytest
 
 from suite.client.chat_model import ChatModel
 from suite.client.conversation import Conversation
-from suite.client.event_loop import EventLoop
 from suite.client.jobs import Job
+from suite.common.event_loop import EventLoop
 from suite.config.data import DataSettings
 from suite.config.sampling import SamplingSettings
 from suite.data.tokenizer import Tokenizer

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from suite.client.event_loop import EventLoop
 from suite.common.errors import ConfigError
+from suite.common.event_loop import EventLoop
 from suite.environments.chat_api import Reply, too_long
 from suite.environments.endpoint import Endpoint
 from suite.rewards.judge import judge, read_score

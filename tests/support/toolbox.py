@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from suite.client.event_loop import EventLoop
+from suite.common.event_loop import EventLoop
 from suite.config.sampling import SamplingSettings
 from suite.environments.toolbox import Toolbox
 from suite.environments.toolkit import describe_tools
