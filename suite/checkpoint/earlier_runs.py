@@ -17,6 +17,7 @@ from suite.config.settings import absolute
 
 # The keys that name a model, each with the head that it needs, if it matters.
 _KEYS = {"model": None, "critic_model": None, "ref_model": "lm", "teacher_model": "lm", "reward_model": "score"}
+_JUDGE, _TEACHER = "judge.model", "teachers.{}.model"  # those within blocks
 _INPUTS = "inputs"  # in the run folder: the choices, and models that were merged for this run
 _CHOSEN = "models.json"
 
@@ -56,14 +57,13 @@ def with_stand_ins(config: Config) -> Config:
     chosen = _chosen_before(config)
     references: dict[str, str] = {}
     models: dict[str, str] = {}
-    for section in config.sections.values():
-        for key in _KEYS:
-            if reference := Reference.parse(getattr(section, key, None) or ""):
-                references[key] = str(reference)
-                try:
-                    models[key] = chosen.get(str(reference)) or _stand_in(reference, head=_KEYS[key])
-                except ConfigError as error:
-                    raise ConfigError(f"{config.name}: `{key}: {getattr(section, key)}`: {error}") from None
+    for key, source in _sources(config).items():
+        if reference := Reference.parse(source):
+            references[key] = str(reference)
+            try:
+                models[key] = chosen.get(str(reference)) or _stand_in(reference, head=_KEYS.get(key, "lm"))
+            except ConfigError as error:
+                raise ConfigError(f"{config.name}: `{key}: {source}`: {error}") from None
     return _with_models(config, models, references)
 
 
@@ -137,9 +137,26 @@ def _chosen_before(config: Config) -> dict[str, str]:
         raise ConfigError(f"{path} is damaged. Delete it, and the models will be chosen anew.") from None
 
 
+def _sources(config: Config) -> dict[str, str]:
+    """The models that the config names, by their keys."""
+    found = {key: value for section in config.sections.values() for key, value in section if key in _KEYS and value}
+    found |= {_TEACHER.format(name): source for name, source in _named_teachers(config).items()}
+    if config.judge:
+        found[_JUDGE] = config.judge.model
+    return found
+
+
+def _named_teachers(config: Config) -> dict[str, str]:
+    return dict(config.algorithm).get("teacher_models", {})
+
+
 def _with_models(config: Config, models: Mapping[str, str], stand_ins: dict[str, str]) -> Config:
+    teachers = {name: models.get(_TEACHER.format(name), own) for name, own in _named_teachers(config).items()}
+    values = {**models, "teacher_models": teachers}
     sections = {
-        name: section.model_copy(update={key: models[key] for key in models.keys() & type(section).model_fields})
+        name: section.model_copy(update={key: values[key] for key in values.keys() & type(section).model_fields})
         for name, section in config.sections.items()
     }
+    if config.judge and _JUDGE in models:
+        sections["judge"] = config.judge.model_copy(update={"model": models[_JUDGE]})
     return config.model_copy(update=sections | {"stand_ins": stand_ins})

@@ -67,3 +67,21 @@ def test_adapters_are_merged_and_a_resumed_run_keeps_its_choice(load, tmp_path, 
         path.write_text(json.dumps(record | {"progress": record["progress"] | {"temporary": True}}))
     with pytest.raises(ConfigError, match="saved only by the clock or for a stop.*Choose from 1, 2, 3, last"):
         choose(first, "best")
+
+
+@pytest.mark.slow
+def test_teachers_and_the_judge_may_come_from_earlier_runs(load, tmp_path, tiny_model):
+    done = train(tmp_path / "done", tiny_model(), tensors=False).checkpoint
+    record_queued(load("queued", tiny_model("qwen3")), "7")
+    teachers = {"a": f"{done.parent}:last", "b": str(tiny_model("qwen2"))}
+    queued = f"{tmp_path}/queued/run:last"
+    config = load("later", tiny_model(), recipe="grpo", teachers=teachers | {"c": queued}, judge={"model": queued})
+    assert config.models["teacher.c"] == config.models["judge"] == str(tiny_model("qwen3"))
+    assert f"`judge.model: {queued}` is chosen when the run starts." in hetsuite.plan(config.name)["notices"]
+
+    (tmp_path / "later" / "run").mkdir()
+    config = resolved(load("later", tiny_model(), recipe="grpo", teachers=teachers, judge={"model": teachers["a"]}))
+    wanted = {"policy": tiny_model(), "teacher.a": done, "teacher.b": tiny_model("qwen2"), "judge": done}
+    assert {part: Path(config.models[part]) for part in wanted} == wanted
+    with pytest.raises(ConfigError, match=r"`teachers\.a\.model: nowhere:last`.*Submit that run first"):
+        load("later", tiny_model(), recipe="grpo", teachers={"a": "nowhere:last"})
