@@ -18,8 +18,13 @@ R = TypeVar("R")
 # The arguments of torch.compile. With `dynamic=True` no width would be known, so no 16-bit load could be a vector.
 # The limit is on one function's variants: a norm has one for each width and stride of each model in the process.
 OPTIONS: dict[str, Any] = {"dynamic": False, "recompile_limit": 64}
-# A norm's backward pass sums along rows and columns in one kernel. Inductor would choose that anew as lengths change.
-INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
+INDUCTOR_OPTIONS: dict[str, Any] = {
+    # A norm's backward pass sums along rows and columns in one kernel. Inductor would choose anew as lengths change.
+    "triton.mix_order_reduction_non_strict_mode": True,
+    # Or a slice of wider rows, such as the keys of a joint projection, would be read one element at a time.
+    # Each call still checks, and copies a tensor that is not aligned.
+    "assume_aligned_inputs": True,
+}
 
 
 class compiled(Generic[P, R]):

@@ -39,6 +39,15 @@ def store_tokens(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, page: Tenso
     values[page, :, offset] = v
 
 
+@compiled
+def convolve_token(x: Tensor, tail: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`weight` is [taps, channels]. `tail`, [rows, taps - 1, channels], has the earlier inputs and takes `x` in."""
+    inputs = torch.cat([tail, x[:, None]], dim=1)
+    tail.copy_(inputs[:, 1:])
+    out = (inputs.float() * weight).sum(1)  # rounded once, as a convolution's kernel does
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
 class PageReads(NamedTuple):
     """To FlashAttention each page is a sequence. Its queries are those of all the rows that read it."""
 

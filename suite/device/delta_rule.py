@@ -19,6 +19,7 @@ from torch import Tensor
 
 from suite.batch.groups import Array
 from suite.common.notices import notify
+from suite.device.compiled import compiled
 from suite.device.device import Device, has_fast_kernels
 
 _CHUNK = 64  # tokens that the plain version takes at once
@@ -78,12 +79,24 @@ def scan(
 
 
 def step(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor) -> Tensor:
-    """One token for each of `states`, which are changed in place."""
-    q, k = _unit_vectors(q, k, v.size(1))
-    states *= decay.float().exp()[..., None, None]
-    correction = beta[..., None] * (v - (k[:, :, None] @ states)[:, :, 0])
-    states.addcmul_(k[..., None], correction[:, :, None])
-    return (q[:, :, None] @ states)[:, :, 0].to(v.dtype)
+    """One token for each of `states`, which are changed in place. One product reads them for both q and k."""
+    units = _stacked_units(q, k, v.size(1))
+    return _write_token(v, decay, beta, units, units @ states, states)
+
+
+@compiled
+def _stacked_units(q: Tensor, k: Tensor, heads: int) -> Tensor:
+    return torch.stack(_unit_vectors(q, k, heads), dim=2)
+
+
+@compiled
+def _write_token(v: Tensor, decay: Tensor, beta: Tensor, units: Tensor, reads: Tensor, states: Tensor) -> Tensor:
+    """`reads` is what the `units`, q and k, find in the states before these decay."""
+    kept = decay.float().exp()[..., None, None]
+    (q, k), (of_q, of_k) = units.unbind(2), (reads * kept).unbind(2)
+    correction = beta[..., None] * (v - of_k)
+    states.mul_(kept).addcmul_(k[..., None], correction[:, :, None])
+    return torch.addcmul(of_q, (q * k).sum(-1, keepdim=True), correction).to(v.dtype)
 
 
 @functools.cache

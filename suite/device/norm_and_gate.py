@@ -9,37 +9,42 @@ from torch import Tensor
 from suite.device.compiled import compiled
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Over the last of `x`'s three dimensions."""
-    return _Norm.apply(x, weight, eps)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centred: bool = False) -> Tensor:
+    """Over the last of `x`'s three dimensions. A `zero_centred` weight stands for one more than it is."""
+    return _Norm.apply(x, weight, eps, zero_centred)
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out, scale = normalize(x, weight, eps)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, zero_centred: bool) -> Tensor:
+        out, scale = normalize(x, weight, eps, zero_centred)
         ctx.save_for_backward(x, weight, scale)
+        ctx.zero_centred = zero_centred
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *normalize_backward(gradient, *ctx.saved_tensors), None
+        return *normalize_backward(gradient, *ctx.saved_tensors, ctx.zero_centred), None, None
 
 
 @compiled
-def normalize(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def normalize(x: Tensor, weight: Tensor, eps: float, zero_centred: bool = False) -> tuple[Tensor, Tensor]:
+    gain = weight.float() + 1 if zero_centred else weight
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     scale = (length.square() / x.size(-1) + eps).rsqrt()
-    return (x * scale).mul_(weight).to(x.dtype), scale
+    return (x * scale).mul_(gain).to(x.dtype), scale
 
 
 @compiled
-def normalize_backward(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+def normalize_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor, zero_centred: bool = False
+) -> tuple[Tensor, Tensor]:
+    gain = weight.float() + 1 if zero_centred else weight
     unit = x * scale
     product = gradient * unit
     weight_gradient = product.sum((0, 1)).to(weight.dtype)
-    along = product.mul_(weight).mean(-1, keepdim=True)
-    return unit.mul_(-along).addcmul_(gradient, weight).mul_(scale).to(x.dtype), weight_gradient
+    along = product.mul_(gain).mean(-1, keepdim=True)
+    return unit.mul_(-along).addcmul_(gradient, gain).mul_(scale).to(x.dtype), weight_gradient
 
 
 def gated(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:

@@ -59,11 +59,12 @@ class Comparison:
         arguments = [prepared(x) for x in self.arguments]
         versions = [(x, x._version) for x in arguments if isinstance(x, Tensor)]
         out = kernel(*arguments)
-        if out is None:  # it works in place
-            return [x for x, version in versions if x._version != version]
+        changed = [x for x, version in versions if x._version != version]
+        if out is None:
+            return changed
         outs = list(out) if isinstance(out, tuple) else [out]
         if not self.backward:
-            return outs
+            return [*outs, *changed]
         generator = torch.Generator().manual_seed(0)
         upstream = [torch.randn(out.shape, generator=generator).to(out) for out in outs]
         inputs = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
@@ -179,6 +180,7 @@ def compiled_kernels(
     distilled = *models, divergence._log_sums.plain(*models), temperature / 2
     per_token = random(tokens).float()
     places, reads = device.put(np.arange(tokens) * 3), device.put(np.arange(3 * tokens) - 1)
+    units, states = random(2, tokens, 4, 2, 16).float(), random(tokens, 4, 16, 16).float()
     calls: dict[compiled[..., Any], tuple[Any, ...]] = {
         norm_and_gate.normalize: (x, weight, eps),
         norm_and_gate.normalize_backward: (gradient, x, weight, random(tokens, 1, 1).float().abs()),
@@ -192,6 +194,9 @@ def compiled_kernels(
         decoding.normalize_and_rotate_heads: (heads, random(16), random(16), 3, eps, *tables),
         decoding.store_tokens: (*random(2, tokens, 2, 16), *random(2, tokens, 2, 4, 16), places // 4, places % 4),
         decoding.merge_pages: (heads, random(6 * tokens, 2, 16), random(12 * tokens).float(), reads),
+        decoding.convolve_token: (x[:, 0], random(tokens, 3, 64), random(4, 64), weight),
+        delta_rule._stacked_units: (heads, random(tokens, 4, 16), 8),
+        delta_rule._write_token: (heads, -random(tokens, 4).float().abs(), random(tokens, 4), *units, states),
         rotation._turned: (random(tokens, 4, 24), *random(4, tokens, 1, 8), direction),
         expert_gates._weighted_swiglu: (rows, row_weights),
         expert_gates._weighted_swiglu_backward: (gradient[:, 0], rows, row_weights),

@@ -73,16 +73,16 @@ def _epsilon(norm: Any) -> Any:
 def _norm(norm: Any, x: Tensor, *, zero_centred: bool = False) -> Tensor:
     if x.dtype != norm.weight.dtype:  # families differ in which of the two their result has
         return type(norm).forward(norm, x)
-    return _normalized(x, norm.weight.float() + 1 if zero_centred else norm.weight, _epsilon(norm))
+    return _normalized(x, norm.weight, _epsilon(norm), zero_centred)
 
 
 def _gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
     return gated(gate, _normalized(x, norm.weight, _epsilon(norm))).to(x.dtype)
 
 
-def _normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _normalized(x: Tensor, weight: Tensor, eps: float, zero_centred: bool = False) -> Tensor:
     """In one shape, since each would be compiled anew."""
-    return rms_norm(x.reshape(-1, 1, x.size(-1)), weight, eps).view(x.shape)
+    return rms_norm(x.reshape(-1, 1, x.size(-1)), weight, eps, zero_centred).view(x.shape)
 
 
 def _mlp(mlp: Any, x: Tensor, *, gelu: bool) -> Tensor:

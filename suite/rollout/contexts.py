@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from suite.device import delta_rule
+from suite.device import decoding, delta_rule
 from suite.device.device import Device
 from suite.hosted.context import AttentionSpec, UnsupportedBlock
 from suite.hosted.packed import PackedContext
@@ -109,11 +109,7 @@ class DecodingContext:
         return self._cache.attend(number, q, k, v, *options)
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        tail = self._cache.states[next(self._states)]  # [rows, earlier tokens, channels]
-        inputs = torch.cat([tail, x[:, None]], dim=1)
-        tail.copy_(inputs[:, 1:])
-        out = (inputs.float() * weight.T).sum(1)  # rounded once, as a convolution's kernel does
-        return (out if bias is None else out + bias).to(x.dtype)
+        return decoding.convolve_token(x, self._cache.states[next(self._states)], weight.T, bias)
 
     def scan(self, layer: int, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         return delta_rule.step(q, k, v, decay, beta, self._cache.states[next(self._states)])

@@ -14,7 +14,7 @@ thorough = pytest.mark.thorough
 SP = dict(sequence_parallel=True)
 LORA = dict(tuner_type="lora", lora_rank=4)
 ATTENTION = {"_flash_attention_forward", "_flash_attention_backward", "bmm.dtype"}
-ONLY_HOSTED = {"compiled _gated", "compiled _gated_backward"}
+ONLY_HOSTED = {"compiled _gated", "compiled _gated_backward", "compiled convolve_token"}
 COMPILED = {f"compiled {function.plain.__name__}" for function in gpu_branches.compiled_functions()} - ONLY_HOSTED
 OF_EXPERTS = {"compiled _weighted_swiglu", "compiled weighted_swiglu_again", "compiled _add_where_used"}
 # Of the relative error. In the two worst cases here, transformers' own in bfloat16 is 0.020 and 0.022.

@@ -25,6 +25,7 @@ READ_ONE_OF_A_ROW = {
     "weighted_swiglu_again": 2,
     "_clamped_swiglu": 1,
     "_clamped_swiglu_backward": 1,
+    "_write_token": 1,
     "_softmax_sums": 1,
     "_gradient_at_labels": 1,
 }
@@ -124,9 +125,8 @@ def test_the_compiled_functions_build_for_an_h100_with_vector_loads_and_for_all_
     for name, found in built.items():
         assert found["kernels"] and all(kernel["bytes"] for kernel in found["kernels"]), name
         assert not found["recompiling_lengths"], name
-        if name in ("store_tokens", "merge_pages"):  # they go by an index, over a small part of a step's bytes
+        if name in ("store_tokens", "merge_pages"):  # the sampler's count of kernels takes each for one
             assert len(found["kernels"]) == 1
-            continue
         if name != "_gradient_at_labels":  # it reads one logit of each row
             assert found["kernels"][0]["vector_loads"], name
         scalar_loads = max(kernel["scalar_16_bit_loads"] for kernel in found["kernels"])

@@ -178,3 +178,11 @@ def test_bad_input_names_the_fix(arguments, message):
 def test_the_built_in_sampler_decodes_many_rows_of_8b_with_few_kernels():
     counts = json.loads(_cost("8b-16k", "--decode", "2048").stdout)
     assert counts["rows"] >= 64 and counts["kernels"] < 500 and counts["host waits"] == 1
+
+
+@pytest.mark.slow
+def test_the_built_in_sampler_decodes_deltanet_layers_by_compiled_functions():
+    built_in = "rollout.use_vllm=false", "rollout.vllm_tensor_parallel_size=1"
+    counts = json.loads(_cost("qwen3_5_9b_grpo", *built_in, "--decode", "128").stdout)
+    assert counts["calls"]["compiled _write_token"] == counts["calls"]["products bmm"] == 24  # one for each such layer
+    assert counts["kernels"] < 1000 and counts["host waits"] == 1

@@ -46,7 +46,7 @@ def compiled_functions(everything=False):
     """Those of dense layers and the log-probabilities. `everything` adds experts, hosted layers and distillation."""
     modules = [decoding, kernels, network, norm_and_gate, pointwise, vocabulary]
     if everything:
-        modules += [divergence, expert_gates, expert_rows, rotation]
+        modules += [delta_rule, divergence, expert_gates, expert_rows, rotation]
     return {each for module in modules for each in vars(module).values() if isinstance(each, compiled)}
 
 

@@ -24,7 +24,7 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from suite.device import decoding, expert_gates, expert_rows, kernels, norm_and_gate, rotation
+from suite.device import decoding, delta_rule, expert_gates, expert_rows, kernels, norm_and_gate, rotation
 from suite.device.compiled import INDUCTOR_OPTIONS, OPTIONS, of_any_length, with_known_strides
 from suite.engine import divergence, pointwise, vocabulary
 
@@ -42,6 +42,7 @@ BLOCKS = {
     "persistent_reduction": {"XBLOCK": 8, "RSPLIT_SIZE": 16, "NUM_STAGES": 1},
     "reduction": {"XBLOCK": 1, "R0_BLOCK": 1024},
     "columns": {"XBLOCK": 64, "R0_BLOCK": 16},
+    "unhinted_reduction": {"XBLOCK": 64, "R0_BLOCK": 64},
 }
 # Of the example's length. Larger tensors may have 2**31 elements, and then need a second kernel, with 64-bit indices.
 OTHER_LENGTHS = (0.002, 0.03, 0.26, 0.499, 0.999, 1.001, 1.5)
@@ -57,7 +58,7 @@ def calls():
     logits, labels = tensor(2048, 152000), tensor(2048, dtype=torch.int64)
     normalizers, scales = (tensor(2048, dtype=torch.float32) for _ in range(2))
     rows = tensor(32768, 5760), tensor(32768, 1)
-    heads, tables = tensor(8192, 48, 128)[:, :32], (hidden(128), hidden(128))
+    heads, tables = tensor(8192, 48, 128)[:, 32:40], (hidden(128), hidden(128))
     models = logits, tensor(2048, 152000), None, (1.0, 1.0)
     distilled = *models, tensor(2048, 2, dtype=torch.float32), 0.5
     qk, cache = tensor(1000, 48, 128)[:, :40], (tensor(3000, 8, 64, 128), tensor(3000, 8, 64, 128))
@@ -92,6 +93,14 @@ def calls():
             tensor(16000, 8, 128),
             tensor(128000, dtype=torch.float32),
             tensor(37000, dtype=torch.int64),
+        ),
+        decoding.convolve_token: (tensor(1000, 8192), tensor(1000, 3, 8192), tensor(4, 8192), None),
+        delta_rule._stacked_units: (*(tensor(1000, 64, 128)[:, start : start + 16] for start in (0, 16)), 32),
+        delta_rule._write_token: (
+            tensor(1000, 64, 128)[:, 32:],
+            tensor(1000, 32, dtype=torch.float32),
+            tensor(1000, 32),
+            *(tensor(1000, 32, size, 128, dtype=torch.float32) for size in (2, 2, 128)),
         ),
         rotation._turned: (tensor(8192, 16, 256), *(hidden(32) for _ in range(4)), 1),
         expert_gates._weighted_swiglu: rows,
@@ -171,6 +180,8 @@ def built_kernels(source, folder):
             kind = "tiled"
         elif kind == "reduction" and "ReductionHint.OUTER" in heuristics:
             kind = "columns"
+        elif kind == "reduction" and "ReductionHint.DEFAULT" in heuristics:
+            kind = "unhinted_reduction"
         constants = {key: BLOCKS[kind][key] for key in meta["signature"] if key in BLOCKS[kind]} | meta["constants"]
         function = runpy.run_path(str(path))[name]
         tree = triton.compiler.ASTSource(function, meta["signature"], constants, meta["configs"][0])
