@@ -67,7 +67,8 @@ class Stage(nn.Module):
         return torch.cat([self._run(states, input_ids=tokens) for tokens, states in sequences], dim=1)
 
     def _run(self, hidden: Tensor, **keywords: Any) -> Tensor:
-        self._input = hidden.clone() if hidden.requires_grad else hidden  # some models add to it in place
+        is_tracked = hidden.requires_grad and torch.is_grad_enabled()
+        self._input = hidden.clone() if is_tracked else hidden  # some models add to it in place
         try:
             out = run_until_left(self.model, **{"use_cache": False} | keywords)
         finally:

@@ -102,7 +102,9 @@ class Footprint:
         own, layers = self._own(tokens), self._layers
         # A pipeline holds on to what it last sent. Interleaved, it also holds inputs that arrived early.
         in_transit = 3 if self.layout.vpp > 1 else int(not self.last)
-        held = own * in_transit * layers[0].stream
+        # On a later stage, transformers' code holds a stand-in for the embeddings.
+        stand_in = isinstance(self.model, TracedArchitecture) and not self.first
+        held = own * (in_transit + stand_in) * layers[0].stream
         working = max(own * max(layer.forward for layer in layers), self._encoding(tokens))
         return held + max(working, self._head(tokens, reading, training=False))
 

@@ -112,6 +112,8 @@ def _traced(model: TracedArchitecture, running: Running, work: LayerWork, memory
     elif ranks > 1:  # a block takes and gives all the tokens
         forward += 2 * width * memory.stream
         backward += 2 * width * memory.stream
+    elif layout.tp > 1:  # a block's output, and its sum over the ranks
+        forward += stream
     experts = memory.expert_weights / layout.ep
     return LayerShare(
         dense=memory.split_weights / layout.tp + memory.whole_weights,

@@ -13,13 +13,15 @@ HYBRID, SINKS = "qwen3_5_9b_grpo", "gpt_oss_20b_grpo"
 _PIPELINE = "train.pipeline_model_parallel_size=2"
 _DISTILLED_ON_8 = "train.gpus=8 train.tensor_model_parallel_size=2"
 _INTERLEAVED = f"{_PIPELINE} train.virtual_pipeline_model_parallel_size=2"
-# An example, and overrides. No formula was written against the variations: if one is, replace the variation.
+# An example, and overrides.
 CASES = {
     "8b": (GRPO, ""),
     "gkd": (GKD, ""),
     "30b": (MOE, ""),
     "qwen3.5": (HYBRID, ""),
     "gpt-oss": (SINKS, ""),
+    "qwen3.5-pp2-lora": (HYBRID, f"{_PIPELINE} train.sequence_parallel=false tuner_type=lora beta=0.04"),
+    # No formula was written against the variations from here on. If one is, move it up and add another.
     "8b-tp4-cp2": (
         GRPO,
         "train.gpus=16 train.tensor_model_parallel_size=4 train.context_parallel_size=2 max_completion_length=24000",
@@ -37,7 +39,10 @@ CASES = {
         MOE,
         f"{ONE_STAGE} train.tensor_model_parallel_size=4 recompute_granularity=full max_completion_length=30000",
     ),
-    "qwen3.5-pp2-lora": (HYBRID, f"{_PIPELINE} train.sequence_parallel=false tuner_type=lora beta=0.04"),
+    "qwen3.5-tp2-pp4": (
+        HYBRID,
+        "train.tensor_model_parallel_size=2 train.pipeline_model_parallel_size=4 train.sequence_parallel=false beta=1",
+    ),
     "gpt-oss-cp2-recompute": (
         SINKS,
         "train.context_parallel_size=2 recompute_granularity=full max_completion_length=30000",
