@@ -6,9 +6,10 @@ import sys
 from importlib.metadata import version
 
 import pytest
+from typer.testing import CliRunner
 
 import hetsuite as api
-from launchers.cli import examples
+from launchers.cli import commands, examples
 from tests.support import real_size
 from tests.support.harness import ROOT
 
@@ -55,3 +56,11 @@ def test_no_pool_idles_for_more_than_a_quarter_of_a_step(name):
     assert len(pools) == len(plan["pools"])
     assert max(pool["idle_share"] for pool in pools.values()) <= 0.25
     assert not plan["time_estimate"]["suggestion"]
+
+
+@pytest.mark.parametrize("name", ["qwen3_8b_grpo"], indirect=True)
+@pytest.mark.parametrize("page", ["memory.md", "timing.md"])
+def test_the_manual_shows_what_plan_prints(name, page, tmp_path):
+    sample = re.search(r"\$ hetsuite (plan .*?)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    printed = CliRunner().invoke(commands.app, sample[1].split()).output.replace(f"{tmp_path}/", "")
+    assert sample[2].removeprefix("...\n") in printed
