@@ -123,7 +123,7 @@ def _memory(config: Config, models: dict[str, Architecture], pool: Pool, nodes: 
                 name: {
                     "sequences": sampler.sequences,
                     "wanted": sampler.wanted,
-                    "warning": cache_warning(config, fullest, name),
+                    "warning": cache_warning(fullest, name),
                 }
                 for name, sampler in fullest.samplers.items()
             },

@@ -4,32 +4,23 @@ import itertools
 import math
 import shlex
 from collections.abc import Callable, Iterator
-from typing import Any
 
+from suite.config.changes import PAGED, Changes, layout_role, overrides, paged_as, sampling_role, with_changes
 from suite.config.config import Config
 from suite.config.layouts import ENDS, SIZES, layout_problem
 from suite.config.placement import Pool
-from suite.config.sections import Layout
 from suite.memory.communicators import Models
 from suite.memory.gpus import GIB, MARGIN, sizes_of
 from suite.memory.rank import RankEstimate, on_gpus, ranks
 from suite.memory.workload import Workload
 from suite.models.traced import TracedArchitecture
 
-Changes = dict[str, Any]  # keys and their new values; `gpus` is the pool's
 Timer = Callable[[Config, Pool], float]  # the seconds that a pool works in a step
 
 _GPUS_PER_NODE = 8
 _FEW_SEQUENCES = 32  # with fewer, a decoding step mostly reads weights
 _LAYOUTS_TIMED = 8  # of those that fit, the least split ones
 _RECOMPUTED: Changes = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-_SAMPLING_ROLES = ("rollout", "judge")
-_PAGED = {
-    "offload_model": "train",
-    "offload_optimizer": "train",
-    "offload_teacher_model": "teacher",
-    "sleep_level": "rollout",
-}
 
 
 def advice(
@@ -64,17 +55,19 @@ def node_size(pool: Pool, gpus_per_node: int) -> int:
     return pool.slurm.gpus_per_node or max(gpus_per_node, _GPUS_PER_NODE)
 
 
-def cache_warning(config: Config, worker: RankEstimate, name: str) -> str | None:
+def cache_warning(worker: RankEstimate, name: str) -> str | None:
     """For a sampler whose KV cache keeps most of its sequences waiting."""
-    sampler = worker.samplers[name]
+    sampler, config = worker.samplers[name], worker.sampler_configs[name]
     if not worker.gpu or sampler.sequences >= min(sampler.wanted, _FEW_SEQUENCES):
         return None
     assert config.sampling
     if config.sampling.max_cache_tokens:
         fix = "Raise `max_cache_tokens`"
-    elif name != "sampler" or not config.uses_vllm:
+    elif not config.uses_vllm:
         fix = "Set `max_cache_tokens` above the default of half the free memory"
-    elif len(config.pool("rollout").roles) > 1 and config.paging.sleep_level == 0:
+    elif name.startswith("teacher"):
+        fix = "Raise `seq_kd_tensor_parallel_size`"
+    elif name == "sampler" and len(config.pool("rollout").roles) > 1 and config.paging.sleep_level == 0:
         fix = "Set `sleep_level: 1`"
     else:
         fix = "Raise `vllm_tensor_parallel_size` or `vllm_gpu_memory_utilization`"
@@ -136,7 +129,7 @@ def _can_recompute(models: Models) -> bool:
 
 def _samplers(config: Config, models: Models, pool: Pool, per_node: int, size: int) -> list[Changes]:
     """The least and the most split one that fit a GPU alone. Only vLLM can split the weights."""
-    if not (role := _sampling_role(pool)):
+    if not (role := sampling_role(pool)):
         return [{}]
     name = "policy" if role == "rollout" else role
     alone, policy, own = pool.model_copy(update={"roles": (role,)}), models[name], config.samplers_in(pool)[name]
@@ -193,33 +186,17 @@ def _savings(config: Config, pool: Pool) -> list[Changes]:
     """Ever stronger measures that keep the layout: paging where roles share a pool, then smaller microbatches."""
     paging = {
         key: 1 if key == "sleep_level" else True
-        for key, role in _PAGED.items()
-        if len(pool.roles) > 1 and role in map(_paged_as, pool.roles) and getattr(config.paging, key) == 0
+        for key, role in PAGED.items()
+        if len(pool.roles) > 1 and role in map(paged_as, pool.roles) and getattr(config.paging, key) == 0
     }
     if not config.pool_layout(pool):
         return [{}, paging]
     key = "max_tokens_per_microbatch" if pool.name == "train" else "max_tokens_per_inference_batch"
-    tokens = getattr(config.batch, key) if pool.name == "train" else config.inference_budget(_layout_role(pool))
+    tokens = getattr(config.batch, key) if pool.name == "train" else config.inference_budget(layout_role(pool))
     tokens = tokens or config.batch.max_tokens_per_microbatch
     # Without `max_length` a lower budget would only lower the guess at the rows' length.
     halves = [tokens >> times for times in range(1, 6) if tokens >> times >= 4096] if config.data.max_length else []
     return [{}, paging, *(paging | {key: half} for half in halves)]
-
-
-def with_changes(config: Config, pool: Pool, changes: Changes) -> tuple[Config, Pool]:
-    def changed(section: Any) -> Any:
-        own = {key: value for key, value in changes.items() if section and key in type(section).model_fields}
-        return section.model_copy(update=own) if own else section
-
-    pool = changed(pool)
-    sections = ["paging", "judge" if _sampling_role(pool) == "judge" else "vllm"]
-    sections += {"train": ["layout", "batch", "optimizer"], "teacher": ["teacher"]}.get(_layout_role(pool), [])
-    update = {name: changed(getattr(config, name)) for name in sections}
-    update["named_teachers"] = {
-        role: changed(own) if role == _layout_role(pool) else own for role, own in config.named_teachers.items()
-    }
-    pools = tuple(pool if set(other.roles) & set(pool.roles) else other for other in config.pools)
-    return config.model_copy(update=update | {"pools": pools}), pool
 
 
 def fits(config: Config, models: Models, pool: Pool, changes: Changes, size: int) -> bool:
@@ -227,44 +204,3 @@ def fits(config: Config, models: Models, pool: Pool, changes: Changes, size: int
     layout = config.pool_layout(pool)
     workers = (RankEstimate(config, models, pool, stage, size) for stage in range(layout.pp if layout else 1))
     return all(rank.fits for rank in workers)
-
-
-def overrides(config: Config, pool: Pool, changes: Changes) -> Iterator[str]:
-    """Each in the block that wins over the others."""
-    layout: Layout | None = config.pool_layout(pool)
-    vllm = config.judge if _sampling_role(pool) == "judge" else config.vllm
-    sections = (pool, layout, config.batch, config.optimizer, config.paging, vllm)
-    for key, value in changes.items():
-        if value == next(getattr(section, key) for section in sections if hasattr(section, key)):
-            continue
-        text = "null" if value is None else str(value).lower()
-        if key in ("gpus", "nnodes"):
-            yield from (f"{_block(role)}{key}={text}" for role in pool.roles)
-        else:
-            yield f"{_block(_role(pool, key))}{key}={text}"
-    if changes["gpus"] != pool.gpus and len(pool.roles) > 1:
-        yield f"colocate_groups=[[{','.join(pool.roles)}]]"
-
-
-def _role(pool: Pool, key: str) -> str:
-    if key in _PAGED:
-        return _PAGED[key] if _PAGED[key] in pool.roles else ""
-    return _sampling_role(pool) if "vllm" in key else _layout_role(pool)
-
-
-def _block(role: str) -> str:
-    """What comes before a key of that role."""
-    return role and f"{role.replace('teacher.', 'teachers.')}."
-
-
-def _layout_role(pool: Pool) -> str:
-    """The one whose block gives the pool its layout, if it has one."""
-    return next((role for role in ("train", *pool.roles) if role in pool.roles and role not in _SAMPLING_ROLES), "")
-
-
-def _sampling_role(pool: Pool) -> str:
-    return next((role for role in _SAMPLING_ROLES if role in pool.roles), "")
-
-
-def _paged_as(role: str) -> str:
-    return role if role in ("train", "rollout") else "teacher"

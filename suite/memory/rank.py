@@ -55,6 +55,7 @@ class RankEstimate:
         self.parts: dict[str, PartEstimate] = {}
         self.samplers: dict[str, sampling.Sampling] = {}
         self.sampler_models: dict[str, Footprint] = {}
+        self.sampler_configs: dict[str, Config] = {}  # each has that model as its policy
         self.passes: list[PassEstimate] = []  # of one step
         self.host_optimizer = 0.0  # the state that never is on the device
         self._staged = 0.0  # the optimizer's share of a checkpoint, in host memory
@@ -268,7 +269,7 @@ class RankEstimate:
             found = sampling.built_in(config, self._work, model, self._pool.gpus, free)
         self._load({name: PartEstimate(weights, paged, kept, sleeping_vllm(model) if with_vllm else None)})
         self.samplers[name] = found
-        self.sampler_models[name] = model
+        self.sampler_models[name], self.sampler_configs[name] = model, config
         self.parts[f"{name} cache"] = PartEstimate(found.cache, paged or not with_vllm, kept=False)
         self._needs.append(("generate", (name, f"{name} cache", *borrowed), found.working))
         self.overfill = max(self.overfill, found.overfill)

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from suite.config.changes import Changes, overrides, with_changes
 from suite.config.config import Config
 from suite.config.placement import Pool
 from suite.memory.communicators import Models
-from suite.memory.fit import Changes, fits, overrides, with_changes
+from suite.memory.fit import fits
 from suite.memory.gpus import sizes_of
 from suite.timing.step import pool_phases, step_seconds
 

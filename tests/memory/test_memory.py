@@ -161,6 +161,15 @@ def test_the_cache_is_shown_in_sequences(plan, overrides, sequences, fix):
         assert cache["warning"] is None
 
 
+@pytest.mark.parametrize(
+    ("use_vllm", "fix"), [("true", "`vllm_tensor_parallel_size`"), ("false", "`max_cache_tokens`")]
+)
+def test_the_advice_for_a_judges_cache_is_for_its_own_sampler(plan, use_vllm, fix):
+    judge = f"judge: {{model: Qwen/Qwen3-8B, gpus: 1, max_completion_length: 16384, use_vllm: {use_vllm}}}\n"
+    made = plan(APART + judge, "max_length=512", "max_completion_length=16384")
+    assert fix in made["pools"][-1]["memory"]["kv_cache"]["judge sampler"]["warning"]
+
+
 def test_pinned_buffers_count_as_powers_of_two(plan):
     model = Footprint(read_architecture(Path("Qwen/Qwen3-8B")), 2, True, Layout())
     # In MiB, a layer's 48, 32, 192 and 96 become 64, 32, 256 and 128, and each table's 1187 becomes 2048.
