@@ -173,7 +173,8 @@ class Sampler:
         return self._cache.prompt_pages + pages_for(self._running.limits) + sum(new)
 
     def _finish(self, rows: Array, paused: bool) -> None:
-        for row in np.flatnonzero(rows).tolist():
+        # An update pauses all rows at once. Their copies would be of no use, and might not fit beside the cache.
+        for row in () if paused else np.flatnonzero(rows).tolist():
             cohort, sample = self._rows[row]
             self._turns.keep(cohort.request, sample, self._running.tokens(row), partial(self._cache.history, row))
         for cohort, sample, completion in self._retire(rows, paused) if rows.any() else ():

@@ -109,6 +109,14 @@ def test_a_next_turn_reads_only_what_is_new(tiny_model, family, monkeypatch):
     assert read[-1] == 3, "the turn's last token, and the reply"
 
 
+def test_paused_turns_are_not_copied_out_of_the_cache(tiny_model):
+    """An update pauses all at once. Their copies, each with the whole prompt, could exceed the GPU's memory."""
+    sampler = test_sampler.make_sampler(tiny_model(), stops=())
+    generate(sampler, [replace(test_sampler.REQUESTS[0], max_tokens=9, is_turn=True)], steps=2)
+    sampler.pause(set(sampler.pending.open))
+    assert sampler.pending.collect() and not sampler._turns.nbytes
+
+
 def test_a_turn_is_returned_as_soon_as_it_ends(tiny_model):
     sampler, steps = test_sampler.make_sampler(tiny_model()), {}
     sampler.add([replace(test_sampler.REQUESTS[0], seeds=[(n,) for n in range(20)], is_turn=True)])
