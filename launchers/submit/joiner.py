@@ -51,12 +51,16 @@ def serve(
 
 def _watch(config: Config, control: Control, replicas: "_Replicas") -> str | None:
     """Return the run's job, if that is not worth waiting for."""
-    folder, pace, used = config.run.output_dir, Pace(), time.monotonic()
+    folder, pace = config.run.output_dir, Pace()
+    used = read = time.monotonic()  # when a replica was last attached, and the status last read
     while not control.reason:
         time.sleep(_POLL_SECONDS)
         control.watch()
         replicas.check()
-        if (status := read_status(folder)).get("state") not in ACTIVE:
+        if not (status := read_status(folder)) and time.monotonic() - read < _IDLE_SECONDS:
+            continue  # on a shared file system, a read can fail while the file is being replaced
+        read = time.monotonic()
+        if status.get("state") not in ACTIVE:
             return None
         if replicas.attached:
             used = time.monotonic()
@@ -106,9 +110,11 @@ class _Replicas:
             except OSError as error:  # the controller is between two attempts, or two jobs
                 self.unreachable = error
                 continue
+            except Exception as error:  # or else the job would hold its GPUs with nothing to offer
+                problem = str(error)
             failures = failures + 1 if problem else 0
             if failures > self._config.runtime.max_replica_restarts:
-                self._failure = RunError(f"a replica was turned away {failures} times: {problem}")
+                self._failure = RunError(f"a replica failed to join {failures} times: {problem}")
                 return
 
     def _offer(self, ranks: range) -> str | None:
@@ -121,7 +127,8 @@ class _Replicas:
             self.attached.add(channel)
             stack.callback(self.attached.remove, channel)
             channel.send(Offer(self._launcher.job_id))
-            admission = channel.receive()
+            if isinstance(admission := channel.receive(), Dismissal):
+                return admission.problem
             slurm = pool.slurm.model_copy(update={"env": admission.variables | pool.slurm.env})
             processes = self._launcher.start(pool.model_copy(update={"slurm": slurm}), admission.ticket, ranks)
             stack.callback(end_processes, processes, patience=0)

@@ -13,7 +13,7 @@ from suite.controller.control import Control
 from suite.controller.inputs import Inputs
 from suite.rpc.channel import Listener
 from suite.rpc.fleet import JOINED, Fleet, Surroundings
-from suite.rpc.joining import CREDENTIAL, Offer, private_folder, store_config, write_private
+from suite.rpc.joining import CREDENTIAL, FOLDER, Offer, store_config, write_private
 from suite.rpc.launcher import Launcher
 from suite.rpc.messages import Load, SendHead
 from suite.rpc.startup import Startup
@@ -35,6 +35,9 @@ class Processes:
         around = Surroundings(
             make_folder(config), observe, control.signalled, say, self._report, stopping=lambda: bool(control.reason)
         )
+        self._credential = config.run.output_dir / FOLDER / CREDENTIAL
+        with contextlib.suppress(OSError):  # a killed controller leaves one, whose address joiners would keep trying
+            self._credential.unlink()
         fixed = [pool for pool in config.pools if not config.has_failover(pool)]
         self.workers = Workers(fixed, launcher, around.logs, observe, control.signalled, say)
         roles = {role for pool in config.pools for role in pool.roles}
@@ -118,9 +121,8 @@ class Processes:
             store_config(self._config)
             door = Listener(self._launcher.outside_address, Offer, fleet.admit, refused)
             self._stack.callback(door.close)
-            credential = private_folder(self._config.run.output_dir) / CREDENTIAL
-            write_private(credential, msgspec.json.encode(door.access))
-            self._stack.callback(credential.unlink, missing_ok=True)
+            write_private(self._credential, msgspec.json.encode(door.access))
+            self._stack.callback(self._credential.unlink, missing_ok=True)
         except OSError as error:
             self._say(f"Warning: no further samplers can join this run ({error}).")
 
