@@ -31,6 +31,7 @@ class RolloutService:
         self._dispatch = Dispatch(model, pool.gpus // own.replica_size if self._repeats else None)
         self._seats: dict[Replica, Seat] = {}
         self._own_kind: object = None
+        self._uncompared: list[tuple[Seat, Progress]] = []  # from joiners that were ready before the run's own
         self._routes: WeightRoutes | None = None
         self._publishing = threading.Lock()
         self._version = self._snapshot = -1 if self._is_trained else 0
@@ -69,12 +70,12 @@ class RolloutService:
             if self._fixed:
                 everything = self._version < 0 or self._loses_weights
                 workers.call(workers.of("train", "rollout"), Publish(version, everything), *self._limit)
-            takes_snapshot = self._fleet is not None and bool(self._fleet.replicas or not self._fixed)
-            if takes_snapshot:
-                self._routes = self._routes or self._open_routes()
+            if not self._routes and self._fleet and (self._fleet.replicas or not self._fixed):
+                self._routes = self._open_routes()
+            if self._routes:  # even with no replica to fetch it: one that came back must not find an older one
                 workers.call(workers.of("train"), Snapshot(version), *self._limit)
             self._version = version
-            self._loop.call(self._published, version, takes_snapshot)
+            self._loop.call(self._published, version, self._routes is not None)
 
     def check(self) -> None:
         """Raise if requests will never be answered."""
@@ -110,7 +111,7 @@ class RolloutService:
         replica.ranks[0].listeners[self._model] = partial(self._loop.call, self._hear, seat)
         self._dispatch.seats[seat] = None
         if seat.version >= 0 or not replica.serving:
-            self._ask_for_room(seat)
+            seat.send(Generate(seat.version, [], self._model))  # it is ready once it has reported its room
         self._route()
 
     def _unseat(self, replica: Replica, fault: Exception) -> None:
@@ -119,6 +120,7 @@ class RolloutService:
             if self._routes:
                 self._routes.forget(seat)
             self._route()
+            self._compare_again()
 
     def _published(self, version: int, took_snapshot: bool) -> None:
         for replica in self._fixed:
@@ -128,17 +130,9 @@ class RolloutService:
         self._route()
 
     def _route(self) -> None:
-        """A replica that has just arrived is ready once it has answered a command behind its first weights."""
         if self._routes:
-            without_weights = [seat for seat in self._seats.values() if seat.version < 0]
             self._routes.update(self._seats.values(), self._snapshot)
-            for seat in without_weights:
-                if seat.version >= 0:
-                    self._ask_for_room(seat)
         self._dispatch.flush_soon()
-
-    def _ask_for_room(self, seat: Seat) -> None:
-        seat.send(Generate(seat.version, [], self._model))
 
     def _hear(self, seat: Seat, message: Progress | Prefetched) -> None:
         if seat.replica not in self._seats:
@@ -147,16 +141,29 @@ class RolloutService:
             assert self._routes
             self._routes.prefetched(seat)
             self._route()
-        elif seat.room is not None or self._rounds_alike(seat.replica, message.room):
+        elif seat.room is None and self._repeats:
+            self._compare(seat, message)
+        else:
             self._dispatch.take(seat, message)
+
+    def _compare(self, seat: Seat, first: Progress) -> None:
+        """A run that repeats exactly uses only the joiners that round as its own replicas do."""
+        kind = seat.replica.serving and seat.replica.serving.device, first.room
+        if not seat.replica.joined:
+            self._own_kind = kind
+            self._dispatch.take(seat, first)
+            self._compare_again()
+        elif kind == self._own_kind:
+            self._dispatch.take(seat, first)
+        elif self._own_kind is None and not all(replica.joined for replica in self._seats):
+            self._uncompared.append((seat, first))
         else:
             assert self._fleet
             problem = "its GPU or its cache differs from the run's own, and with `max_lag: 0` a run repeats exactly"
             self._fleet.surroundings.report(f"{seat.replica} is left unused, since {problem}. Set `max_lag` to use it.")
             self._unseat(seat.replica, RunError(problem))
 
-    def _rounds_alike(self, replica: Replica, room: int) -> bool:
-        kind = replica.serving and replica.serving.device, room
-        if not replica.joined:
-            self._own_kind = kind
-        return not (self._repeats and replica.joined) or kind == self._own_kind
+    def _compare_again(self) -> None:
+        waiting, self._uncompared = self._uncompared, []
+        for seat, progress in waiting:
+            self._hear(seat, progress)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from suite.client.jobs import Seat
 from suite.common.errors import RunError
-from suite.rpc.messages import Access, Prefetch, TakeWeights
+from suite.rpc.messages import Access, Generate, Prefetch, TakeWeights
 
 _MOST_READERS = 4  # of one copy. A single connection does not fill a cluster's network.
 
@@ -56,6 +56,9 @@ class WeightRoutes:
             if seat.version < version:
                 seat.version = version
                 seat.send(TakeWeights(version, [*sources, self._trainer]))
+                # A replica whose last fetch found these weights pauses nothing, and must be told to decode on.
+                # The answer also shows that the weights have arrived.
+                seat.send(Generate(version, []))
 
     def _prefetch(self, node: str, holder: Seat, version: int) -> None:
         """Unless all sources are busy."""
