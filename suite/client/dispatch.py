@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from suite.client.jobs import Bundle, Job, Place, Seat, request_for
-from suite.common.errors import RunError
+from suite.common.errors import ConfigError, RunError
 from suite.rpc.messages import Generate, Progress
 
-_MOST_LOSSES = 5  # of replicas under one request; or two, where they report an error
+_MOST_LOSSES, _MOST_ERRORS = 5, 2  # of replicas under one request
 
 
 class Dispatch:
@@ -51,7 +51,7 @@ class Dispatch:
 
     def take(self, seat: Seat, progress: Progress) -> None:
         seat.unreported -= progress.received - seat.received
-        seat.room, seat.received = progress.room, progress.received
+        seat.room, seat.received, seat.loaded = progress.room, progress.received, progress.version
         for key, tokens in progress.drafts.items():
             job = seat.sent[key][0][0]
             job.draft = tokens
@@ -87,10 +87,8 @@ class Dispatch:
         lost = [job for jobs, _ in seat.sent.values() for job in jobs.values()]
         for job in lost:
             job.running, job.home = None, None
-            job.losses += not seat.replica.joined
-        if any(job.losses >= (2 if getattr(fault, "cause", None) else _MOST_LOSSES) for job in lost):
-            advice = getattr(fault, "advice", "") or "Mend the cause, then run again to resume."
-            self.failure = RunError(f"{fault}\nThe same request has now ended several replicas. {advice}")
+        if not seat.replica.joined and seat.loaded >= seat.version:  # or else they waited behind its weights
+            self._blame(lost, fault)
         if not self._shares:
             self._queue.extendleft(reversed([*_bundles(lost), *seat.held]))
         elif lost or seat.held:
@@ -102,6 +100,15 @@ class Dispatch:
         if not self._is_due:
             self._is_due = True
             asyncio.get_running_loop().call_soon(self._flush)
+
+    def _blame(self, jobs: list[Job], fault: Exception) -> None:
+        is_error = isinstance(fault, ConfigError) or bool(getattr(fault, "cause", None))
+        for job in jobs:
+            job.losses += 1
+            job.errors += is_error
+        if any(job.losses >= _MOST_LOSSES or job.errors >= _MOST_ERRORS for job in jobs):
+            advice = getattr(fault, "advice", "") or "Mend the cause, then run again to resume."
+            self.failure = RunError(f"{fault}\nThe same request has now ended several replicas. {advice}")
 
     def _flush(self) -> None:
         self._is_due = False

@@ -29,6 +29,7 @@ class Job:
     stopping: bool = False
     running: "Place | None" = None
     losses: int = 0  # the run's own replicas that were lost while they had it
+    errors: int = 0  # those of them that raised one
 
     async def wait(self) -> None:
         while not self.done:
@@ -77,6 +78,7 @@ def request_for(bundle: Bundle, key: int = 0) -> Request:
 class Seat:
     replica: Replica
     version: int  # of the last weights that were sent to it; -1 for none
+    loaded: int = -1  # the version that it last reported
     room: int | None = None  # as it last reported; None until it is ready
     unreported: int = 0  # the cache tokens of all that it was dealt, less those that `room` counts
     received: int = 0

@@ -8,8 +8,8 @@ import numpy as np
 from suite.client.dispatch import Dispatch
 from suite.client.jobs import Job, Seat
 from suite.client.weight_routes import WeightRoutes
-from suite.common.errors import WorkerFault
-from suite.rpc.messages import Access, Completion, Prefetch, Progress, Request, Sampled, Serving, TakeWeights
+from suite.common.errors import ConfigError, WorkerFault
+from suite.rpc.messages import Access, Completion, Generate, Prefetch, Progress, Request, Sampled, Serving, TakeWeights
 
 TRAINER = Access("trainer", 0, b"")
 
@@ -107,6 +107,31 @@ def test_a_request_that_fails_on_two_replicas_ends_the_run():
     asyncio.run(main())
 
 
+def lose_in_turn(faults, new_weights=False):
+    """Whether the run has failed, after each of these has ended the replica that had one request."""
+
+    async def main():
+        dispatch = Dispatch("policy", shares=None)
+        arrive(dispatch, *(seat() for _ in faults))
+        request, failed = dispatch.submit(job(1)), []
+        for fault in faults:
+            await asyncio.sleep(0)
+            request.running.seat.version += new_weights
+            dispatch.lose(request.running.seat, fault)
+            failed.append(bool(dispatch.failure))
+        return failed
+
+    return asyncio.run(main())
+
+
+def test_a_request_is_blamed_for_two_errors_or_five_losses_but_not_for_weights_that_failed_to_come():
+    death, error = WorkerFault("died"), WorkerFault("failed", "no worker could hand over the weights")
+    assert lose_in_turn([death, error, error]) == [False, False, True]
+    assert lose_in_turn([death] * 5) == [False] * 4 + [True]
+    assert lose_in_turn([ConfigError("the prompt is too long")] * 2) == [False, True]
+    assert not any(lose_in_turn([error] * 8, new_weights=True))
+
+
 def test_weights_cross_the_network_once_for_each_node_and_no_copy_has_over_four_readers():
     seats = [seat(f"n{node}", port) for node in range(9) for port in range(2)]
     routes, sources = WeightRoutes(TRAINER, "n0"), []
@@ -119,4 +144,4 @@ def test_weights_cross_the_network_once_for_each_node_and_no_copy_has_over_four_
     assert sources == [["trainer"] * 4, ["n1", "n2", "n3", "n4"], []]
     for each in seats:
         nearby = [] if each.replica.node == "n0" else [Access(each.replica.node, 0, b"")]
-        assert each.replica.got[-1] == TakeWeights(1, [*nearby, TRAINER])
+        assert each.replica.got[-2:] == [TakeWeights(1, [*nearby, TRAINER]), Generate(1, [])]
