@@ -15,7 +15,7 @@ import msgspec
 from suite.batch.groups import Image
 from suite.common.errors import ConfigError, RunError
 from suite.data.image_text import MARK
-from suite.plugins.loading import declared, is_finite_number, load
+from suite.plugins.loading import check_offered, declared, is_finite_number, load
 
 OFFERED = ("base_url", "api_key", "model", "prompt", "seed")
 
@@ -37,12 +37,7 @@ def prepare_agent(spec: str) -> None:
 
 
 def check_keywords(spec: str, columns: list[str]) -> None:
-    offered = [*OFFERED, *columns]
-    for name, parameter in inspect.signature(load_agent(spec)).parameters.items():
-        gathers = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if parameter.default is parameter.empty and not gathers and name not in offered:
-            problem = f"`agent`: {spec} takes `{name}`, but an agent gets only {', '.join(offered)}"
-            raise ConfigError(f"{problem}. Rename the argument, or a column with `columns: {{yours: {name}}}`.")
+    check_offered(load_agent(spec), [*OFFERED, *columns], f"`agent`: {spec}", "an agent")
 
 
 async def play(spec: str, keywords: dict[str, Any], images: list[Any]) -> tuple[float | None, str | None]:

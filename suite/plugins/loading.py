@@ -12,7 +12,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -63,6 +63,15 @@ def declared(function: Callable[..., Any], offered: Mapping[str, Any]) -> Mappin
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return offered
     return {name: value for name, value in offered.items() if name in parameters}
+
+
+def check_offered(function: Callable[..., Any], offered: Sequence[str], label: str, kind: str) -> None:
+    """Refuse a function that needs an argument which no call would give it. `kind` is such as "a reward"."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        gathers = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if parameter.default is parameter.empty and not gathers and name not in offered:
+            problem = f"{label} takes `{name}`, but {kind} gets only {', '.join(offered)}"
+            raise ConfigError(f"{problem}. Rename the argument, or a column with `columns: {{yours: {name}}}`.")
 
 
 def call_by_keyword(function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:

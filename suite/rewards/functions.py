@@ -12,7 +12,7 @@ import msgspec
 from suite.batch.groups import Image
 from suite.common.errors import ConfigError, RunError
 from suite.data.image_processor import read_image
-from suite.plugins.loading import check_spec, declared, is_finite_number, load, then
+from suite.plugins.loading import check_offered, check_spec, declared, is_finite_number, load, then
 from suite.rewards import foreign
 from suite.rewards.builtin import BUILT_IN, Options
 
@@ -57,15 +57,8 @@ def is_async(spec: str) -> bool:
 
 
 def check_keywords(spec: str, columns: list[str]) -> None:
-    """Refuse a function that needs an argument which no call would give it."""
-    if spec in BUILT_IN:
-        return
-    offered = [*_ALWAYS_OFFERED, *columns]
-    for name, parameter in inspect.signature(load_reward(spec)).parameters.items():
-        gathers = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if parameter.default is parameter.empty and not gathers and name not in offered:
-            problem = f"`reward_funcs`: {spec} takes `{name}`, but a reward gets only {', '.join(offered)}"
-            raise ConfigError(f"{problem}. Rename the argument, or a column with `columns: {{yours: {name}}}`.")
+    if spec not in BUILT_IN:
+        check_offered(load_reward(spec), [*_ALWAYS_OFFERED, *columns], f"`reward_funcs`: {spec}", "a reward")
 
 
 def call_reward(spec: str, keywords: Keywords, sources: list[str], options: Options, shared: dict[str, Any]) -> Any:
