@@ -153,15 +153,37 @@ def formats(own: dict[str, Any] | None) -> list[Format]:
 
 def _typed(name: str, pairs: list[tuple[str, str]], tools: dict[str, Schema]) -> ToolCall:
     """Values that are written bare are JSON, unless the tool takes text."""
-    kinds = tools[name]["function"].get("parameters", {}).get("properties", {}) if name in tools else {}
+    parameters = _inner(tools, name, "function", "parameters")
     arguments = {}
     for key, value in pairs:
         parsed = _json(value)
-        kind = kinds.get(key, {})
-        types = [option.get("type") for option in kind.get("anyOf", [kind])]
+        types = _types(_inner(parameters, "properties", key), parameters)
         is_text = isinstance(parsed, ToolCall) or ("string" in types and not (parsed is None and "null" in types))
         arguments[key] = value if is_text else parsed
     return ToolCall(name, arguments)
+
+
+def _types(schema: dict[str, Any], root: dict[str, Any]) -> list[Any]:
+    """The JSON types that a schema allows. An agent's schemas are not checked, so any part may be amiss."""
+    types = []
+    for option in [schema, *_listed(schema.get("anyOf")), *_listed(schema.get("oneOf"))]:
+        if path := _inner(option).get("$ref"):
+            option = _inner(root, *str(path).split("/")[1:])
+        option = _inner(option)
+        types += _listed(option.get("type"))
+        types += ["string" for member in _listed(option.get("enum")) if isinstance(member, str)]
+    return types
+
+
+def _inner(value: Any, *keys: str) -> dict[str, Any]:
+    """The object under those keys, or an empty one."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 class _JsonConstants(ast.NodeTransformer):

@@ -90,6 +90,26 @@ def test_a_tokenizers_own_response_template_reads_its_calls(tmp_path):
     assert (message["content"], found) == ("yes", [ToolCall("echo", ARGUMENTS)])
 
 
+@pytest.mark.parametrize(
+    ("parameters", "written", "value"),
+    [
+        ({"properties": {"x": {"type": ["string", "null"]}}}, "007.5", "007.5"),
+        ({"properties": {"x": {"type": ["string", "null"]}}}, "12", "12"),
+        ({"properties": {"x": {"type": ["string", "null"]}}}, "null", None),
+        ({"properties": {"x": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}, "12", "12"),
+        ({"properties": {"x": {"enum": ["1", "2"]}}}, "1", "1"),
+        ({"properties": {"x": {"$ref": "#/$defs/Code"}}, "$defs": {"Code": {"type": "string"}}}, "12", "12"),
+        ({"properties": {"x": {"type": "integer"}}}, "12", 12),
+        ({"properties": {"x": True}}, "12", 12),
+        ({"properties": None}, "12", 12),
+    ],
+)
+def test_a_bare_value_is_text_where_the_schema_says_so(parameters, written, value):
+    text = f"<tool_call><function=f><parameter=x>{written}</parameter></function></tool_call>"
+    tools = {"f": {"function": {"name": "f", "parameters": parameters}}}
+    assert calls.qwen_coder(text, tools)[1] == [ToolCall("f", {"x": value})]
+
+
 def test_python_calls_are_data_and_never_run():
     text = '<function_calls>a(x=true, y=[null, -1.5], z={"k": "v"})\nb()</function_calls>'
     assert calls.olmo(text, {})[1] == [ToolCall("a", {"x": True, "y": [None, -1.5], "z": {"k": "v"}}), ToolCall("b")]
