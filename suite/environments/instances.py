@@ -27,7 +27,7 @@ def load_environments(*specs: str) -> None:
 
 
 def describe_environment(spec: str) -> tuple[list[Schema], bool, bool]:
-    """Its tools, whether it has `step`, and whether all of those and `reset` are async."""
+    """Its tools, whether it has `step`, and whether all of those are async; without any, whether `reset` is."""
     kind = load("environment", spec)
     tools = _tools(kind, spec)
     called = [getattr(kind, name) for name in (*tools, "step") if hasattr(kind, name)] or [kind.reset]

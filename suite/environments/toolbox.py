@@ -56,8 +56,8 @@ class Toolbox:
         self._pools: list[PluginPool] = []
         self._numbers = itertools.count()
 
-        def pool(name: str, load: partial[None], timeout: float) -> PluginPool:
-            self._pools.append(PluginPool(name, load, settings.tool_workers, timeout))
+        def pool(name: str, load: partial[None], timeout: float, retires: bool = False) -> PluginPool:
+            self._pools.append(PluginPool(name, load, settings.tool_workers, timeout, retires))
             return self._pools[-1]
 
         with_tools = "tool", partial(tools.load_tools, *settings.tools), settings.tool_timeout
@@ -65,7 +65,7 @@ class Toolbox:
         with_environments = partial(instances.load_environments, *settings.environments.values())
         self._environments = pool("tool", with_environments, settings.tool_timeout)
         with_agent = "agent", partial(agent.prepare_agent, settings.agent or ""), settings.agent_timeout
-        self._agents, self._lone_agents = pool(*with_agent), pool(*with_agent)
+        self._agents, self._lone_agents = pool(*with_agent, retires=True), pool(*with_agent, retires=True)
 
     def close(self) -> None:
         for pool in self._pools:
@@ -119,10 +119,14 @@ class Toolbox:
     async def outcome(self, environment: Environment) -> tuple[float | None, dict[str, Any]]:
         """Its own reward for the episode that has ended, and its attributes."""
         try:
-            reward, attributes = await self._in(environment, instances.outcome, environment.number) or (None, {})
+            result = await self._in(environment, instances.outcome, environment.number)
         except CallFailed as failure:
             problem = f"`get_reward` of {environment.kind.spec} failed on the row {environment.source}"
             raise EpisodeFailed(f"{problem}: {failure}") from None
+        if result is None and not environment.kind.has_step:  # nothing is left to score the episode by
+            problem = f"the environment {environment.kind.spec} was lost with its process"
+            raise EpisodeFailed(f"{problem} on the row {environment.source}.")
+        reward, attributes = result or (None, {})
         return reward, attributes
 
     async def release(self, environment: Environment) -> None:
@@ -137,15 +141,7 @@ class Toolbox:
         arguments = self._settings.agent, keywords, images
         if alone:
             return await self._lone_agents.call_alone(agent.play, *arguments)
-        process = self._agents.enter(mostly_waits=True)
-        try:
-            return await call_in(process, agent.play, *arguments)
-        except CallFailed as failure:
-            if failure.outcome == "timeout":
-                process.retire()  # a plain agent's thread cannot be stopped
-            raise
-        finally:
-            self._agents.leave(process)
+        return await self._agents.call_shared(agent.play, *arguments)
 
     async def _in(self, environment: Environment, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -170,11 +166,7 @@ class Toolbox:
                 place = environment.kind.spec, environment.number
                 result = await call_in(environment.process, instances.call_method, *place, *arguments)
             elif call.name in self.toolkit.async_tools:
-                process = self._async_tools.enter(mostly_waits=True)
-                try:
-                    result = await call_in(process, tools.call_tool, *arguments)
-                finally:
-                    self._async_tools.leave(process)
+                result = await self._async_tools.call_shared(tools.call_tool, *arguments)
             else:
                 result = await self._plain_tools.call_alone(tools.call_tool, *arguments)
         except CallFailed as failure:

@@ -11,8 +11,8 @@ _CALLS_PER_PROCESS = 16  # that mostly wait, before a further process is started
 
 
 class PluginPool:
-    def __init__(self, name: str, load: partial[Any], size: int, timeout: float) -> None:
-        self._processes = [PluginProcess(name, load, timeout) for _ in range(size)]
+    def __init__(self, name: str, load: partial[Any], size: int, timeout: float, retires: bool = False) -> None:
+        self._processes = [PluginProcess(name, load, timeout, retires) for _ in range(size)]
         self._idle = asyncio.LifoQueue[PluginProcess]()  # so that no more start than are needed
         self._tenants = dict.fromkeys(self._processes, 0)
         for process in self._processes:
@@ -32,6 +32,14 @@ class PluginPool:
         process = min(self._processes, key=lambda each: self._tenants[each] // crowd)
         self._tenants[process] += 1
         return process
+
+    async def call_shared(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """For a call that mostly waits: beside others."""
+        process = self.enter(mostly_waits=True)
+        try:
+            return await call_in(process, function, *arguments)
+        finally:
+            self.leave(process)
 
     def leave(self, process: PluginProcess) -> None:
         self._tenants[process] -= 1

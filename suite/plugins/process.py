@@ -47,8 +47,11 @@ class ProcessDied(CallFailed):
 class PluginProcess:
     """It starts when it is first needed, and again after it died. Each start begins with a call of `load`."""
 
-    def __init__(self, name: str, load: partial[Any], timeout: float | None = None) -> None:
-        self._name, self._load, self._timeout = name, load, timeout
+    def __init__(self, name: str, load: partial[Any], timeout: float | None = None, retires: bool = False) -> None:
+        """`retires` is for calls that run in threads, which cannot be stopped. After a time-out, later calls get a new
+        process, and the old one is killed once it has answered its own.
+        """
+        self._name, self._load, self._timeout, self._retires = name, load, timeout, retires
         self._children: list[_Child] = []  # the present one is the last
         self._sender = ThreadPoolExecutor(1)  # starting takes seconds, and a busy process reads late
         self._lock = threading.Lock()
@@ -64,7 +67,8 @@ class PluginProcess:
 
         def send() -> None:
             try:
-                self._started().send(result, function, arguments, self._timeout)
+                while not self._started().send(result, function, arguments, self._timeout):
+                    pass
             except Exception as error:
                 result.set_exception(error)
 
@@ -73,11 +77,6 @@ class PluginProcess:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return self.submit(function, *arguments).result()
-
-    def retire(self) -> None:
-        """Later calls get a new process. This one is killed once it has answered its own."""
-        for child in self._children:
-            child.retired = True
 
     def close(self) -> None:
         """From any thread. Calls that are under way end at once."""
@@ -93,7 +92,7 @@ class PluginProcess:
             self._children = [child for child in self._children if child.alive]
             if self._children and not self._children[-1].retired:
                 return self._children[-1]
-            self._children.append(child := _Child(self._name))
+            self._children.append(child := _Child(self._name, self._retires))
         loaded: Future[Any] = Future()
         child.send(loaded, self._load.func, self._load.args, _LOADING_SECONDS if self._timeout else None)
         try:
@@ -108,7 +107,7 @@ class PluginProcess:
 
 
 class _Child:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, retires: bool) -> None:
         ours, theirs = socket.socketpair()
         lifeline, held_end = os.pipe()
         with theirs, os.fdopen(lifeline):
@@ -120,7 +119,7 @@ class _Child:
                 start_new_session=True,
             )
             _kill_group_when_closed(lifeline, self._process.pid)
-        self.alive, self.retired = True, False
+        self.alive, self.retired, self._retires = True, False, retires
         self._connection = Connection(os.dup(ours.fileno()))
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Any]] = {}
@@ -134,16 +133,21 @@ class _Child:
 
     def send(
         self, result: Future[Any], function: Callable[..., Any], arguments: Sequence[Any], timeout: float | None
-    ) -> None:
+    ) -> bool:
+        """False if it has just retired, and so does not take the call."""
         number = next(self._numbers)
         data = json.dumps([number, f"{function.__module__}:{function.__name__}", arguments, timeout])
         with self._lock:
+            if self.retired:
+                return False
             if self._failure:
-                return result.set_exception(self._failure())
+                result.set_exception(self._failure())
+                return True
             if not self._pending:
                 self._heard = debugger.clock()
             self._pending[number], self._timeout = result, timeout
         self._write(data)
+        return True
 
     def kill(self) -> int:
         """Return the exit status."""
@@ -179,7 +183,9 @@ class _Child:
         self._heard = debugger.clock()
         if number is None:
             return
-        result = self._pending.pop(number)
+        with self._lock:
+            result = self._pending.pop(number)
+            self.retired |= self._retires and outcome == "timeout"
         if outcome == "ok":
             result.set_result(content)
         else:

@@ -1,5 +1,6 @@
 import contextlib
 import runpy
+import time
 from concurrent import futures
 
 import psutil
@@ -12,6 +13,7 @@ from suite.environments.calls import ToolCall
 from suite.environments.toolbox import EpisodeFailed
 from suite.environments.toolkit import check_tools, describe_tools
 from tests.support import world
+from tests.support.commands import until
 from tests.support.harness import ROOT
 from tests.support.toolbox import open_toolbox
 
@@ -77,6 +79,40 @@ def test_a_tool_that_hangs_times_out(how):
     assert texts(reply) == ["Error: there was no answer within 4 s", "fine"] and reply.failures == {"timeout": 1}
 
 
+HANGING_AGENT = """
+import os, pathlib, time
+if os.path.exists(__file__ + ".slow"):
+    time.sleep(2)
+def play(prompt):
+    pathlib.Path(__file__ + ".pid").write_text(str(os.getpid()))
+    time.sleep(prompt)
+    return os.getpid()
+"""
+
+
+@pytest.mark.slow
+def test_agents_that_hang_cost_no_later_episode_and_leave_no_thread(tmp_path):
+    (agent := tmp_path / "mine.py").write_text(HANGING_AGENT)
+    with open_toolbox(agent=f"{agent}:play", agent_timeout=2, tool_workers=1) as box:
+
+        def play(seconds, alone=False):
+            return box.play_agent({"prompt": seconds}, [], alone)
+
+        first = play(600)
+        until((tmp_path / "mine.py.pid").exists)
+        (tmp_path / "mine.py.slow").touch()
+        time.sleep(1)
+        second = play(600)  # it is overdue while the next process loads
+        assert first.exception().outcome == "timeout"
+        assert play(0).result()[0] and second.exception().outcome == "timeout"
+
+        (tmp_path / "mine.py.slow").unlink()
+        assert play(600, alone=True).exception().outcome == "timeout"
+        hanging = int((tmp_path / "mine.py.pid").read_text())
+        assert play(0, alone=True).result()[0] != hanging
+        until(lambda: not psutil.pid_exists(hanging))
+
+
 def test_a_process_that_dies_while_it_loads_is_started_once_more(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import os, pathlib\n"
@@ -128,6 +164,18 @@ def test_environments_keep_their_own_state_through_failures():
         assert lost.done and lost.failures.total() == 1
         with pytest.raises(EpisodeFailed, match=r"(?s)cannot start on the row a:2.*missing 1 required .* 'answer'"):
             box.reset("", {"seed": 0}, "a:2").result()
+
+
+def test_an_episode_whose_reward_lay_in_its_lost_state_is_left_out(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os\nclass Shop:\n  def reset(self): self.total = 0\n  def crash(self): os._exit(3)\n"
+    )
+    with open_toolbox(environment=f"{tmp_path}/mine.py:Shop") as box:
+        shop, _ = box.reset("", {}, "a:1").result()
+        assert box.outcome(shop).result() == (None, {"total": 0})
+        box.call([ToolCall("crash")], 0, shop).result()
+        with pytest.raises(EpisodeFailed, match="Shop was lost with its process on the row a:1"):
+            box.outcome(shop).result()
 
 
 @pytest.mark.parametrize(
