@@ -1,10 +1,11 @@
 """A model behind the endpoint: from a request's messages to tokens, and from sampled tokens to its reply."""
 
 import bisect
+import contextlib
 import hashlib
 import json
 import zlib
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from suite.environments.dialogue import Dialogue
 from suite.rpc.messages import Request
 
 _MOST_DIALOGUES = 256
+_LONGEST_MARKUP = 64  # tokens
 
 
 @dataclass(frozen=True)
@@ -82,31 +84,31 @@ class ChatModel:
             raise too_long(len(prompt), self.context)
         return min(request.max_tokens or most, most, self.context - len(prompt))
 
-    async def follow(
-        self, request: ChatRequest, job: Job, first_call: int, record: Callable[[Job, Reply], None]
-    ) -> AsyncGenerator[Reply, None]:
-        """The reply as it grows. `record` gets the whole one, with a job that ends where a stop string does."""
-        opened = bool(self.tokenizer.opened_reasoning(job.request.prompt))
+    async def drafts(self, request: ChatRequest, job: Job) -> AsyncGenerator[Reply, None]:
+        """Until the job is done: for a stream, ever longer starts of the reply. It is stopped at a stop string."""
+        opened, sent = self._opens_reasoning(job), Reply("")
         try:
             while not job.done:
                 await job.changed.wait()
                 job.changed.clear()
                 if job.done or job.stopping:
                     continue
-                text = self._text(job.draft)
+                text = self._draft_text(job.draft)
                 if _before_stop(text, request.stop, opened) is not None:
                     self.service.stop(job)
                 elif request.stream and not request.may_call:  # a call is only known as one when it is whole
                     reasoning, content = _parted(_settled(text, request.stop), opened)
-                    yield Reply(content, reasoning)
+                    # SentencePiece takes back a whole run of bytes while its last character is incomplete.
+                    if content.startswith(sent.content) and reasoning.startswith(sent.reasoning):
+                        yield (sent := Reply(content, reasoning))
         finally:
             self.service.stop(job)
-        reply = self._reply(request, job, first_call, opened)
-        record(job, reply)
-        yield reply
 
-    def _reply(self, request: ChatRequest, job: Job, first_call: int, opened: bool) -> Reply:
-        tokens = job.completion.tokens
+    def reply(self, request: ChatRequest, job: Job, first_call: int = 0) -> Reply:
+        """Of a job that is done. The job is cut where a stop string ends."""
+        opened = self._opens_reasoning(job)
+        if not len(tokens := job.completion.tokens):
+            raise ApiError("The reply was lost with the replica that was sampling it. Try again.", status=503)
         message = turn("assistant", self._text(tokens))
         if (text := _before_stop(message["content"], request.stop, opened)) is not None:
             job.cut(self._tokens_to_stop(tokens, request.stop, opened))
@@ -127,12 +129,23 @@ class ChatModel:
         """The fewest that hold a stop string."""
 
         def holds_one(count: int) -> bool:
-            return _before_stop(self._text(tokens[:count]), stops, opened) is not None
+            return _before_stop(self._draft_text(tokens[:count]), stops, opened) is not None
 
         return bisect.bisect_left(range(len(tokens)), True, key=holds_one)
 
     def _text(self, tokens: Array) -> str:
         return self.tokenizer.decode([tokens.tolist()])[0]
+
+    def _draft_text(self, tokens: Array) -> str:
+        """Without the start of markup such as gpt-oss's `<|channel|>analysis<|message|>`, which would read as text."""
+        template = self.tokenizer.template
+        tags = template.marks.think_tags if template else {}
+        while tags and _unsure_length(self.tokenizer.spell(tokens[-_LONGEST_MARKUP:].tolist()), tags):
+            tokens = tokens[:-1]
+        return self._text(tokens)
+
+    def _opens_reasoning(self, job: Job) -> bool:
+        return bool(self.tokenizer.opened_reasoning(job.request.prompt))
 
     def _stored(self, content: bytes) -> ImageFile:
         size = checked_size(content, self.data.image_pixel_limit)
@@ -146,7 +159,7 @@ class Judge:
     def __init__(self, chat: ChatModel, most_tokens: int) -> None:
         self._chat, self._most_tokens, self.model = chat, most_tokens, chat.name
 
-    def reply(self, request: ChatRequest, choice: int) -> AsyncGenerator[Reply, None]:
+    async def reply(self, request: ChatRequest, choice: int) -> AsyncGenerator[Reply, None]:
         chat = self._chat
         chat.check_size(request)
         shown = chat.shown(request.images)
@@ -160,7 +173,11 @@ class Judge:
             temperature=1.0 if request.temperature is None else request.temperature,
             watched=request.stream or bool(request.stop),
         )
-        return chat.follow(request, chat.service.submit(sampling, version=0), first_call=0, record=lambda *_: None)
+        job = chat.service.submit(sampling, version=0)
+        async with contextlib.aclosing(chat.drafts(request, job)) as drafts:
+            async for draft in drafts:
+                yield draft
+        yield chat.reply(request, job)
 
 
 def _parted(text: str, opened: bool) -> tuple[str, str]:
@@ -174,9 +191,13 @@ def _parted(text: str, opened: bool) -> tuple[str, str]:
 def _settled(text: str, stops: list[str]) -> str:
     """Without an end that may yet become a tag, a stop string or another character."""
     text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-    marks = ("<think>", "</think>", *stops)
-    unsure = max(size for mark in marks for size in range(len(mark)) if text.endswith(mark[:size]))
+    unsure = _unsure_length(text, ("<think>", "</think>", *stops))
     return text[: len(text) - unsure].rstrip()
+
+
+def _unsure_length(text: str, marks: Iterable[str]) -> int:
+    """Of the longest end of the text that is the start of a mark."""
+    return max(size for mark in marks for size in range(len(mark)) if text.endswith(mark[:size]))
 
 
 def _before_stop(text: str, stops: list[str], opened: bool) -> str | None:

@@ -1,10 +1,11 @@
 """One episode of an agent, as the endpoint sees it: the exact tokens of each call, and which calls continue which."""
 
+import contextlib
 import copy
 import hashlib
 import json
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,11 +22,15 @@ from suite.environments.chat_api import ApiError, ChatRequest, Reply
 from suite.rpc.messages import Request
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Call:
+    """One choice of one request."""
+
+    number: int
+    digest: bytes  # of the request's tools and messages
+    earlier: "_Call | None"  # the call that it continues
+    sequence: Episode  # up to its reply; once it is recorded, with that
     job: Job
-    sequence: Episode  # up to the end of its reply
-    branch: int
 
 
 class Conversation:
@@ -44,50 +49,75 @@ class Conversation:
     ) -> None:
         self._chat, self._settings, self.model = chat, settings, chat.name
         self._temperature, self._seed, self._version = temperature, seed, version
-        self._calls: dict[bytes, _Call] = {}  # by the digest of their messages, with the reply
+        self._calls: dict[bytes, list[_Call]] = {}  # by the digest of their messages, with the reply
         self._branches: list[_Call] = []  # the last call of each
-        self._last: Episode | None = None
-        self._turns = self._tool_calls = self._tokens = 0
+        self._streams: dict[_Call, ChatRequest] = {}  # of which the agent has been sent only a part
+        self._turns = self._choices = self._tool_calls = self._tokens = 0
         self.out_of_turns = self.out_of_tokens = False
 
-    def episode(self) -> Episode:
-        """Its messages are those of the branch that had the last call."""
-        episode = merged([call.sequence for call in self._branches], main=self._last)
-        episode.calls, episode.out_of_turns = self._tool_calls, self.out_of_turns
-        episode.truncated |= self.out_of_tokens
-        return episode
+    async def episode(self) -> Episode:
+        """Call it once the agent has returned. Its messages are those of the branch that had the last call."""
+        for call in list(self._streams):  # the agent left these midway, and may have acted on what it had read
+            self._chat.service.stop(call.job)
+            await call.job.wait()
+            length = len(call.job.completion.tokens)  # 0 if its replica was lost
+            if (request := self._streams.pop(call, None)) and length:
+                call.job.cut(length)  # the agent chose this end, so it does not count as cut off
+                self._record(call, request)
+        last = max(self._branches, key=lambda call: call.number, default=None)
+        episode = merged([call.sequence for call in self._branches], main=last.sequence if last else None)
+        truncated = episode.truncated or self.out_of_tokens
+        return replace(episode, calls=self._tool_calls, out_of_turns=self.out_of_turns, truncated=truncated)
 
-    def reply(self, request: ChatRequest, choice: int) -> AsyncGenerator[Reply, None]:
+    async def reply(self, request: ChatRequest, choice: int) -> AsyncGenerator[Reply, None]:
+        call = self._submit(request, choice)
+        async with contextlib.aclosing(self._chat.drafts(request, call.job)) as drafts:
+            async for draft in drafts:
+                self._streams[call] = request
+                yield draft
+        self._streams.pop(call, None)
+        yield self._record(call, request)
+
+    def _submit(self, request: ChatRequest, choice: int) -> _Call:
+        is_new_turn = choice == 0
         try:
-            self._check_budget()
+            if is_new_turn:
+                self._check_turns()
+            tokens_left = self._tokens_left()
             self._chat.check_size(request)
             digests = _digests(request)
             earlier, sequence = self._continued(request, digests) or (None, self._begun(request))
-            room = self._chat.room(request, sequence.tokens, self._settings.max_completion_length - self._tokens)
+            room = self._chat.room(request, sequence.tokens, tokens_left)
         except ApiError as error:
-            self.out_of_tokens |= error.code == "context_length_exceeded"
+            self.out_of_tokens |= error.code in ("context_length_exceeded", "episode_length_exceeded")
             raise
-        seed, watched = (*self._seed, self._turns), request.stream or bool(request.stop)
+        self.out_of_tokens = False  # the agent has shortened its history
         sampling = Request(
-            0, sequence.tokens, [seed], room, sequence.images, self._temperature, is_turn=True, watched=watched
+            key=0,
+            prompt=sequence.tokens,
+            seeds=[(*self._seed, self._choices)],
+            max_tokens=room,
+            images=sequence.images,
+            temperature=self._temperature,
+            is_turn=True,
+            watched=request.stream or bool(request.stop),
         )
         job = self._chat.service.submit(sampling, self._version, after=earlier.job if earlier else None)
-        self._turns += 1
+        self._turns += is_new_turn
+        self._choices += 1
+        return _Call(self._choices, digests[-1], earlier, sequence, job)
 
-        def record(job: Job, reply: Reply) -> None:
-            self._tokens += len(job.completion.tokens)
-            self._tool_calls += len(reply.calls)
-            self._record(earlier, sequence, job, reply, digests[-1])
-
-        return self._chat.follow(request, job, first_call=100 * self._turns % 100_000, record=record)
-
-    def _check_budget(self) -> None:
+    def _check_turns(self) -> None:
         if self._turns == self._settings.max_turns:
             self.out_of_turns = True
             raise ApiError(f"This episode has used its `max_turns: {self._turns}`.", "max_turns_exceeded")
-        if self._tokens >= (most := self._settings.max_completion_length):
-            self.out_of_tokens = True
+
+    def _tokens_left(self) -> int:
+        most = self._settings.max_completion_length
+        used = self._tokens + sum(len(call.job.draft) for call in self._streams)
+        if used >= most:
             raise ApiError(f"This episode has sampled its `max_completion_length: {most}`.", "episode_length_exceeded")
+        return most - used
 
     def _begun(self, request: ChatRequest) -> Episode:
         shown = self._chat.shown(request.images)
@@ -98,10 +128,15 @@ class Conversation:
     def _continued(self, request: ChatRequest, digests: list[bytes]) -> tuple[_Call, Episode] | None:
         """The call whose reply is the request's last turn of the model, and that sequence with what follows."""
         turns = [index for index, message in enumerate(request.messages) if message["role"] == "assistant"]
-        if not turns or turns[-1] == len(digests) - 1 or not (call := self._calls.get(digests[turns[-1]])):
+        if not turns or turns[-1] == len(digests) - 1 or digests[turns[-1]] not in self._calls:
             return None
-        replies = _with_names(request.messages[turns[-1] + 1 :], request.messages[turns[-1]])
-        shown = self._chat.shown(request.images[turns[-1] + 1 :])
+        answer, following = request.messages[turns[-1]], slice(turns[-1] + 1, None)
+        # Replies with the same text may differ in their reasoning. If the client has dropped that, the latest is taken.
+        reasoning = answer.get("reasoning_content")
+        alike = reversed(self._calls[digests[turns[-1]]])
+        call = max(alike, key=lambda each: each.sequence.messages[-1].get("reasoning_content") == reasoning)
+        replies = _with_names(request.messages[following], answer)
+        shown = self._chat.shown(request.images[following])
         if (tokens := self._between(request, call.sequence, replies, shown)) is None:
             return None
         sequence = copy.copy(call.sequence)
@@ -116,18 +151,21 @@ class Conversation:
         try:
             return np.array(self._chat.dialogue(request.tools).between(replies, shown, has_ended), np.int32)
         except RowError:
-            return None  # rendering the whole request will say why
+            return None  # the whole request is rendered instead, which works or says why not
 
-    def _record(self, earlier: _Call | None, sequence: Episode, job: Job, reply: Reply, digest: bytes) -> None:
-        extends_branch = earlier is not None and self._branches[earlier.branch] is earlier
-        if not extends_branch:
-            sequence.disown()  # what was sampled before this call is trained in the branch that it leaves
-        sequence.add_action(job)
-        sequence.messages = [*sequence.messages, reply.message]
-        call = _Call(job, sequence, earlier.branch if earlier and extends_branch else len(self._branches))
-        self._branches[call.branch : call.branch + 1] = [call]
-        self._calls[_extended(digest, reply.message, [])] = call
-        self._last = sequence
+    def _record(self, call: _Call, request: ChatRequest) -> Reply:
+        reply = self._chat.reply(request, call.job, first_call=100 * call.number % 100_000)
+        if call.earlier and call.earlier in self._branches:
+            self._branches[self._branches.index(call.earlier)] = call
+        else:
+            call.sequence.disown()  # what was sampled before this call is trained in the branch that it leaves
+            self._branches.append(call)
+        call.sequence.add_action(call.job)
+        call.sequence.messages = [*call.sequence.messages, reply.message]
+        self._calls.setdefault(_extended(call.digest, reply.message, []), []).append(call)
+        self._tokens += len(call.job.completion.tokens)
+        self._tool_calls += len(reply.calls)
+        return reply
 
 
 def _digests(request: ChatRequest) -> list[bytes]:

@@ -151,7 +151,7 @@ class GroupRunner:
                 return await self._with_agent(index, alone=True)
             advice = ". If it is slow, raise `agent_timeout`" if failure.outcome == "timeout" else ""
             raise EpisodeFailed(f"{problem}: {failure}{advice}.") from None
-        episode = conversation.episode()
+        episode = await conversation.episode()
         if trace and not (episode.turns and (conversation.out_of_tokens or conversation.out_of_turns)):
             raise EpisodeFailed(f"{problem}:\n{trace}")
         if not episode.turns:

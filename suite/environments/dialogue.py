@@ -94,6 +94,8 @@ class Dialogue:
             text = self._render(Chat([turn("user", "?"), answer, *shown.in_messages(quoted)]))
         if not (stop := self._template.marks.end.search(text, text.find(_MARK))):
             raise RowError(NO_END)
+        if any(each["role"] == "system" and each["content"].strip() not in text[stop.start() :] for each in quoted):
+            raise RowError("the chat template has no place for a system message between turns")
         # Encoded after the stop token, since SentencePiece would start a text of its own with a space.
         return self._marked(self._encode(text[stop.start() :])[len(self._encode(stop[0])) if has_ended else 0 :], shown)
 

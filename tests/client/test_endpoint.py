@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import resource
 from types import SimpleNamespace
 
 import numpy as np
 import openai
 import pytest
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from suite.client.chat_model import ChatModel
 from suite.client.conversation import Conversation
@@ -17,8 +21,11 @@ from suite.config.sampling import SamplingSettings
 from suite.data.tokenizer import Tokenizer
 from suite.environments.endpoint import Endpoint
 from suite.rpc.messages import Completion
+from tests.data.conftest import Model
+from tests.support import tiny
 from tests.support.agents import post
 
+DATA = DataSettings(dataset=["unread"])
 HI = [{"role": "user", "content": "hi"}]
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
@@ -27,14 +34,15 @@ CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
 class Scripted:
     """A service that gives the next text, token by token."""
 
+    stalls_at = None  # after so many tokens a job waits to be stopped
+
     def __init__(self, tokenizer):
         self.tokenizer, self.texts, self.jobs, self.tasks = tokenizer, [], [], []
 
     def submit(self, request, version, after=None):
         self.jobs.append(job := Job(request, version))
-        self.tasks.append(
-            asyncio.ensure_future(self.say(job, self.tokenizer.encode(self.texts.pop(0) + "<|im_end|>").ids))
-        )
+        tokens = [*self.tokenizer.encode(self.texts.pop(0)).ids, self.tokenizer.eos_token_id]
+        self.tasks.append(asyncio.ensure_future(self.say(job, tokens)))
         return job
 
     def stop(self, job):
@@ -45,16 +53,24 @@ class Scripted:
             job.draft = np.array(tokens[: len(job.draft) + 1], np.int32)
             job.changed.set()
             await asyncio.sleep(0.001)
+            while len(job.draft) == self.stalls_at and not job.stopping:
+                await asyncio.sleep(0.001)
         job.extend(Completion(job.draft, -job.draft.astype(np.float32), len(job.draft) < len(tokens), None), 0)
         job.end()
 
 
 @pytest.fixture
 def served(tiny_model, tmp_path):
-    tokenizer = Tokenizer(tiny_model(), data := DataSettings(dataset=["unread"]), False)
+    tokenizer = Tokenizer(tiny_model(), DATA, False)
     tokenizer.stop_tokens = (2,)
+    with serve(tokenizer, tmp_path) as served:
+        yield served
+
+
+@contextlib.contextmanager
+def serve(tokenizer, folder):
     service, endpoint = Scripted(tokenizer), Endpoint("127.0.0.1")
-    chat = ChatModel("tiny", service, tokenizer, 600, "`model` takes none", data, tmp_path)
+    chat = ChatModel("tiny", service, tokenizer, 600, "`model` takes none", DATA, folder)
     conversation = Conversation(chat, SamplingSettings(max_completion_length=200, max_turns=9), None, (0,), 0)
     with contextlib.closing(EventLoop()) as loop, contextlib.ExitStack() as key:
         loop.start(endpoint.start()).result()
@@ -65,7 +81,10 @@ def served(tiny_model, tmp_path):
             service.texts.append(text)
             return client.chat.completions.create(model="any", messages=messages, **options)
 
-        yield SimpleNamespace(**access, ask=ask, client=client, service=service, episode=conversation.episode, key=key)
+        def episode():
+            return loop.start(conversation.episode()).result()
+
+        yield SimpleNamespace(**access, ask=ask, client=client, service=service, episode=episode, key=key)
         loop.start(endpoint.stop()).result()
 
 
@@ -119,6 +138,101 @@ def test_a_stream_comes_in_parts_and_adds_up_to_the_reply(served):
     with served.client.chat.completions.stream(model="any", messages=HI, tools=[ADD]) as stream:
         assert stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments == '{"a": 1}'
     assert [model.id for model in served.client.models.list()] == ["tiny"]
+
+
+def streamed(chunks):
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    return tuple("".join(getattr(each, key, "") or "" for each in deltas) for key in ("reasoning_content", "content"))
+
+
+def test_a_stream_repeats_no_character_that_is_spelt_in_bytes(tmp_path):
+    """SentencePiece shows a whole run of bytes as unreadable while its last character is incomplete."""
+    pieces = ["<|im_start|>", "<|im_end|>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = Backend(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=pieces[1], extra_special_tokens=pieces[:1], chat_template=tiny.TEMPLATE
+    ).save_pretrained(tmp_path)
+    with serve(Tokenizer(tmp_path, DATA, False), tmp_path) as served:
+        assert streamed(served.ask("né 🙂🙃 ok", stream=True)) == ("", "né 🙂🙃 ok")
+
+
+def test_a_stream_leaks_no_part_of_the_markup_around_reasoning(tmp_path):
+    text = "<|channel|>analysis<|message|>one two<|end|><|start|>assistant<|channel|>final<|message|>yes no"
+    with serve(Model("gptoss", tmp_path).tokenizer(), tmp_path) as served:
+        assert streamed(served.ask(text, stream=True)) == ("one two", "yes no")
+        assert served.ask(text, stop="a").choices[0].message.content == "yes no"
+
+
+def test_a_stream_that_the_agent_leaves_is_trained(served):
+    served.service.stalls_at = 3
+    with served.ask("abcdef", stream=True) as stream:
+        assert any(chunk.choices[0].delta.content for chunk in stream)
+    served.service.stalls_at = None
+    served.ask("gh", [{"role": "user", "content": "next"}])
+    served.key.close()
+    episode = served.episode()
+    assert episode.messages[-1]["content"] == "gh" and not episode.truncated
+    left = text_of(served, served.service.jobs[0].completion.tokens)
+    assert left in ("a", "ab", "abc") and text_of(served, episode.tokens[episode.sampled]) == f"gh<|im_end|>{left}"
+
+
+def test_a_reply_that_is_lost_while_it_is_being_stopped_is_an_error_to_retry(served, monkeypatch):
+    """Its replica has died, and the next one hands the request back unstarted."""
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "extend", lambda *_: None)
+        with pytest.raises(openai.InternalServerError, match="Try again"):
+            served.ask("one END" + " two" * 30, stop="END")
+    served.ask("ok")
+    episode = served.episode()
+    assert not episode.forks and text_of(served, episode.tokens[episode.sampled]) == "ok<|im_end|>"
+
+
+def test_the_choice_that_the_agent_picks_is_the_one_that_goes_on(served):
+    served.service.texts += ["<think>a</think>yes"]
+    first, _ = served.ask("<think>bcd</think>yes", n=2).choices
+    served.ask("ok", [*HI, first.message, *HI])
+    assert "<think>a</think>" in text_of(served, served.service.jobs[-1].request.prompt)
+    episode = served.episode()
+    sampled = text_of(served, episode.tokens[episode.sampled]).split("<|im_end|>")
+    assert sorted(sampled) == ["", "<think>a</think>yes", "<think>bcd</think>yes", "ok"]
+
+
+def test_a_call_is_one_turn_however_many_choices_it_has(served):
+    for _ in range(9):
+        served.service.texts.append("a")
+        assert len(served.ask("b", n=2).choices) == 2
+    with pytest.raises(openai.BadRequestError, match="max_turns: 9"):
+        served.ask("c")
+    assert len({job.request.seeds[0] for job in served.service.jobs}) == 18
+
+
+def test_an_agent_that_shortens_its_history_after_a_refusal_is_not_cut_off(served):
+    served.ask("one")
+    assert post(served.base_url, served.api_key, {"messages": [{"role": "user", "content": "a" * 600}]})[0] == 400
+    assert served.episode().truncated
+    served.ask("two")
+    assert not served.episode().truncated
+
+
+def test_a_later_system_message_reaches_the_model_where_the_template_moves_it(tmp_path):
+    with serve(Model("deepseekv3", tmp_path).tokenizer(), tmp_path) as served:
+        reply = served.ask("yes").choices[0].message
+        served.ask("no", [*HI, reply, {"role": "developer", "content": "Hello there"}, *HI])
+        assert "Hello there" in text_of(served, served.service.jobs[-1].request.prompt)
+
+
+def test_more_episodes_may_connect_than_the_usual_limit_on_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+        with contextlib.closing(EventLoop()) as loop:
+            endpoint = Endpoint("127.0.0.1")
+            loop.start(endpoint.start()).result()
+            loop.start(endpoint.stop()).result()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == limits[1]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
