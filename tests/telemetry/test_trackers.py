@@ -154,6 +154,37 @@ def test_steps_taken_again_are_not_dropped(tmp_path):
     assert table["data"] == [[4, "<b>2+2", "4", 1], [4, "<b>2+2", "5", 0]]
 
 
+def test_wandbs_table_has_whole_episodes_as_text(tmp_path):
+    def said(role, content, **more):
+        return {"role": role, "content": content, **more}
+
+    call = {"type": "function", "id": "call00000", "function": {"name": "add", "arguments": {"a": "é"}}}
+    turns = [said("assistant", "so", reasoning_content="hm", tool_calls=[call]), said("tool", "4")]
+    turns.append(said("assistant", "It is 4."))
+    prompt, aside = [said("user", "2+2")], [said("user", "check it"), said("assistant", "right")]
+    row = {"prompt": prompt, "completion": "its tokens", "messages": turns}
+    config = configure(tmp_path, report_to="wandb", rollout={"gpus": 2})
+    with simulate(config) as cluster:
+        branched = row | {"branches": [prompt + turns, aside], "reward": 1.0}
+        cluster.recorder.samples(1, [row | {"reward": 0.0}, branched])
+        cluster.step(1)
+        failed = {"prompt": prompt, "completion": "", "reward": None, "failure": "the agent hung"}
+        cluster.recorder.samples(2, [failed, row | {"reward": 0.5}])
+        cluster.step(2)
+
+    run = config.run.output_dir
+    *_, path = (row["completions.path"] for row in read_wandb(run).rows if "completions.path" in row)
+    table = json.loads(next(run.glob(f"wandb/offline-run-*/files/{path}")).read_text())
+    whole = f"assistant: <think>hm</think>so{json.dumps([call], ensure_ascii=False)}\ntool: 4\nassistant: It is 4."
+    assert table["columns"] == ["step", "prompt", "completion", "reward"] and not cluster.said
+    assert table["data"] == [
+        [1, "user: 2+2", f"[branch 1]\nuser: 2+2\n{whole}\n\n[branch 2]\nuser: check it\nassistant: right", 1],
+        [1, "user: 2+2", whole, 0],
+        [2, "user: 2+2", whole, 0.5],
+        [2, "user: 2+2", "[left out] the agent hung", None],
+    ]
+
+
 @pytest.mark.parametrize(("fault", "warning"), [("kill", "has stopped"), ("suspend", "did not finish in time")])
 def test_a_tracker_that_dies_or_hangs_is_reported(tmp_path, monkeypatch, fault, warning):
     monkeypatch.setattr("suite.telemetry.trackers.FINISH_SECONDS", 0)
