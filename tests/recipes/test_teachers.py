@@ -6,6 +6,8 @@ import pytest
 import torch
 from trl.experimental.gkd import GKDTrainer
 
+from suite.batch.groups import Example
+from suite.client import teachers
 from suite.common.errors import ConfigError
 from suite.controller.preflight import load_checked
 from tests.client.test_lag import load
@@ -125,3 +127,8 @@ def test_a_teacher_that_samples_may_span_gpus(tmp_path, tiny_model, monkeypatch)
     for group in trace.steps[0][0]:
         ((ids, scored),) = parity.sequences([group])
         assert scored.any() and torch.equal(model(ids[None]).logits[0, :-1].argmax(-1)[scored[1:]], ids[scored])
+
+
+@pytest.mark.parametrize("columns", [{}, {"teacher": None}, {"teacher": " "}])
+def test_a_row_need_not_name_the_only_one(columns):
+    assert teachers.teacher_of(Example("rows:1", None, columns=columns), ["math"]) == "teacher.math"
