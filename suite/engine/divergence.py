@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from suite.device.compiled import compiled
-from suite.engine.vocabulary import EXCLUDED, DistillTarget, VocabShard, cap_slopes, zero_gradient
+from suite.engine.vocabulary import EXCLUDED, DistillTarget, FusedLossGrad, Reduction, VocabShard, cap_slopes
 from suite.losses.distillation import divergence_terms
 
 Divisors = tuple[float, float]  # from the student's and the teacher's logits to their softmaxes' inputs
@@ -23,7 +23,6 @@ class Divergence(torch.autograd.Function):
     """[tokens]: the generalised Jensen-Shannon divergence from the teacher.
 
     `loss_grad` takes the divergences so far to the loss's derivative by them, in which no token depends on another.
-    With it, each chunk is differentiated while its logits exist. Otherwise backward computes them again.
     """
 
     @staticmethod
@@ -36,37 +35,23 @@ class Divergence(torch.autograd.Function):
         bias: Tensor | None = None,
         loss_grad: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        heads = ctx.heads = _Heads(hidden.detach(), weight, bias, teacher, shard)
-        ctx.known = torch.empty_like(hidden) if loss_grad else None
-        for part in shard.chunks(len(hidden)):
-            logits = heads.logits(part)
-            heads.read(part, *logits)
-            if loss_grad:
-                ctx.known[part] = heads.backward(part, *logits, loss_grad(heads.values)[part])
-            del logits  # or two chunks' would exist at once
-        return heads.values.clone()
+        ctx.heads = _Heads(hidden, weight, bias, shard, teacher)
+        return ctx.heads.forward(FusedLossGrad(loss_grad, ends=None) if loss_grad else None)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        heads, known = ctx.heads, ctx.known
-        ctx.heads = ctx.known = None
-        if known is None:
-            known = torch.empty_like(heads.hidden)
-            for part in heads.shard.chunks(len(known)):
-                known[part] = heads.backward(part, *heads.logits(part), gradient[part])
-        return known, None, None, None, heads.bias_gradient, None
+        heads, ctx.heads = ctx.heads, None
+        return heads.backward(gradient), None, None, None, heads.bias_gradient, None
 
 
-class _Heads:
+class _Heads(Reduction):
     """The student's head and the teacher's, and the few numbers for each token that the gradient needs."""
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, teacher: DistillTarget, shard: VocabShard
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, shard: VocabShard, teacher: DistillTarget
     ) -> None:
-        self.hidden, self.weight, self.bias = hidden, weight, bias
-        self.bias_gradient = zero_gradient(bias)
+        super().__init__(hidden, weight, bias, shard)
         self.teacher = teacher
-        self.shard = shard
         self._teacher_shard = replace(shard, transform=teacher.then.transform)
         self._divisors = shard.divisor, self._teacher_shard.divisor
         self.values = hidden.new_zeros(len(hidden), dtype=torch.float32)
@@ -74,14 +59,13 @@ class _Heads:
         self._normalizers = self.values.new_empty(len(hidden), 2)
         self._floors = torch.empty_like(self.values) if teacher.top_k else None  # the least teacher's logit that counts
 
-    def logits(self, part: slice) -> tuple[Tensor, Tensor]:
+    def form_logits(self, part: slice) -> list[Tensor]:
         teacher = self.teacher
-        return (
-            self.shard.logits(self.hidden[part], self.weight, self.bias),
-            self._teacher_shard.logits(teacher.hidden[part], teacher.weight, teacher.then.bias),
-        )
+        of_teacher = self._teacher_shard.logits(teacher.hidden[part], teacher.weight, teacher.then.bias)
+        return [*super().form_logits(part), of_teacher]
 
-    def read(self, part: slice, student: Tensor, teacher: Tensor) -> None:
+    def read(self, part: slice, logits: list[Tensor]) -> None:
+        student, teacher = logits
         floors = self._floors_of(part)
         if floors is not None and self.teacher.top_k:
             floors.copy_(_kth_largest(teacher, self.teacher.top_k, self.shard))
@@ -90,9 +74,8 @@ class _Heads:
         sums = _divergence_sums(student, teacher, floors, self._divisors, self._normalizers[part], self.teacher.beta)
         self.values[part], self._total_slopes[part] = self.shard.gather(sums).sum(0)
 
-    def backward(self, part: slice, student: Tensor, teacher: Tensor, gradient: Tensor) -> Tensor:
-        """From the gradient of the part's `values` to that of its hidden states. It overwrites the student's logits."""
-        shard = self.shard
+    def into_gradient(self, part: slice, logits: list[Tensor], gradient: Tensor) -> None:
+        student, teacher = logits
         _into_divergence_gradient(
             student,
             teacher,
@@ -101,10 +84,9 @@ class _Heads:
             self._normalizers[part],
             self.teacher.beta,
             self._total_slopes[part],
-            gradient / shard.gradient_divisor,
-            bool(shard.transform.softcap),
+            gradient / self.shard.gradient_divisor,
+            bool(self.shard.transform.softcap),
         )
-        return shard.backward(student[:, : shard.size], self.hidden[part], self.weight, self.bias_gradient)
 
     def _floors_of(self, part: slice) -> Tensor | None:
         return None if self._floors is None else self._floors[part]

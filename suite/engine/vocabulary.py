@@ -4,6 +4,7 @@ Logits exist for one chunk of tokens at a time. The weight's gradient goes strai
 """
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -82,7 +83,7 @@ class VocabShard:
 class FusedLossGrad:
     """The loss is a sum over stretches of the outputs, so a stretch's gradient is known once its values are."""
 
-    of: Callable[[Tensor], Tensor]  # from LogProbs' result so far, to the loss's derivative by it
+    of: Callable[[Tensor], Tensor]  # from the values so far, to the loss's derivative by it
     ends: list[int] | None  # of the stretches; None if each output is one
 
     def spans(self, outputs: int, shard: VocabShard) -> Iterator[slice]:
@@ -97,11 +98,73 @@ class FusedLossGrad:
                 start = end
 
 
-class LogProbs(torch.autograd.Function):
-    """[tokens, 2]: each label's log-probability, and the entropy, which has a gradient only `with_entropy`.
+class Reduction(ABC):
+    """From each token's logits to its `values`, and back. It holds on to the logits of the chunk that it last read."""
 
-    Given `loss_grad`, it differentiates each chunk while it has the logits. Otherwise backward computes them again.
-    """
+    values: Tensor
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, shard: VocabShard) -> None:
+        self.hidden, self.weight, self.bias = hidden.detach(), weight, bias
+        self.shard = shard
+        self.bias_gradient: Tensor | None = None
+        if bias is not None and bias.requires_grad:
+            self.bias_gradient = torch.zeros_like(bias, dtype=torch.float32)
+        self._hidden_gradient: Tensor | None = None
+        self._held: tuple[slice, list[Tensor]] | None = None
+
+    def forward(self, loss_grad: FusedLossGrad | None) -> Tensor:
+        """Given `loss_grad`, a chunk is differentiated while its logits exist. Otherwise backward forms them again."""
+        if loss_grad is None:
+            self._read_all(self.shard.chunks(len(self.hidden)))
+        else:
+            self._hidden_gradient = torch.empty_like(self.hidden)
+            for span in loss_grad.spans(len(self.hidden), self.shard):
+                parts = self.shard.chunks(span.stop, span.start)
+                self._read_all(parts)
+                self._differentiate(parts[::-1], loss_grad.of(self.values), self._hidden_gradient)
+        self._held = None
+        return self.values.clone()
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """From the gradient of `values` to that of the hidden states."""
+        if self._hidden_gradient is None:
+            self._hidden_gradient = torch.empty_like(self.hidden)
+            self._differentiate(self.shard.chunks(len(self.hidden)), gradient, self._hidden_gradient)
+        return self._hidden_gradient
+
+    def form_logits(self, part: slice) -> list[Tensor]:
+        """The model's own come first."""
+        return [self.shard.logits(self.hidden[part], self.weight, self.bias)]
+
+    @abstractmethod
+    def read(self, part: slice, logits: list[Tensor]) -> None:
+        """Fill in the part's `values`."""
+
+    @abstractmethod
+    def into_gradient(self, part: slice, logits: list[Tensor], gradient: Tensor) -> None:
+        """In place of the model's own logits: the gradient of their products, given that of the part's `values`."""
+
+    def _read_all(self, parts: list[slice]) -> None:
+        for part in parts:
+            self.read(part, self._logits(part))
+
+    def _differentiate(self, parts: list[slice], gradient: Tensor, hidden_gradient: Tensor) -> None:
+        for part in parts:
+            self.into_gradient(part, self._logits(part), gradient[part])
+            hidden_gradient[part] = self.shard.backward(
+                self._logits(part)[0][:, : self.shard.size], self.hidden[part], self.weight, self.bias_gradient
+            )
+            self._held = None
+
+    def _logits(self, part: slice) -> list[Tensor]:
+        if self._held is None or self._held[0] != part:
+            self._held = None  # or two chunks' would exist at once
+            self._held = part, self.form_logits(part)
+        return self._held[1]
+
+
+class LogProbs(torch.autograd.Function):
+    """[tokens, 2]: each label's log-probability, and the entropy, which has a gradient only `with_entropy`."""
 
     @staticmethod
     def forward(
@@ -115,47 +178,28 @@ class LogProbs(torch.autograd.Function):
         with_entropy: bool = False,
     ) -> Tensor:
         """`labels` count from this shard's first token."""
-        softmax = ctx.softmax = _Softmax(hidden.detach(), weight, bias, labels, shard)
-        ctx.with_entropy = with_entropy
-        ctx.known = torch.empty_like(hidden) if loss_grad else None
-        for span in loss_grad.spans(len(hidden), shard) if loss_grad else [slice(0, len(hidden))]:
-            parts = shard.chunks(span.stop, span.start)
-            for part in parts:
-                softmax.read(part)
-            if loss_grad:
-                gradient = loss_grad.of(softmax.values)
-                for part in reversed(parts):
-                    ctx.known[part] = softmax.backward(part, gradient[part], with_entropy)
-        softmax.forget()
-        return softmax.values.clone()
+        ctx.softmax = _Softmax(hidden, weight, bias, shard, labels, with_entropy)
+        return ctx.softmax.forward(loss_grad)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        softmax, known = ctx.softmax, ctx.known
-        ctx.softmax = ctx.known = None
-        if known is None:
-            known = torch.empty_like(softmax.hidden)
-            for part in softmax.shard.chunks(len(known)):
-                known[part] = softmax.backward(part, gradient[part], ctx.with_entropy)
-        return known, None, None, None, None, softmax.bias_gradient, None
+        softmax, ctx.softmax = ctx.softmax, None
+        return softmax.backward(gradient), None, None, None, None, softmax.bias_gradient, None
 
 
-class _Softmax:
-    """It holds on to the logits of the chunk that it last read."""
-
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shard: VocabShard) -> None:
-        self.hidden = hidden
-        self.weight, self.bias = weight, bias
-        self.bias_gradient = zero_gradient(bias)
-        self.shard = shard
-        self.labels = labels.where(labels < shard.size, -1).clamp(min=-1)  # -1: another rank's
+class _Softmax(Reduction):
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, shard: VocabShard, labels: Tensor, with_entropy: bool
+    ) -> None:
+        super().__init__(hidden, weight, bias, shard)
+        self._labels = labels.where(labels < shard.size, -1).clamp(min=-1)  # -1: another rank's
+        self._with_entropy = with_entropy
         self.values = hidden.new_zeros(len(hidden), 2, dtype=torch.float32)
         self._normalizers = hidden.new_empty(len(hidden), dtype=torch.float32)
-        self._held: tuple[slice, Tensor] | None = None
 
-    def read(self, part: slice) -> None:
+    def read(self, part: slice, logits: list[Tensor]) -> None:
         divisor = self.shard.divisor
-        found = _softmax_sums(self._logits(part), self.labels[part], divisor)
+        found = _softmax_sums(logits[0], self._labels[part], divisor)
         peaks, totals, moments, chosen = self.shard.gather(found).unbind(1)
         peak = peaks.amax(0)
         lower = (peaks - peak) / divisor
@@ -165,28 +209,16 @@ class _Softmax:
         self.values[part] = torch.stack([logprobs, total.log() - mean], dim=1)
         self._normalizers[part] = peak + total.log() * divisor
 
-    def backward(self, part: slice, gradient: Tensor, with_entropy: bool) -> Tensor:
-        """`gradient` is that of the part's `values`."""
-        shard = self.shard
-        logits = self._logits(part)
-        self.forget()
+    def into_gradient(self, part: slice, logits: list[Tensor], gradient: Tensor) -> None:
+        (own,), shard = logits, self.shard
         scale = gradient[:, 0] / shard.gradient_divisor
-        entropy = (gradient[:, 1] / shard.gradient_divisor, self.values[part, 1].clone()) if with_entropy else None
-        labels = self.labels[part]
+        entropy = None
+        if self._with_entropy:
+            entropy = gradient[:, 1] / shard.gradient_divisor, self.values[part, 1].clone()
         common = self._normalizers[part], scale, shard.divisor, bool(shard.transform.softcap), entropy
-        places, at_labels = _gradient_at_labels(logits, labels, *common)
-        _into_gradient(logits, *common)
-        logits.scatter_(1, places, at_labels)  # compiled with the rest, it would cost a second buffer of logits
-        return shard.backward(logits[:, : shard.size], self.hidden[part], self.weight, self.bias_gradient)
-
-    def forget(self) -> None:
-        self._held = None
-
-    def _logits(self, part: slice) -> Tensor:
-        if self._held is None or self._held[0] != part:
-            self.forget()
-            self._held = part, self.shard.logits(self.hidden[part], self.weight, self.bias)
-        return self._held[1]
+        places, at_labels = _gradient_at_labels(own, self._labels[part], *common)
+        _into_gradient(own, *common)
+        own.scatter_(1, places, at_labels)  # compiled with the rest, it would cost a second buffer of logits
 
 
 @compiled
@@ -255,10 +287,6 @@ def _gradient_of_others(
 def cap_slopes(capped: Tensor) -> Tensor:
     """Of tanh, from its results. It is 0 at an excluded logit."""
     return capped.float().square().neg_().add_(1).clamp_(min=0)
-
-
-def zero_gradient(bias: Tensor | None) -> Tensor | None:
-    return torch.zeros_like(bias, dtype=torch.float32) if bias is not None and bias.requires_grad else None
 
 
 def _cooled(logits: Tensor, temperature: float) -> Tensor:
