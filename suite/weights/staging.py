@@ -43,7 +43,7 @@ class Staging:
             host = free[: rows.nbytes].view(rows.dtype).view(rows.shape)
             host.copy_(rows, non_blocking=True)
             self._used += rows.nbytes + -rows.nbytes % _ALIGNMENT
-            yield first, _with_own_storage(host)
+            yield first, with_own_storage(host)
             first += len(rows)
 
     def wait(self) -> None:
@@ -60,8 +60,8 @@ class Staging:
         return self._blocks[-1]
 
 
-def _with_own_storage(view: Tensor) -> Tensor:
-    """The same memory. Megatron would clone a view, and `torch.save` would write its whole block."""
+def with_own_storage(view: Tensor) -> Tensor:
+    """The same contiguous memory. Megatron would clone a view, and `torch.save` would write all of its base."""
     start = view.storage_offset() * view.itemsize
     storage = view.untyped_storage()[start : start + view.nbytes]
     return torch.empty(0, dtype=view.dtype).set_(storage, 0, view.shape, view.stride())

@@ -9,7 +9,7 @@ from suite.controller.control import TIME_LIMIT, Control
 from suite.controller.save_policy import SavePolicy
 from suite.device.device import Device
 from suite.weights import background
-from suite.weights.staging import Staging
+from suite.weights.staging import Staging, with_own_storage
 from tests.support.chaos import finish, logged_step
 from tests.support.commands import until
 from tests.support.harness import launch, train, write_config
@@ -38,6 +38,14 @@ def test_a_rank_without_room_writes_at_once(tmp_path):
     assert [writes.can_hold(size) for size in (499, 500)] == [True, False]
     list(staging.copy(torch.zeros(10, 10)))
     assert [writes.can_hold(size) for size in (299, 300)] == [True, False]
+
+
+def test_a_view_gets_a_storage_of_its_own_size_without_a_copy():
+    view = torch.arange(100.0)[10:22].view(3, 4)
+    own = with_own_storage(view)
+    assert own.data_ptr() == view.data_ptr() and own.untyped_storage().nbytes() == view.nbytes
+    del view
+    assert torch.equal(own, torch.arange(10.0, 22).view(3, 4))
 
 
 @pytest.mark.parametrize(("left", "timed", "saves", "stops"), [(300, 10, 0, 0), (180, 10, 1, 1), (300, None, 1, 0)])
