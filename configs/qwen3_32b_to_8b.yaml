@@ -1,9 +1,9 @@
 # Real size: Qwen3-32B distilled into Qwen3-8B on the student's own samples, in three pools of 4, 8 and 4 GPUs.
 #
 # Memory, as `hetsuite plan` estimates it:
-#   train: 51 GiB per GPU, 225 GiB of host memory per node
+#   train: 51 GiB per GPU, 261 GiB of host memory per node
 #   rollout: 71 GiB per GPU, 79 GiB of host memory per node
-#   teacher: 38 GiB per GPU, 84 GiB of host memory per node
+#   teacher: 38 GiB per GPU, 120 GiB of host memory per node
 recipe: gkd
 model: Qwen/Qwen3-8B
 dataset: openai/gsm8k:main

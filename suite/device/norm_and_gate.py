@@ -24,7 +24,8 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *normalize_backward(gradient, *ctx.saved_tensors, ctx.zero_centred), None, None
+        x, weight, scale = ctx.saved_tensors
+        return *normalize_backward(gradient, x, weight, scale, ctx.zero_centred), None, None
 
 
 @compiled

@@ -27,7 +27,7 @@ from suite.common.errors import ConfigError
 from suite.engine.trainer import Trainer
 from suite.weights.background import Writes
 from suite.weights.pieces import Piece, matrix_shape
-from suite.weights.staging import Staging
+from suite.weights.staging import Staging, with_own_storage
 
 
 class _Rectangle(NamedTuple):
@@ -52,6 +52,8 @@ def save(trainer: Trainer, folder: Path, writes: Writes) -> None:
     if copied:
         rectangles = [part for each in rectangles for part in _staged(each, writes.staging)]
         writes.staging.wait()
+    else:
+        rectangles = [each._replace(data=with_own_storage(each.data)) for each in rectangles]
     state = _state(rectangles, updates)
     options = {"async_strategy": "mcore"} if "async_strategy" in signature(dist_checkpointing.save).parameters else {}
     request = dist_checkpointing.save(state, folder, async_sharded_save=True, **options)

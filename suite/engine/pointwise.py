@@ -78,7 +78,8 @@ class _NormAndRotation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         of_normalized = rotated(gradient, ctx.rotary.cos, ctx.rotary.sin, -1)  # Inductor would not fuse these two
-        return *norm_and_gate.normalize_backward(of_normalized, *ctx.saved_tensors, False), None, None
+        x, weight, scale = ctx.saved_tensors
+        return *norm_and_gate.normalize_backward(of_normalized, x, weight, scale, False), None, None
 
 
 @compiled

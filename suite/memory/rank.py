@@ -11,7 +11,7 @@ from suite.memory import sampling
 from suite.memory.communicators import Models, allowance
 from suite.memory.footprint import Footprint
 from suite.memory.gpus import MARGIN, USABLE, sizes_of
-from suite.memory.pinned import in_buckets, sleeping_vllm
+from suite.memory.pinned import in_buckets, pinned, sleeping_vllm
 from suite.memory.workload import Workload
 from suite.models.architecture import Head
 from suite.weights.adapters import choose_adapters
@@ -133,10 +133,10 @@ class RankEstimate:
         if not (config.algorithm.needs_teacher_states and layout and self._stage == layout.pp - 1):
             return 0
         tokens = work.completion if config.algorithm.rows == "prompt" else work.longest
-        sequences = (
-            work.sequences * (1 + config.batches_ahead) / (self._pool.gpus // layout.pp)
-        )  # one rank of each replica has them
-        return sequences * tokens * self.width * max(self._models[name].hidden for name in config.algorithm.teachers)
+        size = tokens * self.width * max(self._models[name].hidden for name in config.algorithm.teachers)
+        # One rank of each replica has them, in a buffer for each sequence.
+        sequences = work.sequences * (1 + config.batches_ahead) / (self._pool.gpus // layout.pp)
+        return sequences * (pinned(size) if self.gpu else size)
 
     @property
     def trained_bytes(self) -> float:

@@ -7,7 +7,7 @@ from suite.config.sections import OptimizerSettings
 from suite.device.device import Device
 from suite.engine import host_adamw
 from tests.support import parity
-from tests.support.harness import layout, train
+from tests.support.harness import layout, read_lines, train
 
 PROBES = ["tests.support.small_buffers"]
 SCHEDULE = dict(train_iters=3, lr_decay_style="cosine", lr_decay_iters=4, tensors=False)
@@ -79,3 +79,10 @@ def test_a_save_in_the_background_holds_its_own_step(tmp_path, tiny_model):
     resumed = train(tmp_path, tiny_model(), **settings)
     assert len(resumed.steps) == 2
     assert parity.largest_difference(parity.read_weights(resumed.checkpoint), weights) == 0
+
+
+@pytest.mark.slow
+def test_a_save_that_is_waited_for_leaves_megatron_nothing_to_copy(tmp_path, tiny_model):
+    settings = dict(optimizer_cpu_offload=True, async_save=False, train_iters=1)
+    train(tmp_path, tiny_model(), tensors=False, probes=PROBES, **settings)
+    assert read_lines(tmp_path / "views-0.jsonl") == [0]

@@ -253,4 +253,5 @@ def _await_moment(rng, run, process):
 
 
 def _workers(run):
+    until(lambda: read_status(run).get("workers"))  # a tiny run takes many steps between two writes of its status
     return {f"{each['pool']}-{each['rank']}": psutil.Process(each["pid"]) for each in read_status(run)["workers"]}

@@ -1,9 +1,11 @@
 """A probe that makes a tiny model's saves and updates as many-sided as a large one's, and counts what a save copies."""
 
+import functools
 import json
 import threading
 
 import torch.distributed as dist
+from megatron.core import dist_checkpointing
 
 from suite.device.device import Device
 from suite.engine import host_adamw, saving
@@ -49,4 +51,10 @@ def install(folder):
         note("files", {"checkpoint": path.parent.name, "bytes": sum(weight.nbytes for weight in weights.values())})
         write_file(path, weights)
 
-    TrainRole.save, saving.write_file = noted_save, noted_write
+    @functools.wraps(save_state := dist_checkpointing.save)
+    def noted_state(state, *given, **options):
+        """Megatron clones whatever is a view."""
+        note("views", sum(each.data.untyped_storage().nbytes() != each.data.nbytes for each in state.values()))
+        return save_state(state, *given, **options)
+
+    TrainRole.save, saving.write_file, dist_checkpointing.save = noted_save, noted_write, noted_state

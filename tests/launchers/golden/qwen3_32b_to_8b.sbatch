@@ -7,7 +7,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=18
 #SBATCH --gres=gpu:h100:4
-#SBATCH --mem=226G
+#SBATCH --mem=262G
 #SBATCH --output="FOLDER/runs/qwen3_32b_to_8b/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600
@@ -35,7 +35,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=16
 #SBATCH --gres=gpu:h100:4
-#SBATCH --mem=84G
+#SBATCH --mem=120G
 #SBATCH --output="FOLDER/runs/qwen3_32b_to_8b/logs/slurm-%j.log"
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR2@600
