@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import resource
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ T = TypeVar("T")
 
 class EventLoop:
     def __init__(self) -> None:
+        _allow_many_connections()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -37,3 +39,10 @@ class EventLoop:
         self._thread.join(2)
         if not self._thread.is_alive():
             self._loop.close()
+
+
+def _allow_many_connections() -> None:
+    """Each worker and each live episode holds some, and the usual limit is 1024 open files. Children inherit this."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # the kernel may allow fewer
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import resource
 import secrets
 import socket
 import time
@@ -37,7 +36,6 @@ class Endpoint:
     """All of it runs on one event loop."""
 
     def __init__(self, host: str) -> None:
-        _allow_many_connections()
         try:
             self._socket = socket.create_server((host, 0), backlog=4096)
         except OSError as error:
@@ -97,13 +95,6 @@ class Endpoint:
             return web.json_response(head | {"object": "chat.completion"} | await _whole(chat, grant.respondent))
         finally:
             grant.calls.remove(task)
-
-
-def _allow_many_connections() -> None:
-    """Each live episode holds one, and the usual limit is 1024 open files. The agents' processes inherit this."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # the kernel may allow fewer
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 async def _whole(chat: ChatRequest, respondent: Respondent) -> dict[str, Any]:
