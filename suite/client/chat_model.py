@@ -18,7 +18,7 @@ from suite.common.errors import ConfigError
 from suite.config.data import DataSettings
 from suite.data.image_files import ImageFile, checked_size, store
 from suite.data.image_processor import ImageProcessor
-from suite.data.messages import turn
+from suite.data.messages import ChatMessage, turn
 from suite.data.row_images import ShownImages
 from suite.data.row_notices import RowError
 from suite.data.tokenizer import Tokenizer
@@ -112,7 +112,7 @@ class ChatModel:
         message = turn("assistant", self._text(tokens))
         if (text := _before_stop(message["content"], request.stop, opened)) is not None:
             job.cut(self._tokens_to_stop(tokens, request.stop, opened))
-            message = turn("assistant", text)
+            message = self._stopped_calls(request, job, first_call) or turn("assistant", text)
         elif request.may_call:
             message, _ = self.dialogue(request.tools).read(tokens.tolist(), first_call)
         reasoning, content = _parted(message["content"], opened)
@@ -124,6 +124,18 @@ class ChatModel:
             prompt_tokens=len(job.request.prompt),
             completion_tokens=len(job.completion.tokens),
         )
+
+    def _stopped_calls(self, request: ChatRequest, job: Job, first_call: int) -> ChatMessage | None:
+        """The turn, if it has calls before its stop string, or one that the string closes."""
+        if not request.may_call:
+            return None
+        ended = [*job.completion.tokens.tolist(), self.tokenizer.stop_tokens[0]]
+        message, _ = self.dialogue(request.tools).read(ended, first_call)
+        if "tool_calls" not in message:
+            return None
+        stops = [stop.strip() for stop in request.stop if stop.strip()]  # as the content is
+        said = _before_stop(message["content"], stops, self._opens_reasoning(job))
+        return message if said is None else message | {"content": said.rstrip()}
 
     def _tokens_to_stop(self, tokens: Array, stops: list[str], opened: bool) -> int:
         """The fewest that hold a stop string."""

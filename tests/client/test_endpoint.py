@@ -126,6 +126,19 @@ def test_a_stop_string_ends_sampling_and_a_limit_cuts_it_off(served):
     assert episode.logprobs.tolist() == (-episode.tokens[episode.sampled]).tolist()
 
 
+@pytest.mark.parametrize(("stop", "sampled"), [("Seen: ", f"so {CALL}Seen: "), ("</tool_call>", f"so {CALL}")])
+def test_a_call_that_a_stop_string_follows_or_closes_is_a_call(served, stop, sampled):
+    (choice,) = served.ask(f"so {CALL}Seen: made up", tools=[ADD], stop=stop).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", "so", "add")
+    result = {"role": "tool", "tool_call_id": call.id, "content": "2"}
+    (choice,) = served.ask(f"no {stop} more", [*HI, choice.message, result], tools=[ADD], stop=stop).choices
+    assert (choice.finish_reason, choice.message.content) == ("stop", "no ")
+    episode = served.episode()
+    assert not episode.forks and text_of(served, episode.tokens[episode.sampled]) == f"{sampled}no {stop}"
+    assert f"{sampled}<|im_end|>" in text_of(served, episode.tokens)
+
+
 def test_a_stream_comes_in_parts_and_adds_up_to_the_reply(served):
     text = "<think> first, think hard </think> then say a good deal more STOP unseen"
     *chunks, last = served.ask(text, stream=True, stop="STOP", stream_options={"include_usage": True})
