@@ -52,7 +52,8 @@ def serve(
 def _watch(config: Config, control: Control, replicas: "_Replicas") -> str | None:
     """Return the run's job, if that is not worth waiting for."""
     folder, pace = config.run.output_dir, Pace()
-    used = read = time.monotonic()  # when a replica was last attached, and the status last read
+    # When a replica was last attached, the status last read, and the run last seen in the queue.
+    used = read = queued = time.monotonic()
     while not control.reason:
         time.sleep(_POLL_SECONDS)
         control.watch()
@@ -65,13 +66,15 @@ def _watch(config: Config, control: Control, replicas: "_Replicas") -> str | Non
         if replicas.attached:
             used = time.monotonic()
         elif not (job_id := current_job(status)) or pace.is_due():
-            if not is_alive(folder, status):
+            job = job_state(job_id) if job_id else None
+            if not is_alive(folder, status, ask={job_id: job}.get):
                 return None
-            if time.monotonic() - used > _IDLE_SECONDS:
-                if job_id and (job := job_state(job_id)) and job.state == "PENDING":
+            if job and job.state == "PENDING":
+                queued = time.monotonic()
+                if queued - used > _IDLE_SECONDS:
                     return job_id
-                if replicas.unreachable:
-                    raise RunError(f"cannot reach the run: {replicas.unreachable}. Set `slurm.interface` for both.")
+            elif replicas.unreachable and time.monotonic() - max(used, queued) > _IDLE_SECONDS:
+                raise RunError(f"cannot reach the run: {replicas.unreachable}. Set `slurm.interface` for both.")
     return None
 
 

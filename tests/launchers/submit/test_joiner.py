@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from launchers.slurm.job_state import ComponentState, JobState
 from launchers.submit import joiner
 from suite.common.errors import RunError
 from suite.controller.control import Control
@@ -37,6 +38,31 @@ def test_a_status_that_cannot_be_read_for_a_moment_does_not_end_it(config, monke
     monkeypatch.setattr(joiner, "read_status", lambda _: {})
     monkeypatch.setattr(joiner, "_IDLE_SECONDS", 0)
     assert joiner._watch(config, Control(), replicas) is None, "the folder is gone"
+
+
+def test_time_that_the_run_spent_in_the_queue_does_not_count_as_out_of_reach(config, monkeypatch):
+    """Its controller was killed, so the old address stays in the folder until the next one has started."""
+    clock = SimpleNamespace(now=0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda _: setattr(clock, "now", clock.now + 60)
+    monkeypatch.setattr(joiner, "time", clock)
+    monkeypatch.setattr(joiner.Pace, "is_due", lambda _: True)
+    monkeypatch.setattr(joiner, "read_status", lambda _: {"state": "running", "job_id": "7"})
+    replicas = SimpleNamespace(check=lambda: None, attached=False, unreachable=OSError("refused"))
+
+    def watch(starts):
+        def job_state(_):
+            state = "PENDING" if clock.now < starts else "RUNNING"
+            return JobState([ComponentState(state, 1, True, False, None, "", "None")])
+
+        clock.now = 0
+        monkeypatch.setattr(joiner, "job_state", job_state)
+        return joiner._watch(config, Control(), replicas)
+
+    assert watch(starts=1000) == "7" and clock.now == 360
+    with pytest.raises(RunError, match="cannot reach the run: refused"):
+        watch(starts=330)
+    assert clock.now == 660, "five minutes after it was last seen waiting"
 
 
 @pytest.mark.parametrize(
