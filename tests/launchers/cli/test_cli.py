@@ -16,8 +16,8 @@ def test_every_example_plans_after_init(tmp_path, monkeypatch, tiny_model, name)
     monkeypatch.chdir(tmp_path)
     examples.copy_example(name, tmp_path)
     model = tiny_model(num_attention_heads=8, num_key_value_heads=8)
-    teacher = [f"teacher.model={model}"] * (name == "gkd")
-    assert api.plan(f"{name}.yaml", f"model={model}", *teacher)["batch"]["steps"] >= 1
+    others = {"gkd": [f"teacher.model={model}"], "judge": [f"judge.model={model}"]}.get(name, [])
+    assert api.plan(f"{name}.yaml", f"model={model}", *others)["batch"]["steps"] >= 1
 
 
 def test_init_lists_examples_and_never_replaces_an_edit(tmp_path):
