@@ -147,6 +147,8 @@ async def _errors_as_openai_writes_them(request: web.Request, handler: Handler) 
         return await handler(request)
     except ApiError as refusal:
         error = refusal
+    except ConnectionResetError:  # the agent has left, so nobody reads this
+        error = ApiError("The connection was closed.", "connection_closed")
     except web.HTTPRequestEntityTooLarge:
         error = ApiError(f"The request is larger than {_LARGEST_REQUEST >> 20} MiB.", "request_too_large", status=413)
     except web.HTTPException as unknown:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import openai
 import pytest
+from aiohttp import web
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 from transformers import PreTrainedTokenizerFast
@@ -34,7 +35,7 @@ CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
 class Scripted:
     """A service that gives the next text, token by token."""
 
-    stalls_at = None  # after so many tokens a job waits to be stopped
+    stalls_at = None  # after so many tokens, the jobs submitted from now on wait to be stopped
 
     def __init__(self, tokenizer):
         self.tokenizer, self.texts, self.jobs, self.tasks = tokenizer, [], [], []
@@ -42,18 +43,18 @@ class Scripted:
     def submit(self, request, version, after=None):
         self.jobs.append(job := Job(request, version))
         tokens = [*self.tokenizer.encode(self.texts.pop(0)).ids, self.tokenizer.eos_token_id]
-        self.tasks.append(asyncio.ensure_future(self.say(job, tokens)))
+        self.tasks.append(asyncio.ensure_future(self.say(job, tokens, self.stalls_at)))
         return job
 
     def stop(self, job):
         job.stopping = True
 
-    async def say(self, job, tokens):
+    async def say(self, job, tokens, stalls_at):
         while len(job.draft) < min(len(tokens), job.request.max_tokens) and not job.stopping:
             job.draft = np.array(tokens[: len(job.draft) + 1], np.int32)
             job.changed.set()
             await asyncio.sleep(0.001)
-            while len(job.draft) == self.stalls_at and not job.stopping:
+            while len(job.draft) == stalls_at and not job.stopping:
                 await asyncio.sleep(0.001)
         job.extend(Completion(job.draft, -job.draft.astype(np.float32), len(job.draft) < len(tokens), None), 0)
         job.end()
@@ -188,6 +189,21 @@ def test_a_stream_that_the_agent_leaves_is_trained(served):
     assert episode.messages[-1]["content"] == "gh" and not episode.truncated
     left = text_of(served, served.service.jobs[0].completion.tokens)
     assert left in ("a", "ab", "abc") and text_of(served, episode.tokens[episode.sampled]) == f"gh<|im_end|>{left}"
+
+
+def test_a_stream_that_is_left_just_before_a_write_logs_no_error(served, monkeypatch, caplog):
+    write = web.StreamResponse.write
+
+    async def closed_first(response, data):
+        response._req.transport.close()
+        await write(response, data)
+
+    monkeypatch.setattr(web.StreamResponse, "write", closed_first)
+    served.service.stalls_at = 3
+    served.ask("abcdef", stream=True).close()
+    served.key.close()
+    served.episode()
+    assert served.service.jobs[0].stopping and not caplog.get_records("call")
 
 
 def test_a_reply_that_is_lost_while_it_is_being_stopped_is_an_error_to_retry(served, monkeypatch):
